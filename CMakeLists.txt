@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(linfuse VERSION ${version} LANGUAGES CXX)
+
+option(LINFUSE_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(LINFUSE_TORCH "Build the PyTorch ops" ${SKBUILD})
+option(LINFUSE_TESTS "Build the C++ tests" OFF)
+option(LINFUSE_STRICT "Treat warnings and register spills as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# Designated initialisers leave fields at their defaults on purpose.
+add_library(linfuse_warnings INTERFACE)
+target_compile_options(linfuse_warnings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${LINFUSE_STRICT}>>:-Werror>")
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(linfuse STATIC
+  src/core/check.cpp
+  src/core/describe.cpp
+  src/core/device.cpp
+  src/core/tensor.cpp
+  src/dispatch/info.cpp
+  src/dispatch/kernel_list.cpp
+  src/dispatch/linear.cpp
+  src/dispatch/planner.cpp
+  src/lora/adapter_pool.cpp
+  src/quant/dequantize.cpp
+  src/quant/pack.cpp
+  src/quant/quantize.cpp
+  src/quant/weight_view.cpp)
+add_library(linfuse::linfuse ALIAS linfuse)
+target_include_directories(linfuse PUBLIC include PRIVATE src)
+target_compile_features(linfuse PUBLIC cxx_std_20)
+target_compile_definitions(linfuse PRIVATE LINFUSE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(linfuse PRIVATE linfuse_warnings OpenMP::OpenMP_CXX)
+
+include(src/cpu/cpu.cmake)
+include(src/cuda/cuda.cmake)
+
+if(LINFUSE_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(LINFUSE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,43 @@
+# `make` installs what it needs and builds; `make demo`, `make test` and `make lint` go on from there.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+CMAKE_FLAGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: all demo test lint format clean
+
+all: $(VENV)/.installed
+	cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DLINFUSE_TORCH=ON \
+	  -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
+	cmake --build $(BUILD) --target linfuse_torch
+
+$(VENV)/.installed: pyproject.toml
+	scripts/install-system-packages g++ ccache libhwy-dev libgtest-dev libgmock-dev
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip cmake ninja scikit-build-core
+	$(BIN)/python -m pip install --no-build-isolation -C wheel.cmake=false --editable '.[dev]'
+	touch $@
+
+demo: all
+	$(BIN)/python examples/demo.py
+
+test: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
+test: all
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest
+
+lint: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
+lint: all
+	scripts/install-system-packages clang-format clang-tidy libomp-dev
+	scripts/lint $(BUILD)
+
+format: $(VENV)/.installed
+	git ls-files -z '*.h' '*.cpp' '*.cu' '*.cuh' | xargs -0 clang-format -i
+	ruff format .
+
+clean:
+	rm -rf $(BUILD) python/linfuse/*.so

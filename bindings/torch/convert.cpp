@@ -1,0 +1,175 @@
+#include "convert.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+
+namespace linfuse::binding {
+namespace {
+
+constexpr std::array<std::pair<DType, ScalarType>, 6> kDTypes{{
+    {DType::kBFloat16, ScalarType::BFloat16},
+    {DType::kFloat16, ScalarType::Half},
+    {DType::kFloat32, ScalarType::Float},
+    {DType::kInt8, ScalarType::Char},
+    {DType::kInt32, ScalarType::Int},
+    {DType::kInt64, ScalarType::Long},
+}};
+
+/// The deleter of a Buffer that a tensor backs.
+struct TensorOwner {
+  Tensor tensor;
+  void operator()(void* /*data*/) const {}
+};
+
+using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
+
+/// Looked up at run time, so that one binary loads under CPU-only and CUDA builds of PyTorch.
+GetStream find_stream_getter() {
+  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* symbol =
+      library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+  if (symbol == nullptr) throw DeviceError("this build of PyTorch has no CUDA streams");
+  return reinterpret_cast<GetStream>(symbol);
+}
+
+}  // namespace
+
+void Arguments::fail(std::string_view name, const std::string& problem) const {
+  throw InvalidArgument(std::string(operation_) + ": " + std::string(name) + " " + problem);
+}
+
+DType Arguments::dtype(std::string_view name, ScalarType type) const {
+  for (const auto& [ours, theirs] : kDTypes) {
+    if (theirs == type) return ours;
+  }
+  fail(name,
+       std::string("has dtype ") + torch::headeronly::toString(type) +
+           ", expected float32, float16 or bfloat16 (int8 for codes, int32 or int64 for ids)");
+}
+
+TensorView Arguments::view(std::string_view name, const Tensor& tensor) const {
+  if (!tensor.is_cuda() && !tensor.is_cpu()) fail(name, "is on neither a CPU nor a CUDA device");
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  if (sizes.size() > TensorView::kMaxAxes) {
+    fail(name, "has " + std::to_string(sizes.size()) + " axes, expected at most " +
+                   std::to_string(TensorView::kMaxAxes));
+  }
+  return {tensor.const_data_ptr(), dtype(name, tensor.scalar_type()), device_of(tensor),
+          std::span(sizes.data(), sizes.size()), std::span(strides.data(), strides.size())};
+}
+
+TensorView Arguments::contiguous(std::string_view name, const Tensor& tensor) {
+  return view(name, copies_.emplace_back(torch::stable::contiguous(tensor)));
+}
+
+TensorView Arguments::row_major(std::string_view name, const Tensor& tensor) {
+  const TensorView direct = view(name, tensor);
+  return is_row_major(direct) ? direct : contiguous(name, tensor);
+}
+
+std::optional<TensorView> Arguments::row_major(std::string_view name,
+                                               const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(row_major(name, *tensor)) : std::nullopt;
+}
+
+TensorView Arguments::ids(const Tensor& ids) {
+  constexpr std::string_view kName = "adapter_ids";
+  return ids.dim() <= 1 || ids.is_contiguous() ? view(kName, ids) : contiguous(kName, ids);
+}
+
+WeightView Arguments::weight(const std::vector<Tensor>& tensors, const Ints& spec) {
+  if (tensors.empty() || tensors.size() > WeightView::kMaxParts) {
+    fail("weight", "has " + std::to_string(tensors.size()) + " matrices, expected 1 to " +
+                       std::to_string(WeightView::kMaxParts));
+  }
+  WeightView weight;
+  weight.format = static_cast<Format>(spec.at(0));
+  weight.gate = static_cast<Gate>(spec.at(1));
+  if (weight.format == Format::kDense) {
+    for (const Tensor& part : tensors) {
+      weight.parts[weight.part_count++] = row_major("weight", part);
+    }
+    weight.k = weight.parts[0].sizes[1];
+    return weight;
+  }
+  weight.k = spec.at(2);
+  weight.parts[weight.part_count++] = view("weight", tensors[0]);
+  weight.scales = view("scales", tensors.at(1));
+  if (tensors.size() > 2) weight.zeros = view("zeros", tensors[2]);
+  return weight;
+}
+
+Ints pool_spec(const PoolView& pool) {
+  return {pool.k, pool.n, pool.slices, pool.slots, pool.max_rank, static_cast<int>(pool.dtype)};
+}
+
+PoolView Arguments::pool(const Tensor& table, const Ints& spec) const {
+  const TensorView memory = view("adapters", table);
+  return {.table = memory.data,
+          .k = spec.at(0),
+          .n = spec.at(1),
+          .slices = static_cast<int>(spec.at(2)),
+          .slots = static_cast<int>(spec.at(3)),
+          .max_rank = static_cast<int>(spec.at(4)),
+          .dtype = static_cast<DType>(spec.at(5)),
+          .device = memory.device};
+}
+
+Output::Output(const Arguments& arguments, std::string_view name, const Tensor& tensor)
+    : tensor_(tensor), view_(arguments.view(name, tensor)) {
+  if (is_row_major(view_)) return;
+  for (int axis = 0; axis < view_.axes; ++axis) {
+    if (view_.strides[axis] == 0 && view_.sizes[axis] > 1) {
+      arguments.fail(name, "is a broadcast view, expected elements that do not overlap");
+    }
+  }
+  view_ = arguments.view(name, copy_.emplace(torch::stable::contiguous(tensor)));
+}
+
+void Output::write_back() const {
+  if (!copy_) return;
+  Tensor destination = tensor_;
+  torch::stable::copy_(destination, *copy_);
+}
+
+Device device_of(const Tensor& like) {
+  return like.is_cuda() ? Device{DeviceType::kCuda, like.get_device_index()} : Device{};
+}
+
+Stream current_stream(Device device) {
+  if (device.type == DeviceType::kCpu) return nullptr;
+  static const GetStream get_stream = find_stream_getter();
+  Stream stream = nullptr;
+  if (get_stream(device.index, &stream) != AOTI_TORCH_SUCCESS) {
+    throw DeviceError("PyTorch has no current stream on cuda:" + std::to_string(device.index));
+  }
+  return stream;
+}
+
+Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device) {
+  using TorchDevice = torch::stable::Device;
+  using TorchDeviceType = torch::headeronly::DeviceType;
+  const ScalarType type =
+      std::ranges::find(kDTypes, dtype, &std::pair<DType, ScalarType>::first)->second;
+  return torch::stable::empty(sizes, type, std::nullopt,
+                              device.type == DeviceType::kCuda
+                                  ? TorchDevice(TorchDeviceType::CUDA, device.index)
+                                  : TorchDevice(TorchDeviceType::CPU));
+}
+
+Buffer allocate_tensor(std::size_t bytes, Device device) {
+  const Tensor tensor = empty({static_cast<std::int64_t>(bytes)}, DType::kInt8, device);
+  return {tensor.data_ptr(), TensorOwner{tensor}};
+}
+
+const Tensor& tensor_of(const Buffer& buffer) {
+  return std::get_deleter<TensorOwner>(buffer)->tensor;
+}
+
+}  // namespace linfuse::binding

@@ -1,0 +1,70 @@
+// Between PyTorch's stable types and linfuse's views.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "linfuse/linfuse.h"
+
+namespace linfuse::binding {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Ints = std::vector<std::int64_t>;
+
+/// Turns the arguments of one op into views, and keeps alive any copy that this takes.
+class Arguments {
+ public:
+  explicit Arguments(std::string_view operation) : operation_(operation) {}
+
+  [[nodiscard]] DType dtype(std::string_view name, ScalarType type) const;
+  [[nodiscard]] TensorView view(std::string_view name, const Tensor& tensor) const;
+  /// A view of `tensor`, or of a contiguous copy if kernels cannot walk its strides.
+  TensorView row_major(std::string_view name, const Tensor& tensor);
+  std::optional<TensorView> row_major(std::string_view name, const std::optional<Tensor>& tensor);
+  TensorView ids(const Tensor& ids);
+
+  /// `spec` is (format, gate, K). The tensors are a dense weight's parts, or codes, scales, zeros.
+  WeightView weight(const std::vector<Tensor>& tensors, const Ints& spec);
+  /// `spec` is what `pool_spec` gave.
+  [[nodiscard]] PoolView pool(const Tensor& table, const Ints& spec) const;
+
+  [[noreturn]] void fail(std::string_view name, const std::string& problem) const;
+
+ private:
+  TensorView contiguous(std::string_view name, const Tensor& tensor);
+
+  std::string_view operation_;
+  std::vector<Tensor> copies_;
+};
+
+/// A tensor that an op writes, through a contiguous copy if kernels cannot walk its strides.
+class Output {
+ public:
+  Output(const Arguments& arguments, std::string_view name, const Tensor& tensor);
+
+  [[nodiscard]] const TensorView& view() const { return view_; }
+  void write_back() const;
+
+ private:
+  Tensor tensor_;
+  std::optional<Tensor> copy_;
+  TensorView view_;
+};
+
+Ints pool_spec(const PoolView& pool);
+
+/// The device of `like`.
+Device device_of(const Tensor& like);
+Stream current_stream(Device device);
+Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device);
+
+/// An Allocator over PyTorch's own, and the byte tensor behind one of its buffers.
+Buffer allocate_tensor(std::size_t bytes, Device device);
+const Tensor& tensor_of(const Buffer& buffer);
+
+}  // namespace linfuse::binding

@@ -1,0 +1,136 @@
+// The ops that run or explain a layer. python/linfuse/ops.py is their public face.
+#include <torch/csrc/stable/library.h>
+
+#include <string>
+
+#include "convert.h"
+
+namespace linfuse::binding {
+namespace {
+
+using Optional = std::optional<Tensor>;
+
+/// Everything of a LinearArgs but `out`.
+LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<Tensor>& weight,
+                       const Ints& weight_spec, const Optional& bias, std::int64_t activation,
+                       const Optional& table, const Ints& pool, const Optional& ids,
+                       const Optional& residual, const std::string& kernel) {
+  return {.x = arguments.row_major("x", x),
+          .weight = arguments.weight(weight, weight_spec),
+          .bias = arguments.row_major("bias", bias),
+          .activation = static_cast<Activation>(activation),
+          .adapters = table ? std::optional(arguments.pool(*table, pool)) : std::nullopt,
+          .adapter_ids = ids ? std::optional(arguments.ids(*ids)) : std::nullopt,
+          .residual = arguments.row_major("residual", residual),
+          .kernel = kernel};
+}
+
+void run(const Plan& plan, Device device) {
+  const std::size_t bytes = plan.scratch_bytes();
+  // PyTorch reuses this memory only for later work on the same stream.
+  const Buffer scratch = bytes > 0 ? allocate_tensor(bytes, device) : nullptr;
+  plan.run({scratch.get(), bytes}, current_stream(device));
+}
+
+Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,
+                 const Optional& bias, std::int64_t activation, const Optional& table,
+                 const Ints& pool, const Optional& ids, const Optional& residual,
+                 const std::string& kernel, std::optional<ScalarType> out_dtype) {
+  Arguments arguments("linear");
+  LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
+                                ids, residual, kernel);
+  auto sizes = args.x.sizes;
+  if (args.x.axes > 0) {
+    sizes[args.x.axes - 1] = args.weight.rows() / (args.weight.gate == Gate::kNone ? 1 : 2);
+  }
+  const DType dtype = out_dtype ? arguments.dtype("out_dtype", *out_dtype) : args.x.dtype;
+  Tensor out = empty({sizes.data(), static_cast<std::size_t>(args.x.axes)}, dtype, args.x.device);
+  args.out = arguments.view("out", out);
+  run(Plan(args), args.x.device);
+  return out;
+}
+
+void linear_out_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,
+                   const Optional& bias, std::int64_t activation, const Optional& table,
+                   const Ints& pool, const Optional& ids, const Optional& residual,
+                   const std::string& kernel, const Tensor& out) {
+  Arguments arguments("linear");
+  LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
+                                ids, residual, kernel);
+  const Output output(arguments, "out", out);
+  args.out = output.view();
+  run(Plan(args), args.x.device);
+  output.write_back();
+}
+
+void add_lora_op(const Tensor& y, const Tensor& x, const Tensor& table, const Ints& pool,
+                 const Tensor& ids, const std::string& kernel) {
+  Arguments arguments("add_lora");
+  const Output output(arguments, "y", y);
+  const AddLoraArgs args{.y = output.view(),
+                         .x = arguments.row_major("x", x),
+                         .adapters = arguments.pool(table, pool),
+                         .adapter_ids = arguments.ids(ids),
+                         .kernel = kernel};
+  run(Plan(args), args.x.device);
+  output.write_back();
+}
+
+/// The kernel, its tiling and its scratch bytes, then a name and a reason for each other kernel.
+std::vector<std::string> explain_op(const Tensor& x, const std::vector<Tensor>& weight,
+                                    const Ints& weight_spec, const Optional& bias,
+                                    std::int64_t activation, const Optional& table,
+                                    const Ints& pool, const Optional& ids, const Optional& residual,
+                                    const std::string& kernel, const Tensor& out) {
+  Arguments arguments("linear");
+  LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
+                                ids, residual, kernel);
+  args.out = arguments.row_major("out", out);
+  const Explanation explanation = explain(args);
+  std::vector<std::string> fields{explanation.kernel, explanation.tiling,
+                                  std::to_string(explanation.scratch_bytes)};
+  for (const auto& [name, reason] : explanation.rejected) {
+    fields.insert(fields.end(), {name, reason});
+  }
+  return fields;
+}
+
+std::vector<std::string> kernel_names_op() {
+  const std::vector<std::string_view> names = kernel_names();
+  return {names.begin(), names.end()};
+}
+
+/// Names and values, alternating.
+std::vector<std::string> build_info_op() {
+  std::vector<std::string> fields;
+  for (const auto& [name, value] : build_info()) fields.insert(fields.end(), {name, value});
+  return fields;
+}
+
+}  // namespace
+
+#define LINFUSE_LAYER_ARGUMENTS                                                                 \
+  "Tensor x, Tensor[] weight, int[] weight_spec, Tensor? bias, int activation, Tensor? table, " \
+  "int[] pool_spec, Tensor? adapter_ids, Tensor? residual, str kernel"
+
+STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
+  m.def("linear(" LINFUSE_LAYER_ARGUMENTS ", ScalarType? out_dtype) -> Tensor");
+  m.def("linear_out(" LINFUSE_LAYER_ARGUMENTS ", Tensor(a!) out) -> ()");
+  m.def("explain(" LINFUSE_LAYER_ARGUMENTS ", Tensor out) -> str[]");
+  m.def(
+      "add_lora(Tensor(a!) y, Tensor x, Tensor table, int[] pool_spec, Tensor adapter_ids, "
+      "str kernel) -> ()");
+  m.def("kernel_names() -> str[]");
+  m.def("build_info() -> str[]");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
+  m.impl("linear", TORCH_BOX(&linear_op));
+  m.impl("linear_out", TORCH_BOX(&linear_out_op));
+  m.impl("explain", TORCH_BOX(&explain_op));
+  m.impl("add_lora", TORCH_BOX(&add_lora_op));
+  m.impl("kernel_names", TORCH_BOX(&kernel_names_op));
+  m.impl("build_info", TORCH_BOX(&build_info_op));
+}
+
+}  // namespace linfuse::binding

@@ -1,0 +1,80 @@
+// The LoRA adapters of one layer.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "linfuse/memory.h"
+#include "linfuse/tensor.h"
+
+namespace linfuse {
+
+inline constexpr int kMaxRank = 1024;
+
+struct PoolOptions {
+  std::int64_t k = 0;
+  /// Slices are consecutive ranges of W's rows. Each has its own A, B and rank.
+  std::vector<std::int64_t> widths;
+  std::int64_t slots = 16;
+  std::int64_t max_rank = 64;
+  DType dtype = DType::kFloat32;
+  Device device;
+  Stream stream = nullptr;
+  Allocator allocator = allocate;
+};
+
+/// What a call needs to know of a pool. Loading and unloading change none of it.
+struct PoolView {
+  const void* table = nullptr;
+  std::int64_t k = 0;
+  std::int64_t n = 0;
+  int slices = 0;
+  int slots = 0;
+  int max_rank = 0;
+  DType dtype = DType::kFloat32;
+  Device device;
+};
+
+/// One slice of an adapter: it adds scale * (x * Aᵀ) * Bᵀ.
+struct AdapterSlice {
+  TensorView a;  ///< [rank, K], of any floating-point type, strides and device
+  TensorView b;  ///< [width, rank], likewise
+  float scale = 1.0F;
+};
+
+/// A fixed table of slots on one device. Memory is taken only for the ranks that are loaded.
+class AdapterPool {
+ public:
+  explicit AdapterPool(PoolOptions options);
+
+  /// Copies an adapter into `slot`, replacing what was there, or throws and changes nothing.
+  /// `slices` has one entry per slice, empty to skip it. Synchronises the stream; no other stream
+  /// may be using the slot.
+  void load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
+            Stream stream = nullptr);
+  /// Empties `slot` and frees its memory, under the same terms as `load`.
+  void unload(std::int64_t slot, Stream stream = nullptr);
+
+  [[nodiscard]] const PoolView& view() const { return view_; }
+  [[nodiscard]] std::size_t bytes() const;
+
+ private:
+  struct Slot {
+    Buffer factors;
+    std::size_t bytes = 0;
+  };
+
+  void replace(std::int64_t slot, const void* entries, Slot contents, Stream stream);
+
+  PoolOptions options_;
+  PoolView view_;
+  Buffer table_;
+  mutable std::mutex mutex_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace linfuse

@@ -1,0 +1,17 @@
+// What this build of the library contains.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace linfuse {
+
+/// Every kernel, in the order in which the planner asks them.
+std::vector<std::string_view> kernel_names();
+
+/// Names and values for people to read: the version, the CUDA targets, the CPU's vector target.
+std::vector<std::pair<std::string, std::string>> build_info();
+
+}  // namespace linfuse

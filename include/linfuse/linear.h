@@ -1,0 +1,85 @@
+// y[t] = act(x[t] · Wᵀ + bias + s[a] · (x[t] · A[a]ᵀ) · B[a]ᵀ) + residual[t], a = adapter_ids[t]
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "linfuse/adapter_pool.h"
+#include "linfuse/tensor.h"
+#include "linfuse/weight.h"
+
+namespace linfuse {
+
+enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+
+struct LinearArgs {
+  TensorView x;  ///< [..., K]
+  WeightView weight;
+  TensorView out;                  ///< [..., N], or [..., N / 2] for a gated weight
+  std::optional<TensorView> bias;  ///< [N]
+  Activation activation = Activation::kNone;
+  std::optional<PoolView> adapters;
+  /// int32 or int64, one per token; negative for no adapter. An id past the pool or of an empty
+  /// slot throws on the CPU, and makes its row NaN on the GPU.
+  std::optional<TensorView> adapter_ids;
+  std::optional<TensorView> residual;  ///< shaped like `out`, and may be `out`
+  std::string_view kernel;             ///< forces a kernel by name
+};
+
+/// The adapter part alone, added to `y` in place.
+struct AddLoraArgs {
+  TensorView y;  ///< [..., N]
+  TensorView x;  ///< [..., K]
+  PoolView adapters;
+  TensorView adapter_ids;
+  std::string_view kernel;
+};
+
+/// Device memory for the length of one call, aligned to at least 16 bytes.
+struct Scratch {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// A validated call and the kernel chosen for it. It points into the call's tensors.
+class Plan {
+ public:
+  explicit Plan(const LinearArgs& args);
+  explicit Plan(const AddLoraArgs& args);
+
+  [[nodiscard]] std::string_view kernel() const;
+  [[nodiscard]] std::size_t scratch_bytes() const;
+  /// Only launches: it never synchronises, so it may be captured in a CUDA graph.
+  void run(Scratch scratch, Stream stream = nullptr) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+/// Plans and runs. `Plan::scratch_bytes` says how much scratch that takes.
+void linear(const LinearArgs& args, Scratch scratch, Stream stream = nullptr);
+void add_lora(const AddLoraArgs& args, Scratch scratch, Stream stream = nullptr);
+
+struct Explanation {
+  struct Rejection {
+    std::string kernel;
+    std::string reason;
+  };
+
+  std::string kernel;
+  std::string tiling;
+  std::size_t scratch_bytes = 0;
+  std::vector<Rejection> rejected;
+};
+
+/// The kernel that a call would run, and why each other one was not chosen.
+Explanation explain(const LinearArgs& args);
+Explanation explain(const AddLoraArgs& args);
+
+}  // namespace linfuse

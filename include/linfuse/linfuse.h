@@ -1,0 +1,10 @@
+// The whole public C++ API.
+#pragma once
+
+#include "linfuse/adapter_pool.h"
+#include "linfuse/error.h"
+#include "linfuse/info.h"
+#include "linfuse/linear.h"
+#include "linfuse/memory.h"
+#include "linfuse/tensor.h"
+#include "linfuse/weight.h"

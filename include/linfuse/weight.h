@@ -1,0 +1,85 @@
+// The weight matrix W [N, K] of a layer.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "linfuse/memory.h"
+#include "linfuse/tensor.h"
+
+namespace linfuse {
+
+enum class Format : std::uint8_t { kDense, kInt8 };
+
+/// Where the two halves of a gated layer, act(gate) * up, lie among W's rows.
+enum class Gate : std::uint8_t {
+  kNone,
+  kStacked,      ///< all gate rows, then all up rows
+  kInterleaved,  ///< gate, up, gate, up ...
+};
+
+/// A weight that something else keeps alive: the caller's plain matrices, or a `Weight`.
+struct WeightView {
+  static constexpr int kMaxParts = 8;
+
+  /// Plain [n, K] matrices, read in place as if they were stacked.
+  static WeightView dense(std::span<const TensorView> parts, Gate gate = Gate::kNone);
+  static WeightView dense(const TensorView& matrix, Gate gate = Gate::kNone);
+
+  [[nodiscard]] std::int64_t rows() const;
+
+  Format format = Format::kDense;
+  Gate gate = Gate::kNone;
+  std::int64_t k = 0;
+  int part_count = 0;
+  /// A quantised weight has one part: its codes, in a private layout that may change.
+  std::array<TensorView, kMaxParts> parts;
+  std::optional<TensorView> scales;
+  std::optional<TensorView> zeros;
+};
+
+struct PackOptions {
+  Format format = Format::kDense;
+  Gate gate = Gate::kNone;
+  bool zero_point = false;
+  /// Where the result lives; by default, with the source.
+  std::optional<Device> device;
+  Stream stream = nullptr;
+  Allocator allocator = allocate;
+};
+
+/// An immutable packed weight. Copies share their memory.
+class Weight {
+ public:
+  [[nodiscard]] const WeightView& view() const { return view_; }
+  /// The memory that it owns. A dense weight that shares the caller's matrix owns none.
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  friend class WeightBuilder;
+  Weight() = default;
+
+  WeightView view_;
+  std::array<Buffer, 3> buffers_;
+  std::size_t bytes_ = 0;
+};
+
+/// Packs `weight` [N, K], quantising each row to nearest if the format asks for it. A dense result
+/// shares `weight` if that is row-major and on the right device. Synchronises the stream.
+Weight pack(const TensorView& weight, const PackOptions& options = {});
+
+/// Keeps another tool's int8 `codes` [N, K] exactly: W = (codes - zeros) * scales, with `scales`
+/// and `zeros` [N, 1]. Zero points are whole numbers from -128 to 128. Synchronises the stream.
+Weight pack_quantized(const TensorView& codes, const TensorView& scales,
+                      const std::optional<TensorView>& zeros, const PackOptions& options);
+
+/// Writes W to the row-major floating-point `out` [N, K], on the weight's device.
+void dequantize(const WeightView& weight, const TensorView& out, Stream stream = nullptr);
+
+/// Writes a quantised weight's codes to the contiguous int8 `out` [N, K], on the CPU.
+void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream = nullptr);
+
+}  // namespace linfuse

@@ -1,0 +1,37 @@
+"""The linear layer of LLM inference in one call: quantised weights, LoRA, activation and gate."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from linfuse import _native
+from linfuse.ops import Explanation, add_lora, explain, linear
+from linfuse.pool import AdapterPool
+from linfuse.weight import Weight, pack, pack_quantized
+
+if TYPE_CHECKING:
+    from linfuse import nn
+    from linfuse.model import load_model
+
+__version__ = _native.build_info()["version"]
+
+__all__ = [
+    "AdapterPool",
+    "Explanation",
+    "Weight",
+    "add_lora",
+    "explain",
+    "linear",
+    "load_model",
+    "nn",
+    "pack",
+    "pack_quantized",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Transformers takes seconds to import, and only load_model needs it.
+    if name == "load_model":
+        return importlib.import_module("linfuse.model").load_model
+    if name == "nn":
+        return importlib.import_module("linfuse.nn")
+    raise AttributeError(f"module 'linfuse' has no attribute {name!r}")

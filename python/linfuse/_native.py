@@ -1,0 +1,104 @@
+"""Loads the compiled ops, and tells PyTorch's tracers what they return."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_LIBRARY = Path(__file__).with_name("liblinfuse_torch.so")
+if not _LIBRARY.exists():
+    raise ImportError(f"{_LIBRARY} is missing: build it with `make` or `pip install .`")
+torch.ops.load_library(str(_LIBRARY))
+
+ops: Any = torch.ops.linfuse
+
+# The values of the enums in include/linfuse.
+FORMATS = {"dense": 0, "int8": 1}
+GATES = {None: 0, "stacked": 1, "interleaved": 2}
+ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu": 3, "gelu_tanh": 4}
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+# PyTorch turns every C++ exception into a RuntimeError. A refusal starts with its operation's name.
+_REFUSAL = re.compile(r"(linear|add_lora|pack|dequantize|unpack|AdapterPool)[\w.]*: ")
+
+
+def call(op: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a compiled op, and raises its refusals as ValueError."""
+    try:
+        return op(*arguments)
+    except RuntimeError as error:
+        if _REFUSAL.match(str(error)):
+            raise ValueError(str(error)) from None
+        raise
+
+
+def enum_value(operation: str, argument: str, value: object, choices: Mapping[Any, int]) -> int:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        expected = ", ".join(map(repr, choices))
+        raise ValueError(f"{operation}: {argument} is {value!r}, expected one of {expected}")
+    return choices[value]
+
+
+def check_tensor(operation: str, argument: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{operation}: {argument} is a {type(value).__name__}, expected a tensor")
+    return value
+
+
+def check_float_dtype(operation: str, argument: str, dtype: torch.dtype) -> torch.dtype:
+    if dtype not in FLOAT_DTYPES:
+        raise ValueError(
+            f"{operation}: {argument} is {dtype}, expected float32, float16 or bfloat16"
+        )
+    return dtype
+
+
+def resolve_device(operation: str, device: torch.device | str | int) -> torch.device:
+    """Returns `device` with its index filled in."""
+    device = torch.device(device)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{operation}: device is {device}, expected a CPU or CUDA device")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"{operation}: device is {device}, but PyTorch finds no CUDA device")
+    return torch.empty(0, device=device).device
+
+
+def reachable_from(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """Returns `tensor` where a copy on `device`'s current stream is ordered after its writers."""
+    tensor = tensor.detach()
+    return tensor if tensor.device == device else tensor.cpu()
+
+
+def output_shape(x: torch.Tensor, weight: list[torch.Tensor], spec: list[int]) -> list[int]:
+    rows = sum(part.shape[0] for part in (weight if spec[0] == FORMATS["dense"] else weight[:1]))
+    return [*x.shape[:-1], rows if spec[1] == GATES[None] else rows // 2]
+
+
+def kernel_names() -> list[str]:
+    return list(ops.kernel_names())
+
+
+def build_info() -> dict[str, str]:
+    fields = ops.build_info()
+    return dict(zip(fields[::2], fields[1::2], strict=True))
+
+
+def _fake_linear(
+    x: torch.Tensor, weight: list[torch.Tensor], spec: list[int], *rest: Any
+) -> torch.Tensor:
+    out_dtype = rest[-1]
+    return x.new_empty(output_shape(x, weight, spec), dtype=out_dtype or x.dtype)
+
+
+def _fake_in_place(*_arguments: Any) -> None:
+    return None
+
+
+torch.library.register_fake("linfuse::linear", _fake_linear)
+torch.library.register_fake("linfuse::linear_out", _fake_in_place)
+torch.library.register_fake("linfuse::add_lora", _fake_in_place)
+torch.library.register_fake("linfuse::dequantize", _fake_in_place)

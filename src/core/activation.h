@@ -1,0 +1,38 @@
+// The activations, one element at a time.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.h"
+#include "linfuse/linear.h"
+
+namespace linfuse {
+
+LINFUSE_SHARED float times_sigmoid(float value, float argument) {
+#ifdef __CUDA_ARCH__
+  // The fast forms are within a few fp32 ulps, and take a quarter of the instructions.
+  return __fdividef(value, 1.0F + __expf(-argument));
+#else
+  return value / (1.0F + std::exp(-argument));
+#endif
+}
+
+/// 0.5 (1 + tanh(u)) is sigmoid(2u), which does not cancel for negative u.
+inline constexpr float kGeluTanhLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
+inline constexpr float kGeluTanhCubic = 0.044715F * kGeluTanhLinear;
+inline constexpr float kSqrtHalf = 0.7071067811865476F;
+
+/// Every activation keeps a NaN.
+LINFUSE_SHARED float activate(Activation activation, float z) {
+  switch (activation) {
+    case Activation::kNone: break;
+    case Activation::kRelu: return z < 0.0F ? 0.0F : z;
+    case Activation::kSilu: return times_sigmoid(z, z);
+    case Activation::kGelu: return 0.5F * z * (1.0F + erff(z * kSqrtHalf));
+    case Activation::kGeluTanh:
+      return times_sigmoid(z, z * (kGeluTanhLinear + kGeluTanhCubic * z * z));
+  }
+  return z;
+}
+
+}  // namespace linfuse

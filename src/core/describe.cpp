@@ -1,0 +1,242 @@
+#include "core/describe.h"
+
+#include <algorithm>
+
+#include "core/int8_layout.h"
+
+namespace linfuse {
+namespace {
+
+/// Runs of `width` bytes, `stride` bytes apart.
+struct Footprint {
+  std::intptr_t begin = 0;
+  std::int64_t rows = 0;
+  std::int64_t stride = 0;
+  std::int64_t width = 0;
+
+  Footprint(const Rows& matrix, std::int64_t rows, std::int64_t columns)
+      : begin(reinterpret_cast<std::intptr_t>(matrix.data)),
+        rows(matrix.data != nullptr && columns > 0 ? rows : 0),
+        stride(matrix.stride_bytes()),
+        width(columns * size_of(matrix.dtype)) {}
+
+  [[nodiscard]] std::intptr_t end() const { return begin + (rows - 1) * stride + width; }
+  bool operator==(const Footprint&) const = default;
+};
+
+bool overlap(const Footprint& a, const Footprint& b) {
+  if (a.rows == 0 || b.rows == 0 || a.end() <= b.begin || b.end() <= a.begin) return false;
+  if (a.stride != b.stride || a.stride == 0) return true;
+  // Two ranges of columns of one matrix interleave without touching.
+  const std::int64_t shift = ((b.begin - a.begin) % a.stride + a.stride) % a.stride;
+  return shift < a.width || shift + b.width > a.stride;
+}
+
+void check_out_overlaps_nothing(const Check& check, std::string_view out_name, const Problem& p) {
+  const Footprint out(p.out, p.tokens, p.columns());
+  const auto check_apart = [&](std::string_view name, const Footprint& input) {
+    if (overlap(out, input)) check.fail(out_name, " overlaps ", name, ", expected its own memory");
+  };
+  check_apart("x", {p.x, p.tokens, p.k});
+  check_apart("bias", {p.bias, 1, p.n});
+  check_apart("adapter_ids", {p.adapters.ids, p.tokens, 1});
+  if (const Footprint residual(p.residual, p.tokens, p.columns()); residual != out) {
+    check_apart("residual", residual);
+  }
+}
+
+void check_out_spares_weight(const Problem& p, const WeightView& weight) {
+  const Footprint out(p.out, p.tokens, p.columns());
+  for (const TensorView& part : std::span(weight.parts).first(weight.part_count)) {
+    if (overlap(out, {rows_of(part), part.sizes[0], part.sizes[1]})) {
+      kCheckLinear.fail("out overlaps weight, expected its own memory");
+    }
+  }
+}
+
+Problem describe_input(const Check& check, const TensorView& x, std::int64_t k) {
+  if (x.axes == 0 || x.sizes[x.axes - 1] != k) {
+    check.fail("x has shape ", shape_text(x), ", expected [..., ", k, "]");
+  }
+  check.floating("x", x.dtype);
+  check.row_major("x", x);
+  Problem problem;
+  problem.device = x.device;
+  problem.tokens = 1;
+  for (int axis = 0; axis + 1 < x.axes; ++axis) problem.tokens *= x.sizes[axis];
+  problem.k = k;
+  problem.x = rows_of(x);
+  return problem;
+}
+
+bool has_leading_axes_of(const TensorView& tensor, const TensorView& x) {
+  return std::equal(x.sizes.begin(), x.sizes.begin() + x.axes - 1, tensor.sizes.begin());
+}
+
+/// Checks a tensor that has `columns` values for each token of `x`.
+void check_per_token(const Check& check, std::string_view name, const TensorView& tensor,
+                     const TensorView& x, std::int64_t columns) {
+  if (tensor.axes != x.axes || !has_leading_axes_of(tensor, x) ||
+      tensor.sizes[x.axes - 1] != columns) {
+    TensorView expected = x;
+    expected.sizes[x.axes - 1] = columns;
+    check.fail(name, " has shape ", shape_text(tensor), ", expected ", shape_text(expected));
+  }
+  check.floating(name, tensor.dtype);
+  check.device(name, tensor.device, x.device);
+  check.row_major(name, tensor);
+}
+
+Rows describe_ids(const Check& check, const TensorView& ids, const TensorView& x,
+                  std::int64_t tokens) {
+  const bool flat = ids.axes == 1 && ids.sizes[0] == tokens;
+  if (!flat && !(ids.axes == x.axes - 1 && has_leading_axes_of(ids, x))) {
+    check.fail("adapter_ids has shape ", shape_text(ids), ", expected one id for each of the ",
+               tokens, " tokens of x ", shape_text(x));
+  }
+  if (ids.dtype != DType::kInt32 && ids.dtype != DType::kInt64) {
+    check.fail("adapter_ids is ", ids.dtype, ", expected int32 or int64");
+  }
+  check.device("adapter_ids", ids.device, x.device);
+  const std::optional<std::int64_t> stride = tokens == 0 ? 1 : common_stride(ids, ids.axes);
+  if (!stride) check.fail("adapter_ids is not evenly strided, expected a contiguous tensor");
+  return {.data = ids.data, .stride = *stride, .dtype = ids.dtype};
+}
+
+AdapterData describe_adapters(const Check& check, const PoolView& pool, const TensorView& ids,
+                              const TensorView& x, const Problem& problem) {
+  if (pool.table == nullptr) check.fail("adapters has no table, expected AdapterPool::view()");
+  if (pool.k != problem.k || pool.n != problem.n) {
+    check.fail("adapters maps ", pool.k, " inputs to ", pool.n, " outputs, expected ", problem.k,
+               " to ", problem.n);
+  }
+  if (pool.dtype != x.dtype) {
+    check.fail("adapters is ", pool.dtype, ", expected ", x.dtype, " like x");
+  }
+  check.device("adapters", pool.device, x.device);
+  return {.table = pool.table,
+          .slices = pool.slices,
+          .slots = pool.slots,
+          .max_rank = pool.max_rank,
+          .ids = describe_ids(check, ids, x, problem.tokens)};
+}
+
+const float* describe_per_row(const Check& check, std::string_view name, const TensorView& values,
+                              const TensorView& codes) {
+  check.shape(name, values, {codes.sizes[0]});
+  check.dtype(name, values.dtype, DType::kFloat32);
+  check.device(name, values.device, codes.device);
+  check.row_major(name, values);
+  return static_cast<const float*>(values.data);
+}
+
+void describe_int8(const Check& check, const WeightView& weight, WeightData& data) {
+  const TensorView& codes = weight.parts[0];
+  if (weight.part_count != 1 || !weight.scales ||
+      (codes.elements() > 0 && !rows_of(codes).aligned_to(kInt8Group))) {
+    check.fail("weight is not a packed int8 weight, expected the result of pack");
+  }
+  check.dtype("weight's codes", codes.dtype, DType::kInt8);
+  if (codes.sizes[0] > 0)
+    check.shape("weight's codes", codes, {codes.sizes[0], int8_row_bytes(weight.k)});
+  data.scales = describe_per_row(check, "weight's scales", *weight.scales, codes);
+  if (weight.zeros) data.zeros = describe_per_row(check, "weight's zeros", *weight.zeros, codes);
+}
+
+}  // namespace
+
+void check_gate(const Check& check, Gate gate, std::int64_t rows) {
+  check.range("gate", static_cast<int>(gate), 0, static_cast<int>(Gate::kInterleaved));
+  if (gate != Gate::kNone && rows % 2 != 0) {
+    check.fail("weight has ", rows, " rows, expected an even number for a gate");
+  }
+}
+
+Rows describe_output(const Check& check, std::string_view name, const TensorView& out) {
+  check.floating(name, out.dtype);
+  check.row_major(name, out);
+  const Rows rows = rows_of(out);
+  if (rows.stride < out.sizes[out.axes - 1]) {
+    check.fail(name, " has rows of ", out.sizes[out.axes - 1], " at a stride of ", rows.stride,
+               ", expected rows that do not overlap");
+  }
+  return rows;
+}
+
+WeightData describe(const Check& check, const WeightView& weight) {
+  check.range("the number of matrices in weight", weight.part_count, 1, WeightView::kMaxParts);
+  check.range("format", static_cast<int>(weight.format), 0, static_cast<int>(Format::kInt8));
+  WeightData data{.format = weight.format, .part_count = weight.part_count};
+  std::int64_t rows = 0;
+  for (int index = 0; index < weight.part_count; ++index) {
+    const TensorView& part = weight.parts[index];
+    check.axes("weight", part, 2);
+    check.row_major("weight", part);
+    check.device("weight", part.device, weight.parts[0].device);
+    if (weight.format == Format::kDense) {
+      check.floating("weight", part.dtype);
+      check.dtype("weight", part.dtype, weight.parts[0].dtype);
+      check.shape("weight", part, {part.sizes[0], weight.k});
+    }
+    rows += part.sizes[0];
+    const Rows matrix = rows_of(part);
+    data.parts[index] = {matrix.row(0), matrix.stride_bytes(), rows};
+  }
+  check_gate(check, weight.gate, rows);
+  if (weight.format == Format::kInt8) describe_int8(check, weight, data);
+  return data;
+}
+
+Problem describe(const LinearArgs& args) {
+  const Check& check = kCheckLinear;
+  const WeightData weight = describe(check, args.weight);
+  Problem problem = describe_input(check, args.x, args.weight.k);
+  problem.weight = weight;
+  problem.n = args.weight.rows();
+  problem.gate = args.weight.gate;
+  const TensorView& first_part = args.weight.parts[0];
+  check.device("weight", first_part.device, problem.device);
+  if (weight.format == Format::kDense && first_part.dtype != args.x.dtype) {
+    check.fail("weight is ", first_part.dtype, ", expected ", args.x.dtype, " like x");
+  }
+
+  check.range("activation", static_cast<int>(args.activation), 0,
+              static_cast<int>(Activation::kGeluTanh));
+  problem.activation = args.activation;
+  if (args.bias) {
+    check.shape("bias", *args.bias, {problem.n});
+    check.floating("bias", args.bias->dtype);
+    check.device("bias", args.bias->device, problem.device);
+    check.row_major("bias", *args.bias);
+    problem.bias = rows_of(*args.bias);
+  }
+  if (args.adapters && args.adapter_ids) {
+    problem.adapters = describe_adapters(check, *args.adapters, *args.adapter_ids, args.x, problem);
+  } else if (args.adapters || args.adapter_ids) {
+    check.fail("got only ", args.adapters ? "adapters" : "adapter_ids",
+               ", expected both adapters and adapter_ids");
+  }
+  if (args.residual) {
+    check_per_token(check, "residual", *args.residual, args.x, problem.columns());
+    problem.residual = rows_of(*args.residual);
+  }
+  check_per_token(check, "out", args.out, args.x, problem.columns());
+  problem.out = describe_output(check, "out", args.out);
+  check_out_overlaps_nothing(check, "out", problem);
+  check_out_spares_weight(problem, args.weight);
+  return problem;
+}
+
+Problem describe(const AddLoraArgs& args) {
+  const Check& check = kCheckAddLora;
+  Problem problem = describe_input(check, args.x, args.adapters.k);
+  problem.n = args.adapters.n;
+  problem.adapters = describe_adapters(check, args.adapters, args.adapter_ids, args.x, problem);
+  check_per_token(check, "y", args.y, args.x, problem.n);
+  problem.out = describe_output(check, "y", args.y);
+  problem.residual = problem.out;
+  check_out_overlaps_nothing(check, "y", problem);
+  return problem;
+}
+
+}  // namespace linfuse

@@ -1,0 +1,77 @@
+#include "core/device.h"
+
+#include <omp.h>
+
+#include <cstring>
+#include <new>
+
+#include "core/dtype.h"
+
+namespace linfuse {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+std::size_t spanned_bytes(const TensorView& tensor) {
+  if (tensor.elements() == 0) return 0;
+  std::int64_t last = 0;
+  for (int axis = 0; axis < tensor.axes; ++axis) {
+    last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
+  }
+  return (last + 1) * size_of(tensor.dtype);
+}
+
+float load_any(const void* data, DType dtype, std::int64_t index) {
+  switch (dtype) {
+    case DType::kInt8: return static_cast<const std::int8_t*>(data)[index];
+    case DType::kInt32: return static_cast<float>(static_cast<const std::int32_t*>(data)[index]);
+    case DType::kInt64: return static_cast<float>(static_cast<const std::int64_t*>(data)[index]);
+    default: return load_float(data, dtype, index);
+  }
+}
+
+}  // namespace
+
+DeviceInfo query_device(Device device) {
+  if (device.type == DeviceType::kCuda) return cuda::query_device(device.index);
+  return {.type = DeviceType::kCpu, .processors = omp_get_max_threads()};
+}
+
+Buffer allocate(std::size_t bytes, Device device) {
+  if (device.type == DeviceType::kCuda) return cuda::allocate(bytes, device.index);
+  return {::operator new(bytes, kCacheLine),
+          [](void* memory) { ::operator delete(memory, kCacheLine); }};
+}
+
+void upload(void* destination, Device device, const void* source, std::size_t bytes,
+            Stream stream) {
+  if (bytes == 0) return;
+  if (device.type == DeviceType::kCuda) {
+    cuda::copy(destination, source, bytes, device.index, stream);
+  } else {
+    std::memcpy(destination, source, bytes);
+  }
+}
+
+HostTensor::HostTensor(const TensorView& tensor, Stream stream) : view_(tensor) {
+  const std::size_t bytes = spanned_bytes(tensor);
+  if (tensor.device.type == DeviceType::kCpu || bytes == 0) return;
+  copy_ = allocate(bytes, Device{});
+  cuda::copy(copy_.get(), tensor.data, bytes, tensor.device.index, stream);
+  view_.data = copy_.get();
+  view_.device = Device{};
+}
+
+float HostTensor::at(std::int64_t row, std::int64_t column) const {
+  return load_any(view_.data, view_.dtype, row * view_.strides[0] + column * view_.strides[1]);
+}
+
+void HostTensor::read_row(std::int64_t row, float* values) const {
+  const TensorView matrix = view_;  // a local, which the stores cannot alias
+  for (std::int64_t column = 0; column < matrix.sizes[1]; ++column) {
+    values[column] =
+        load_any(matrix.data, matrix.dtype, row * matrix.strides[0] + column * matrix.strides[1]);
+  }
+}
+
+}  // namespace linfuse

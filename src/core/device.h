@@ -1,0 +1,48 @@
+// What the portable code needs from a device. The CUDA back end supplies the `cuda` half.
+#pragma once
+
+#include <cstddef>
+
+#include "linfuse/memory.h"
+#include "linfuse/tensor.h"
+
+namespace linfuse {
+
+/// All that planning may know about a device, so that tests can plan for one they don't have.
+struct DeviceInfo {
+  DeviceType type = DeviceType::kCpu;
+  int processors = 1;        ///< CPU threads or multiprocessors
+  int capability = 0;        ///< 90 for compute capability 9.0
+  int max_shared_bytes = 0;  ///< per block
+};
+
+DeviceInfo query_device(Device device);
+
+/// Copies from the host and waits until the bytes have arrived.
+void upload(void* destination, Device device, const void* source, std::size_t bytes, Stream stream);
+
+/// A tensor made readable on the host: itself if it is there already, otherwise a copy.
+class HostTensor {
+ public:
+  HostTensor(const TensorView& tensor, Stream stream);
+
+  [[nodiscard]] const TensorView& view() const { return view_; }
+  /// An element of a matrix of any dtype.
+  [[nodiscard]] float at(std::int64_t row, std::int64_t column) const;
+  /// A whole row of a matrix of any dtype.
+  void read_row(std::int64_t row, float* values) const;
+
+ private:
+  Buffer copy_;
+  TensorView view_;
+};
+
+namespace cuda {
+
+DeviceInfo query_device(int index);
+Buffer allocate(std::size_t bytes, int index);
+/// Either side may be on the host. Returns when the copy is complete.
+void copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream);
+
+}  // namespace cuda
+}  // namespace linfuse

@@ -1,0 +1,104 @@
+// Element types, and reading and writing one element of a type known only at run time.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+#include "core/portable.h"
+#include "linfuse/tensor.h"
+
+namespace linfuse {
+
+LINFUSE_SHARED constexpr int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kInt8: return 1;
+    case DType::kFloat16:
+    case DType::kBFloat16: return 2;
+    case DType::kFloat32:
+    case DType::kInt32: return 4;
+    case DType::kInt64: return 8;
+  }
+  return 0;
+}
+
+constexpr bool is_floating(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+LINFUSE_SHARED float bfloat16_to_float(std::uint16_t bits) {
+#ifdef __CUDA_ARCH__
+  return __uint_as_float(std::uint32_t{bits} << 16U);
+#else
+  return std::bit_cast<float>(std::uint32_t{bits} << 16U);
+#endif
+}
+
+LINFUSE_SHARED std::uint16_t float_to_bfloat16(float value) {
+#ifdef __CUDA_ARCH__
+  return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#else
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t nearest_even = bits + 0x7FFFU + ((bits >> 16U) & 1U);
+  return static_cast<std::uint16_t>(std::isnan(value) ? 0x7FC0U : nearest_even >> 16U);
+#endif
+}
+
+LINFUSE_SHARED float float16_to_float(std::uint16_t bits) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(bits));
+#else
+  const std::uint32_t sign = (bits & 0x8000U) << 16U;
+  const std::uint32_t magnitude = bits & 0x7FFFU;
+  if (magnitude < 0x0400U) {  // subnormal
+    return std::bit_cast<float>(
+        sign | std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+  }
+  const std::uint32_t rebias = magnitude >= 0x7C00U ? 255 - 31 : 127 - 15;
+  return std::bit_cast<float>(sign | ((magnitude << 13U) + (rebias << 23U)));
+#endif
+}
+
+LINFUSE_SHARED std::uint16_t float_to_float16(float value) {
+#ifdef __CUDA_ARCH__
+  return __half_as_ushort(__float2half_rn(value));
+#else
+  const std::uint32_t sign = (std::bit_cast<std::uint32_t>(value) >> 16U) & 0x8000U;
+  const float magnitude = std::fabs(value);
+  std::uint32_t result = 0;
+  if (!(magnitude < 65520.0F)) {
+    result = std::isnan(value) ? 0x7E00U : 0x7C00U;
+  } else if (magnitude < 0x1p-14F) {
+    // Floats from 0.5 up are spaced like fp16's subnormals, so the addition does the rounding.
+    result = std::bit_cast<std::uint32_t>(magnitude + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
+  } else {
+    const std::uint32_t bits = std::bit_cast<std::uint32_t>(magnitude) - ((127U - 15U) << 23U);
+    result = (bits + 0x0FFFU + ((bits >> 13U) & 1U)) >> 13U;
+  }
+  return static_cast<std::uint16_t>(sign | result);
+#endif
+}
+
+/// Element `index` of a floating-point array.
+LINFUSE_SHARED float load_float(const void* data, DType dtype, std::int64_t index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+  const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
+  return dtype == DType::kBFloat16 ? bfloat16_to_float(bits) : float16_to_float(bits);
+}
+
+/// Rounds to nearest even.
+LINFUSE_SHARED void store_float(void* data, DType dtype, std::int64_t index, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<std::uint16_t*>(data)[index] =
+        dtype == DType::kBFloat16 ? float_to_bfloat16(value) : float_to_float16(value);
+  }
+}
+
+}  // namespace linfuse

@@ -1,0 +1,42 @@
+// What a back end gives the planner.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "core/device.h"
+#include "core/problem.h"
+
+namespace linfuse {
+
+/// How a kernel divides a problem. Fields that mean nothing to it stay 0.
+struct Tiling {
+  int tile_tokens = 0;
+  int tile_rows = 0;
+  int k_splits = 0;
+  int workers = 0;  ///< CPU threads or CUDA blocks
+};
+
+/// A kernel's answer to a problem.
+struct Offer {
+  /// Why it cannot run the problem.
+  const char* refusal = nullptr;
+  /// Why it would rather leave the problem to a later kernel. Forcing it by name overrides this.
+  const char* deferral = nullptr;
+  Tiling tiling;
+  std::size_t scratch_bytes = 0;
+};
+
+inline Offer refuse(const char* reason) { return {.refusal = reason}; }
+
+/// Kernels never see an empty output, though K may be 0. On the CPU, the ids are already checked.
+struct Kernel {
+  std::string_view name;
+  DeviceType device;
+  /// A pure function of its arguments.
+  Offer (*offer)(const Problem&, const DeviceInfo&);
+  /// `scratch` is aligned to ScratchCarver::kAlignment and holds garbage.
+  void (*run)(const Problem&, const DeviceInfo&, const Tiling&, void* scratch, Stream);
+};
+
+}  // namespace linfuse

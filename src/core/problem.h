@@ -1,0 +1,75 @@
+// One validated call, as plain data that host and device code can both read.
+#pragma once
+
+#include <cstdint>
+
+#include "core/rows.h"
+#include "linfuse/linear.h"
+
+namespace linfuse {
+
+/// W's rows, in the caller's order, spread over one or more matrices.
+struct WeightData {
+  struct Part {
+    const std::byte* data = nullptr;
+    std::int64_t stride_bytes = 0;
+    std::int64_t end_row = 0;
+  };
+
+  Format format = Format::kDense;
+  int part_count = 0;  ///< 0 in `add_lora`, which has no base product
+  Part parts[WeightView::kMaxParts] = {};
+  const float* scales = nullptr;  ///< one per row, or null
+  const float* zeros = nullptr;   ///< one per row, or null
+
+  [[nodiscard]] LINFUSE_SHARED const std::byte* row(std::int64_t index) const {
+    int part = 0;
+    std::int64_t first_row = 0;
+    while (index >= parts[part].end_row) first_row = parts[part++].end_row;
+    return parts[part].data + (index - first_row) * parts[part].stride_bytes;
+  }
+};
+
+/// A pool and the id of each token. lora/pool_table.h reads the table.
+struct AdapterData {
+  const void* table = nullptr;  ///< null in a call without adapters
+  int slices = 0;
+  int slots = 0;
+  int max_rank = 0;
+  Rows ids;  ///< one int32 or int64 per row
+
+  [[nodiscard]] LINFUSE_SHARED std::int64_t id(std::int64_t token) const {
+    const std::int64_t index = token * ids.stride;
+    return ids.dtype == DType::kInt32 ? static_cast<const std::int32_t*>(ids.data)[index]
+                                      : static_cast<const std::int64_t*>(ids.data)[index];
+  }
+};
+
+/// `add_lora` is the problem with no weight whose residual is its output. It leaves the rows of
+/// tokens without an adapter untouched.
+struct Problem {
+  Device device;
+  std::int64_t tokens = 0;
+  std::int64_t k = 0;
+  std::int64_t n = 0;  ///< rows of W; a gated output is half as wide
+  Rows x;              ///< its dtype is also that of a dense weight and of the adapters
+  WeightData weight;
+  AdapterData adapters;
+  Rows bias;  ///< one row; null data if absent
+  Activation activation = Activation::kNone;
+  Gate gate = Gate::kNone;
+  Rows residual;  ///< null data if absent; may be `out` itself
+  Rows out;
+
+  [[nodiscard]] LINFUSE_SHARED bool has_base() const { return weight.part_count > 0; }
+  [[nodiscard]] LINFUSE_SHARED bool has_adapters() const { return adapters.table != nullptr; }
+  [[nodiscard]] LINFUSE_SHARED bool gated() const { return gate != Gate::kNone; }
+  [[nodiscard]] LINFUSE_SHARED std::int64_t columns() const { return gated() ? n / 2 : n; }
+
+  /// The row of W behind output `column`: `half` 0 is the activated one, 1 a gated layer's up.
+  [[nodiscard]] LINFUSE_SHARED std::int64_t row_of(std::int64_t column, int half) const {
+    return gate == Gate::kInterleaved ? 2 * column + half : column + half * (n / 2);
+  }
+};
+
+}  // namespace linfuse

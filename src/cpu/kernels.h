@@ -1,0 +1,15 @@
+// The CPU back end's entries in the kernel list.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace linfuse::cpu {
+
+extern const Kernel kDecode;
+extern const Kernel kPrefill;
+extern const Kernel kReference;
+
+/// The Highway target that the tuned kernels run on here, such as "AVX2".
+const char* vector_target();
+
+}  // namespace linfuse::cpu

@@ -1,0 +1,12 @@
+#include <hwy/targets.h>
+
+#include "cpu/kernels.h"
+
+namespace linfuse::cpu {
+
+const char* vector_target() {
+  const std::int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
+  return hwy::TargetName(usable & -usable);  // better targets have lower bits
+}
+
+}  // namespace linfuse::cpu

@@ -1,0 +1,28 @@
+// Stands in for the CUDA back end in a build without nvcc.
+#include "core/device.h"
+#include "linfuse/error.h"
+#include "quant/dequantize.h"
+
+namespace linfuse::cuda {
+namespace {
+
+[[noreturn]] void fail() {
+  throw DeviceError(
+      "a tensor is on a CUDA device, but linfuse was built for the CPU alone; "
+      "build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+DeviceInfo query_device(int /*index*/) { fail(); }
+
+Buffer allocate(std::size_t /*bytes*/, int /*index*/) { fail(); }
+
+void copy(void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/, int /*index*/,
+          Stream /*stream*/) {
+  fail();
+}
+
+void dequantize(const Dequantization& /*job*/, int /*device*/, Stream /*stream*/) { fail(); }
+
+}  // namespace linfuse::cuda

@@ -1,0 +1,20 @@
+#include "dispatch/kernel_list.h"
+
+#include <array>
+
+#include "cpu/kernels.h"
+#include "cuda/kernels.h"
+
+namespace linfuse {
+
+std::span<const Kernel* const> kernel_list() {
+  static constexpr std::array kKernels{
+#ifdef LINFUSE_WITH_CUDA
+      &cuda::kReference,
+#endif
+      &cpu::kReference,
+  };
+  return kKernels;
+}
+
+}  // namespace linfuse

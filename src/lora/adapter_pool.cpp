@@ -1,0 +1,176 @@
+#include "linfuse/adapter_pool.h"
+
+#include <cmath>
+#include <cstring>
+#include <iterator>
+#include <utility>
+
+#include "core/check.h"
+#include "core/device.h"
+#include "lora/pool_table.h"
+
+namespace linfuse {
+namespace {
+
+constexpr Check kCheckCreate{"AdapterPool"};
+constexpr Check kCheckLoad{"AdapterPool.load"};
+constexpr Check kCheckUnload{"AdapterPool.unload"};
+
+// Far beyond any real layer; they keep an absurd argument from becoming a huge allocation.
+constexpr std::int64_t kMaxSlots = 1 << 16;
+constexpr std::int64_t kMaxSlices = 256;
+constexpr std::int64_t kMaxWidth = INT32_MAX;
+
+/// Every factor starts on a GPU cache line.
+constexpr std::size_t kFactorAlignment = 128;
+
+void check_options(const PoolOptions& options) {
+  kCheckCreate.range("k", options.k, 1, kMaxWidth);
+  kCheckCreate.range("the number of widths", std::ssize(options.widths), 1, kMaxSlices);
+  for (const std::int64_t width : options.widths) {
+    kCheckCreate.range("a width", width, 1, kMaxWidth);
+  }
+  kCheckCreate.range("slots", options.slots, 1, kMaxSlots);
+  kCheckCreate.range("max_rank", options.max_rank, 1, kMaxRank);
+  kCheckCreate.floating("dtype", options.dtype);
+}
+
+std::string factor_name(char factor, std::size_t slice) { return concat(factor, '[', slice, ']'); }
+
+/// Returns the slice's rank.
+int check_slice(const AdapterSlice& slice, std::size_t index, const PoolOptions& options) {
+  const std::string a = factor_name('a', index);
+  const std::string b = factor_name('b', index);
+  kCheckLoad.axes(a, slice.a, 2);
+  const std::int64_t rank = slice.a.sizes[0];
+  kCheckLoad.shape(a, slice.a, {rank, options.k});
+  if (rank < 1 || rank > options.max_rank) {
+    kCheckLoad.fail(a, " has rank ", rank, ", expected 1 to the pool's max_rank of ",
+                    options.max_rank);
+  }
+  kCheckLoad.shape(b, slice.b, {options.widths[index], rank});
+  kCheckLoad.floating(a, slice.a.dtype);
+  kCheckLoad.floating(b, slice.b.dtype);
+  if (!std::isfinite(slice.scale)) {
+    kCheckLoad.fail("scale is ", slice.scale, ", expected a finite number");
+  }
+  return static_cast<int>(rank);
+}
+
+/// An adapter's factors on the host, already in the pool's type and layout.
+class StagedFactors {
+ public:
+  StagedFactors(DType dtype, Stream stream) : dtype_(dtype), stream_(stream) {}
+
+  /// Appends `elements` zeros, scatters `factor` over them, and returns where they start.
+  std::size_t append(const std::string& name, const TensorView& factor, std::int64_t row_stride,
+                     std::int64_t column_stride, std::int64_t elements) {
+    const std::size_t offset = round_up(bytes_.size(), kFactorAlignment);
+    bytes_.resize(offset + elements * size_of(dtype_));
+    std::byte* data = bytes_.data() + offset;
+    const HostTensor source(factor, stream_);
+    for (std::int64_t row = 0; row < factor.sizes[0]; ++row) {
+      for (std::int64_t column = 0; column < factor.sizes[1]; ++column) {
+        const std::int64_t index = row * row_stride + column * column_stride;
+        const float value = source.at(row, column);
+        store_float(data, dtype_, index, value);
+        // Checked after rounding, which can overflow.
+        if (!std::isfinite(load_float(data, dtype_, index))) {
+          kCheckLoad.fail(name, " is ", value, " at [", row, ", ", column,
+                          "], expected a value that is finite in ", dtype_);
+        }
+      }
+    }
+    return offset;
+  }
+
+  [[nodiscard]] const std::vector<std::byte>& bytes() const { return bytes_; }
+
+ private:
+  DType dtype_;
+  Stream stream_;
+  std::vector<std::byte> bytes_;
+};
+
+}  // namespace
+
+AdapterPool::AdapterPool(PoolOptions options) : options_(std::move(options)) {
+  check_options(options_);
+  const auto slices = static_cast<int>(options_.widths.size());
+  const auto slots = static_cast<int>(options_.slots);
+  std::vector<std::int64_t> bounds{0};
+  for (const std::int64_t width : options_.widths) bounds.push_back(bounds.back() + width);
+  const std::vector<SliceEntry> entries(options_.slots * slices);
+  std::vector<std::byte> table(table_bytes(slices, slots));
+  std::memcpy(table.data(), bounds.data(), std::span(bounds).size_bytes());
+  std::memcpy(&table[entries_offset(slices, 0)], entries.data(), std::span(entries).size_bytes());
+
+  table_ = options_.allocator(table.size(), options_.device);
+  upload(table_.get(), options_.device, table.data(), table.size(), options_.stream);
+  slots_.resize(slots);
+  view_ = {.table = table_.get(),
+           .k = options_.k,
+           .n = bounds.back(),
+           .slices = slices,
+           .slots = slots,
+           .max_rank = static_cast<int>(options_.max_rank),
+           .dtype = options_.dtype,
+           .device = options_.device};
+}
+
+void AdapterPool::load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
+                       Stream stream) {
+  kCheckLoad.range("slot", slot, 0, view_.slots - 1);
+  if (std::ssize(slices) != view_.slices) {
+    kCheckLoad.fail("the adapter has ", slices.size(), " slices, expected ", view_.slices);
+  }
+  StagedFactors staged(view_.dtype, stream);
+  std::vector<SliceEntry> entries(slices.size(), {.rank = 0});
+  std::vector<std::pair<std::size_t, std::size_t>> offsets(slices.size());
+  for (std::size_t index = 0; index < slices.size(); ++index) {
+    const std::optional<AdapterSlice>& slice = slices[index];
+    if (!slice) continue;
+    const int rank = check_slice(*slice, index, options_);
+    const std::int64_t stride = a_stride(view_.k);
+    const BLayout b = b_layout(view_.device.type, options_.widths[index], rank);
+    entries[index] = {.rank = rank, .scale = slice->scale};
+    offsets[index] = {
+        staged.append(factor_name('a', index), slice->a, stride, 1, rank * stride),
+        staged.append(factor_name('b', index), slice->b, b.row_stride, b.rank_stride, b.elements)};
+  }
+
+  Slot contents{.bytes = staged.bytes().size()};
+  if (contents.bytes > 0) {
+    contents.factors = options_.allocator(contents.bytes, view_.device);
+    auto* factors = static_cast<std::byte*>(contents.factors.get());
+    upload(factors, view_.device, staged.bytes().data(), contents.bytes, stream);
+    for (std::size_t index = 0; index < slices.size(); ++index) {
+      entries[index].a = factors + offsets[index].first;
+      entries[index].b = factors + offsets[index].second;
+    }
+  }
+  replace(slot, entries.data(), std::move(contents), stream);
+}
+
+void AdapterPool::unload(std::int64_t slot, Stream stream) {
+  kCheckUnload.range("slot", slot, 0, view_.slots - 1);
+  const std::vector<SliceEntry> entries(view_.slices);
+  replace(slot, entries.data(), {}, stream);
+}
+
+void AdapterPool::replace(std::int64_t slot, const void* entries, Slot contents, Stream stream) {
+  const std::lock_guard lock(mutex_);
+  // The upload waits for the stream, so nothing on it still reads the factors freed below.
+  upload(static_cast<std::byte*>(table_.get()) + entries_offset(view_.slices, slot), view_.device,
+         entries, view_.slices * sizeof(SliceEntry), stream);
+  slots_[slot] = std::move(contents);
+}
+
+std::size_t AdapterPool::bytes() const {
+  const std::lock_guard lock(mutex_);
+  std::size_t total = table_bytes(view_.slices, view_.slots);
+  for (const Slot& slot : slots_) total += slot.bytes;
+  return total;
+}
+
+}  // namespace linfuse

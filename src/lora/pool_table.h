@@ -1,0 +1,78 @@
+// How a pool lies in its device's memory: a table, and one allocation of factors per loaded slot.
+//
+//   table:  int64 slice_begin[slices + 1], then SliceEntry entries[slots][slices]
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace linfuse {
+
+/// The rank of every slice of an empty slot. A loaded adapter that skips a slice has rank 0 there.
+inline constexpr int kEmptySlot = -1;
+
+struct SliceEntry {
+  const std::byte* a = nullptr;
+  const std::byte* b = nullptr;
+  int rank = kEmptySlot;
+  float scale = 0.0F;
+};
+
+/// Rows of factors are padded with zeros to a multiple of this many elements, 16 bytes or more.
+inline constexpr int kFactorPadding = 8;
+
+/// A is [rank, K].
+LINFUSE_SHARED constexpr std::int64_t a_stride(std::int64_t k) {
+  return round_up(k, kFactorPadding);
+}
+
+/// B is [width, rank] on the GPU, as tensor cores read it. On the CPU it is [rank, width], so that
+/// vectors run along the outputs.
+struct BLayout {
+  std::int64_t row_stride;
+  std::int64_t rank_stride;
+  std::int64_t elements;
+};
+
+LINFUSE_SHARED constexpr BLayout b_layout(DeviceType device, std::int64_t width, int rank) {
+  if (device == DeviceType::kCpu) {
+    const std::int64_t stride = round_up(width, kFactorPadding);
+    return {.row_stride = 1, .rank_stride = stride, .elements = rank * stride};
+  }
+  const std::int64_t stride = round_up(rank, kFactorPadding);
+  return {.row_stride = stride, .rank_stride = 1, .elements = width * stride};
+}
+
+LINFUSE_SHARED constexpr std::size_t entries_offset(int slices, std::int64_t slot) {
+  return (slices + 1) * sizeof(std::int64_t) + slot * slices * sizeof(SliceEntry);
+}
+
+LINFUSE_SHARED constexpr std::size_t table_bytes(int slices, int slots) {
+  return entries_offset(slices, slots);
+}
+
+/// Slice s covers W's rows from element s up to element s + 1.
+LINFUSE_SHARED const std::int64_t* slice_bounds(const AdapterData& adapters) {
+  return static_cast<const std::int64_t*>(adapters.table);
+}
+
+/// One entry per slice.
+LINFUSE_SHARED const SliceEntry* slot_entries(const AdapterData& adapters, std::int64_t slot) {
+  return reinterpret_cast<const SliceEntry*>(static_cast<const std::byte*>(adapters.table) +
+                                             entries_offset(adapters.slices, slot));
+}
+
+/// Whether a non-negative `id` names an adapter.
+LINFUSE_SHARED bool is_loaded(const AdapterData& adapters, std::int64_t id) {
+  return id < adapters.slots && slot_entries(adapters, id)->rank != kEmptySlot;
+}
+
+LINFUSE_SHARED int slice_of_row(const AdapterData& adapters, std::int64_t row) {
+  int slice = 0;
+  while (row >= slice_bounds(adapters)[slice + 1]) ++slice;
+  return slice;
+}
+
+}  // namespace linfuse

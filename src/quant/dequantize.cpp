@@ -1,0 +1,56 @@
+#include "quant/dequantize.h"
+
+#include "core/describe.h"
+#include "core/device.h"
+#include "quant/weight_element.h"
+
+namespace linfuse {
+namespace {
+
+void dequantize_on_host(const Dequantization& job) {
+#pragma omp parallel for schedule(static)
+  for (std::int64_t index = 0; index < job.n; ++index) {
+    const WeightRow row(job.weight, job.dense_dtype, index);
+    for (std::int64_t k = 0; k < job.k; ++k) job.out.store(index, k, row.unscaled(k) * row.scale());
+  }
+}
+
+}  // namespace
+
+void dequantize(const WeightView& weight, const TensorView& out, Stream stream) {
+  constexpr Check check{"dequantize"};
+  const WeightData data = describe(check, weight);
+  check.shape("out", out, {weight.rows(), weight.k});
+  check.device("out", out.device, weight.parts[0].device);
+  const Dequantization job{.weight = data,
+                           .dense_dtype = weight.parts[0].dtype,
+                           .n = weight.rows(),
+                           .k = weight.k,
+                           .out = describe_output(check, "out", out)};
+  if (out.elements() == 0) return;
+  if (out.device.type == DeviceType::kCuda) {
+    cuda::dequantize(job, out.device.index, stream);
+  } else {
+    dequantize_on_host(job);
+  }
+}
+
+void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream) {
+  constexpr Check check{"unpack_codes"};
+  describe(check, weight);
+  if (weight.format == Format::kDense) check.fail("weight is dense, expected a quantised one");
+  check.shape("out", out, {weight.rows(), weight.k});
+  check.dtype("out", out.dtype, DType::kInt8);
+  check.device("out", out.device, Device{});
+  check.row_major("out", out);
+  const HostTensor packed(weight.parts[0], stream);
+  const Rows source = rows_of(packed.view());
+  const Rows destination = rows_of(out);
+  for (std::int64_t row = 0; row < weight.rows(); ++row) {
+    const std::byte* from = source.row(row);
+    std::byte* to = destination.row(row);
+    for (std::int64_t k = 0; k < out.sizes[1]; ++k) to[k] = from[int8_position(k)];
+  }
+}
+
+}  // namespace linfuse

@@ -1,0 +1,23 @@
+// Writing a packed weight out as a plain matrix.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace linfuse {
+
+struct Dequantization {
+  WeightData weight;
+  DType dense_dtype;
+  std::int64_t n;
+  std::int64_t k;
+  Rows out;
+};
+
+namespace cuda {
+/// Supplied by the CUDA back end.
+void dequantize(const Dequantization& job, int device, Stream stream);
+}  // namespace cuda
+
+}  // namespace linfuse

@@ -1,0 +1,21 @@
+// Choosing int8 codes for one row.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace linfuse {
+
+/// The row is (codes - zero) * scale.
+struct RowScale {
+  float scale = 1.0F;
+  float zero = 0.0F;
+};
+
+/// The finest grid that covers the finite `values` and holds 0 exactly.
+RowScale fit_int8(std::span<const float> values, bool zero_point);
+
+/// Rounds `values` to the grid and writes them as a packed row, padding included.
+void encode_int8(std::span<const float> values, RowScale grid, std::int8_t* packed_row);
+
+}  // namespace linfuse

@@ -1,0 +1,133 @@
+"""What load_model adds to a Transformers model: named adapters, chosen for each row."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+
+from linfuse.model.adapter_folder import naming_adapter, read_adapter
+from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
+from linfuse.model.layers import RoutedLinear
+from linfuse.model.routing import ForwardPass, Selection, generating, holding, running
+
+
+class AdaptedModel(torch.nn.Module):
+    """Comes before the Transformers class in the bases of a model from `load_model`."""
+
+    _adapter_registry: AdapterRegistry
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Load a PEFT LoRA folder under a new name. On an error, nothing has changed."""
+        check_adapter_name(name)
+        with naming_adapter(name):
+            adapter = read_adapter(path)
+        self._adapter_registry.load(name, adapter)
+
+    def unload_adapter(self, name: str) -> None:
+        """Free an adapter's slot and memory."""
+        self._adapter_registry.unload(name)
+
+    def generate(
+        self, *args: Any, adapter_names: Sequence[str] | None = None, **kwargs: Any
+    ) -> Any:
+        """Transformers' generate, with an adapter's name or "__base__" for each prompt."""
+        rows, _ = _batch_shape(args, kwargs)
+        with self._selected(adapter_names, rows) as selection, holding(generating, selection):
+            return super().generate(*args, **kwargs)  # type: ignore[misc]
+
+    def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
+        # It runs the model in a thread of its own, which would serve the base to every row.
+        if kwargs.pop("adapter_names", None) is not None or generating.get() is not None:
+            raise NotImplementedError("adapter_names is not supported with continuous batching")
+        return super().generate_batch(*args, **kwargs)  # type: ignore[misc]
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "a model from linfuse.load_model can't be saved: Transformers could not read its layers"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("a model from linfuse.load_model can't be copied or pickled; load it again")
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        # Refuse here, before the embedding is converted and the first pool refuses.
+        pool = next(m.pool for m in self.modules() if isinstance(m, RoutedLinear))
+        target = fn(torch.empty(0, dtype=pool.dtype, device=pool.device))
+        if (target.dtype, target.device) != (pool.dtype, pool.device):
+            raise RuntimeError(
+                f"this model is fixed to {pool.dtype} on {pool.device}; for {target.dtype} on "
+                f"{target.device}, pass dtype and device to linfuse.load_model"
+            )
+        return super()._apply(fn, recurse)
+
+    @contextmanager
+    def _selected(self, names: Sequence[str] | None, rows: int) -> Iterator[Selection | None]:
+        if names is None:
+            yield None
+        else:
+            with self._adapter_registry.select(names, rows) as selection:
+                yield selection
+
+
+def attach_adapters(model: Any, layers: list[RoutedLinear]) -> AdapterRegistry:
+    """Make a converted Transformers model an AdaptedModel, in place."""
+    registry = AdapterRegistry(model, layers)
+    model.__class__ = _adapted_class(model.__class__)
+    model._adapter_registry = registry
+    # These would swallow adapter_names with their other keywords, and serve the base.
+    for backbone in {model.base_model, model.get_decoder()} - {model}:
+        backbone.register_forward_pre_hook(_refuse_adapter_names, with_kwargs=True)
+    return registry
+
+
+@functools.cache
+def _adapted_class(original: Any) -> type:
+    # A compiled graph would keep the routing of the call that was traced. generate reads the
+    # signature to choose its arguments, so the original's must show through.
+    @functools.wraps(original.forward)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(
+        self: AdaptedModel, *args: Any, adapter_names: Sequence[str] | None = None, **kwargs: Any
+    ) -> Any:
+        rows, length = _batch_shape(args, kwargs)
+        with self._selected(adapter_names, rows) as selection:
+            selection = selection or _selection_of_generate(self, rows)
+            with holding(running, ForwardPass(selection, rows, length)):
+                return original.forward(self, *args, **kwargs)
+
+    # Transformers looks up a model's loss, attention and more by these two names.
+    namespace = {"forward": forward, "__module__": original.__module__}
+    return type(original.__name__, (AdaptedModel, original), namespace)
+
+
+def _selection_of_generate(model: AdaptedModel, rows: int) -> Selection | None:
+    selection = generating.get()
+    if selection is None or selection.model is not model:
+        return None
+    if rows % len(selection.row_slots):
+        raise RuntimeError(
+            f"generate ran {rows} rows for {len(selection.row_slots)} adapter_names, so their "
+            "adapters are unknown; this decoding method is not supported"
+        )
+    return selection
+
+
+def _batch_shape(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, int]:
+    named = (kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
+    for tokens in (*args[:1], *named):
+        if isinstance(tokens, torch.Tensor) and tokens.dim() > 1:
+            return tokens.shape[0], tokens.shape[1]
+    return 1, 1  # Without a prompt, generate starts one row from the BOS token.
+
+
+def _refuse_adapter_names(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+    if kwargs.get("adapter_names") is not None:
+        raise TypeError(
+            f"adapter_names goes to the model from load_model, not to its {type(module).__name__}; "
+            "for hidden states, pass output_hidden_states=True"
+        )

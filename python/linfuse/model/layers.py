@@ -1,0 +1,79 @@
+"""The modules that take the place of a Transformers model's linear layers."""
+
+from __future__ import annotations
+
+import torch
+
+from linfuse.model.routing import running
+from linfuse.nn import Linear
+from linfuse.pool import AdapterPool
+from linfuse.weight import Weight
+
+
+class RoutedLinear(Linear):
+    """One or more of the original model's layers, stacked, with the running batch's adapters."""
+
+    def __init__(
+        self,
+        weight: Weight | torch.Tensor,
+        bias: torch.Tensor | None,
+        *,
+        activation: str | None,
+        pool: AdapterPool,
+        sources: list[str],
+    ) -> None:
+        super().__init__(weight, bias, activation=activation, adapters=pool)
+        self.pool = pool
+        # The original name of each of the pool's slices, which is how adapter files refer to it.
+        self.sources = sources
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        adapter_ids: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if adapter_ids is None and (forward_pass := running.get()) is not None:
+            adapter_ids = forward_pass.adapter_ids(self, x)
+        return super().forward(x, adapter_ids, residual)
+
+
+class OutputSlice(torch.nn.Module):
+    """Stands in for q, k or v. The first one called runs the fused layer for all of them.
+
+    This leaves the attention code to Transformers, where it differs by family and by version.
+    """
+
+    def __init__(self, fused: RoutedLinear, index: int) -> None:
+        super().__init__()
+        # In a tuple, so that the fused layer is a submodule of the attention module only.
+        self._source = (fused, index, list(fused.pool.widths))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        fused, index, widths = self._source
+        forward_pass = running.get()
+        unclaimed = {} if forward_pass is None else forward_pass.unclaimed
+        computed_for, slices = unclaimed.pop(fused, (None, {}))
+        if computed_for is not x or index not in slices:
+            slices = dict(enumerate(fused(x).split_with_sizes(widths, -1)))
+        output = slices.pop(index)
+        if slices:
+            unclaimed[fused] = (x, slices)
+        return output
+
+    def extra_repr(self) -> str:
+        _, index, widths = self._source
+        return f"start={sum(widths[:index])}, width={widths[index]}"
+
+
+class GatedMLP(torch.nn.Module):
+    """down(act(gate(x)) * up(x)) in two calls."""
+
+    def __init__(self, gate_up_proj: RoutedLinear, down_proj: torch.nn.Module) -> None:
+        super().__init__()
+        self.gate_up_proj = gate_up_proj
+        self.down_proj = down_proj
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.down_proj(self.gate_up_proj(x))
+        return output

@@ -1,0 +1,218 @@
+"""The fused layer as a PyTorch module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from linfuse.ops import linear
+from linfuse.pool import AdapterPool
+from linfuse.weight import Weight, pack, pack_quantized
+
+__all__ = ["Linear"]
+
+# The state of a quantised weight, in the order of Weight.unpack().
+_QUANTIZED_KEYS = ("weight_codes", "weight_scales", "weight_zeros")
+
+
+class Linear(torch.nn.Module):
+    """`linfuse.linear` with its weight, bias, activation and adapter pool, for inference.
+
+    A dense weight becomes a frozen parameter. A quantised one stays a `Weight`, and appears in
+    `state_dict` as its codes and scales. The pool belongs to the caller and is not part of the
+    module's state.
+    """
+
+    weight: torch.nn.Parameter | Weight
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        weight: Weight | torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        activation: str | None = None,
+        adapters: AdapterPool | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, Weight):
+            self.gate = None
+            self.weight = _frozen("weight", weight)
+        else:
+            self.gate = weight.gate
+            dense = weight.format == "dense"
+            self.weight = _frozen("weight", weight._arrays[0]) if dense else weight
+        self.register_parameter("bias", None if bias is None else _frozen("bias", bias))
+        self.activation = activation
+        self.adapters = adapters
+
+        if len(weight.shape) != 2:
+            raise ValueError(f"Linear: weight has shape {tuple(weight.shape)}, expected [N, K]")
+        rows, self.in_features = weight.shape
+        self.out_features = rows if self.gate is None else rows // 2
+        # A call with no tokens has the op check the arguments now, not at the first forward.
+        no_ids = torch.empty(0, dtype=torch.int32, device=weight.device)
+        self._run(self._no_tokens(), adapters, None if adapters is None else no_ids)
+
+    @classmethod
+    def from_linear(
+        cls,
+        module: torch.nn.Linear,
+        format: str = "dense",
+        *,
+        group_size: int | None = None,
+        zero_point: bool = False,
+        activations: str | None = None,
+        gate: str | None = None,
+        activation: str | None = None,
+        adapters: AdapterPool | None = None,
+    ) -> Linear:
+        """Convert a `torch.nn.Linear`, which is left as it was. Packing is as in `pack`."""
+        if not isinstance(module, torch.nn.Linear):
+            raise TypeError(
+                f"Linear.from_linear: module is a {type(module).__name__}, "
+                "expected a torch.nn.Linear"
+            )
+        weight = pack(
+            module.weight.detach(),
+            format,
+            group_size=group_size,
+            zero_point=zero_point,
+            activations=activations,
+            gate=gate,
+        )
+        return cls(weight, module.bias, activation=activation, adapters=adapters)
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        adapter_ids: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Apply the layer. Without `adapter_ids`, every token gets the base layer."""
+        return self._run(x, None if adapter_ids is None else self.adapters, adapter_ids, residual)
+
+    def extra_repr(self) -> str:
+        fields = {
+            "in_features": self.in_features,
+            "out_features": self.out_features,
+            "bias": self.bias is not None,
+            "format": self.weight.format if isinstance(self.weight, Weight) else "dense",
+            "gate": self.gate,
+            "activation": self.activation,
+        }
+        return ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+
+    def _run(
+        self,
+        x: torch.Tensor,
+        adapters: AdapterPool | None,
+        adapter_ids: torch.Tensor | None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        weight = self.weight
+        return linear(
+            x,
+            weight,
+            self.bias,
+            activation=self.activation,
+            adapters=adapters,
+            adapter_ids=adapter_ids,
+            residual=residual,
+            gate=None if isinstance(weight, Weight) else self.gate,
+        )
+
+    def _no_tokens(self) -> torch.Tensor:
+        return torch.empty(0, self.in_features, dtype=self.weight.dtype, device=self.weight.device)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Linear:
+        # to(), half(), cuda() and the rest arrive here as a function of one tensor.
+        weight = self.weight
+        target = fn(self._no_tokens())
+        if (target.dtype, target.device) != (weight.dtype, weight.device):
+            if self.adapters is not None:
+                raise RuntimeError(
+                    f"Linear: can't convert to {target.dtype} on {target.device}, because its "
+                    f"AdapterPool is fixed to {weight.dtype} on {weight.device}; set .adapters to "
+                    "None, convert, and attach a new pool"
+                )
+            if isinstance(weight, Weight):
+                self.weight = _repacked(weight, weight.unpack(), target.dtype, target.device)
+        super()._apply(fn, recurse)
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        if isinstance(self.weight, Weight):
+            destination.update(_quantized_state(self.weight, prefix))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        held = _quantized_state(self.weight, prefix) if isinstance(self.weight, Weight) else {}
+        # Another format is an error even with strict=False, which would keep the old weight.
+        try:
+            weight = self._weight_from_state(state_dict, prefix, held)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(str(error))
+            return
+        missing_keys.extend(key for key in held if key not in state_dict)
+        rest = {key: value for key, value in state_dict.items() if key not in held}
+        known_errors = len(error_msgs)
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if weight is not None and len(error_msgs) == known_errors:
+            self.weight = weight
+
+    def _weight_from_state(
+        self, state_dict: dict[str, Any], prefix: str, held: dict[str, torch.Tensor]
+    ) -> Weight | None:
+        """The quantised weight in `state_dict`, or None if there is none to load."""
+        expected = list(held) or [prefix + "weight"]
+        given = [prefix + key for key in ("weight", *_QUANTIZED_KEYS) if prefix + key in state_dict]
+        if given and given != expected:
+            raise ValueError(f"Linear: the state has {given}, but this layer holds {expected}")
+        if not given or not isinstance(self.weight, Weight):
+            return None
+        for key, tensor in held.items():
+            shape = getattr(state_dict[key], "shape", ())
+            if shape != tensor.shape:
+                raise ValueError(
+                    f"Linear: {key} has shape {tuple(shape)}, expected {tuple(tensor.shape)}"
+                )
+        parts = [state_dict.get(prefix + key) for key in _QUANTIZED_KEYS]
+        return _repacked(self.weight, parts, self.weight.dtype, self.weight.device)
+
+
+def _frozen(name: str, tensor: torch.Tensor) -> torch.nn.Parameter:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"Linear: {name} is a {type(tensor).__name__}, expected a tensor")
+    if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
+        return tensor  # The same object, so that tied weights stay tied.
+    return torch.nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def _quantized_state(weight: Weight, prefix: str) -> dict[str, torch.Tensor]:
+    parts = zip(_QUANTIZED_KEYS, weight.unpack(), strict=True)
+    return {prefix + key: tensor for key, tensor in parts if tensor is not None}
+
+
+def _repacked(
+    like: Weight, parts: Sequence[Any], dtype: torch.dtype, device: torch.device
+) -> Weight:
+    codes, scales, zeros = parts
+    return pack_quantized(
+        codes, scales, zeros, like.format, gate=like.gate, dtype=dtype, device=device
+    )

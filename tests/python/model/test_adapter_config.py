@@ -1,0 +1,146 @@
+"""The reader of adapter_config.json."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+from peft import LoraConfig
+
+from linfuse.model.adapter_config import KNOWN_FIELDS, read_adapter_config
+
+PLAIN = {"peft_type": "LORA", "r": 16, "lora_alpha": 32}
+MODULE = "model.layers.0.self_attn.q_proj"
+
+PUBLIC_CONFIGS = Path(__file__).resolve().parents[4] / "shared/reference/adapter_configs"
+PUBLIC_SCALES = {1: 2, 4: 4, 5: 0.25, 7: 32 / 13, 8: 32, 9: 2, 11: 2, 12: 2, 26: 2}
+PUBLIC_REFUSALS = {
+    2: "enable_lora",
+    6: "modules_to_save",
+    10: "modules_to_save",
+    16: "use_dora",
+    17: "use_bdlora",
+    18: "kasa_config",
+    20: "ADALORA",
+    21: "IA3",
+    23: "MLX",
+    24: "MLX",
+    25: "no lora_alpha",
+}
+needs_public_configs = pytest.mark.skipif(
+    not PUBLIC_CONFIGS.is_dir(), reason="needs the collection of public adapter configs"
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "adapter_config.json"
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        return read_adapter_config(path)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("fields", "scale"),
+    [
+        ({}, 2),
+        ({"use_rslora": True}, 8),
+        ({"lora_alpha": 9, "rank_pattern": {"q_proj": 4}}, 2.25),
+        ({"rank_pattern": {"proj": 4, "^q_proj": 4}}, 2),
+        ({"rank_pattern": {"k_proj|q_proj": 4}}, 8),
+        ({"alpha_pattern": {"q_proj": 16, MODULE: 64}}, 1),
+        ({"alpha_pattern": {MODULE: 64, "q_proj": 16}}, 4),
+        ({"rank_pattern": None, "use_rslora": None, "modules_to_save": []}, 2),
+    ],
+)
+def test_scale(read, fields, scale):
+    assert read({**PLAIN, **fields}).scale(MODULE) == scale
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("peft_type", "LOHA"),
+        ("use_dora", True),
+        ("lora_bias", True),
+        ("use_qalora", True),
+        ("ensure_weight_tying", True),
+        ("modules_to_save", ["lm_head"]),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("trainable_token_indices", [0]),
+        ("target_parameters", ["experts.down_proj"]),
+        ("alora_invocation_tokens", [5]),
+        ("arrow_config", {"top_k": 2}),
+        ("kasa_config", {}),
+        ("use_bdlora", {"nblocks": 2}),
+        ("enable_lora", [True, False, True]),
+        *(("init_lora_weights", x) for x in ("pissa", "pissa_niter_4", "olora", "loftq", "astra")),
+        *(("r", x) for x in (0, -1, 2.5, "8", True, None)),
+        *(("lora_alpha", x) for x in ("16", None, float("nan"))),
+        ("use_rslora", "false"),
+        ("rank_pattern", ["q_proj"]),
+        ("rank_pattern", {"q_proj": 0}),
+        ("alpha_pattern", {"q_(proj": 4}),
+        ("target_modules", [1]),
+        ("layers_to_transform", "0"),
+    ],
+)
+def test_a_refusal_names_the_field(read, field, value):
+    with pytest.raises(ValueError, match=rf"^{field}\b"):
+        read({**PLAIN, field: value})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"r": 8,', "not valid JSON"),
+        (b"[]", "expected a JSON object"),
+        (b"{}", "no peft_type"),
+        (b'{"peft_type": "LORA", "r": 8, "alpha": 16}', "no lora_alpha"),
+        (b'{"lora_parameters": {"rank": 8}}', "MLX"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_other_files(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(read, encoding):
+    text = json.dumps(PLAIN, indent=2).replace("\n", "\r\n")
+    assert read(text.encode(encoding)).scale(MODULE) == 2
+
+
+def test_an_unknown_field_is_a_warning(read):
+    with pytest.warns(UserWarning, match="unknown fields: use_future$"):
+        assert read({**PLAIN, "use_future": True, "unset_future": None}).scale(MODULE) == 2
+
+
+def test_no_field_of_the_installed_peft_is_unknown():
+    assert {field.name for field in dataclasses.fields(LoraConfig)} <= KNOWN_FIELDS
+
+
+@needs_public_configs
+@pytest.mark.parametrize(("number", "scale"), PUBLIC_SCALES.items())
+def test_public_configs_that_load(number, scale):
+    assert read_adapter_config(PUBLIC_CONFIGS / f"{number:02}.json").scale(MODULE) == scale
+
+
+@needs_public_configs
+def test_a_public_config_with_patterns(read):
+    fields = json.loads((PUBLIC_CONFIGS / "10.json").read_text())
+    config = read({**fields, "modules_to_save": None})
+    for module, rank in fields["rank_pattern"].items():
+        assert config.scale(module) == fields["alpha_pattern"][module] / rank
+
+
+@needs_public_configs
+@pytest.mark.parametrize(("number", "reason"), PUBLIC_REFUSALS.items())
+def test_public_configs_that_are_refused(number, reason):
+    with pytest.raises(ValueError, match=re.escape(reason)):
+        read_adapter_config(PUBLIC_CONFIGS / f"{number:02}.json")

@@ -1,0 +1,182 @@
+"""Loading and unloading adapters: each is applied in full, or refused with nothing changed."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import MIXED, assert_logits_close, random_tokens, save_adapter, save_model
+
+import linfuse
+
+TENSORS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+LAST = "model.layers.1.mlp.down_proj"
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    """A copy of the adapter that covers every layer, for a test to edit."""
+    return shutil.copytree(llama.adapters["wide"], tmp_path / "adapter")
+
+
+def edit_tensors(folder, changes):
+    tensors = {key: value.clone() for key, value in load_file(folder / TENSORS).items()}
+    tensors.update({PREFIX + key: value for key, value in changes.items()})
+    save_file({key: value for key, value in tensors.items() if value is not None}, folder / TENSORS)
+
+
+def pool_bytes(model):
+    return sum(m.adapters.nbytes for m in model.modules() if isinstance(m, linfuse.nn.Linear))
+
+
+def assert_refused(model, folder, message, error=ValueError):
+    tokens = random_tokens(device=model.device)
+    logits, size = model(tokens, adapter_names=MIXED).logits, pool_bytes(model)
+    with pytest.raises(error, match=f"adapter 'new': .*{message}"):
+        model.load_adapter("new", folder)
+    assert pool_bytes(model) == size
+    assert torch.equal(model(tokens, adapter_names=MIXED).logits, logits)
+    with pytest.raises(ValueError, match="'new' is not loaded"):
+        model(tokens, adapter_names=["new"] * 4)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"r": 16, "lora_alpha": 32, "use_rslora": True},
+        {"r": 1, "lora_alpha": 2.5},
+        {"rank_pattern": {"v_proj": 4, r"^model\.layers\.1\..*q_proj": 13}, "lora_alpha": 9},
+        {"alpha_pattern": {"q_proj": 3, "layers.0.self_attn.q_proj": 40}, "use_rslora": True},
+        {"layers_to_transform": [1]},
+        {"target_modules": r".*\.0\..*_proj", "exclude_modules": ["k_proj"]},
+        {"target_modules": ["lm_head", "o_proj"]},
+        {"bias": "lora_only", "init_lora_weights": "gaussian", "lora_dropout": 0.5},
+    ],
+    ids=str,
+)
+def test_config_fields_are_honoured(llama, tmp_path, fields, device):
+    adapters = {"a": save_adapter(llama.folder, tmp_path, **fields)}
+    batch = {"input_ids": random_tokens(2, device=device), "adapter_names": ["a", "__base__"]}
+    expected = llama.peft(device, adapters)(**batch).logits
+    assert_logits_close(llama.load(adapters=adapters, device=device)(**batch).logits, expected)
+
+
+def test_a_freed_slot_holds_nothing_of_its_last_adapter(llama, device):
+    model = llama.load(adapters=None, slots=1, device=device)
+    peft, tokens, empty = llama.peft(device), random_tokens(device=device), pool_bytes(model)
+    for name in ("wide", "narrow", "wide"):
+        model.load_adapter("only", llama.adapters[name])
+        expected = peft(tokens, adapter_names=[name] * 4).logits
+        assert_logits_close(model(tokens, adapter_names=["only"] * 4).logits, expected)
+        model.unload_adapter("only")
+        assert pool_bytes(model) == empty
+    with pytest.raises(ValueError, match="'only' is not loaded"):
+        model(tokens, adapter_names=["only"] * 4)
+    with pytest.raises(ValueError, match="'only' is not loaded"):
+        model.unload_adapter("only")
+
+
+def test_keys_without_pefts_prefix(llama, folder):
+    tensors = load_file(llama.adapters["wide"] / TENSORS)
+    save_file({key.removeprefix(PREFIX): value for key, value in tensors.items()}, folder / TENSORS)
+    model = llama.load()
+    model.load_adapter("bare", folder)
+    bare, wide = (model(random_tokens(1), adapter_names=[n]).logits for n in ("bare", "wide"))
+    assert torch.equal(bare, wide)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({f"{LAST}.lora_B.weight": None}, "down_proj.lora_B.weight is missing"),
+        ({f"{LAST}.lora_B.weight": torch.full((48, 8), torch.nan)}, "lora_B.weight has non-finite"),
+        ({f"{LAST}.lora_B.weight": torch.ones(48, 8, dtype=torch.int8)}, "floating-point matrix"),
+        ({f"{LAST}.lora_B.weight": torch.ones(48, 7)}, "rank 8"),
+        ({f"{LAST}.lora_B.weight": torch.ones(47, 8)}, "maps 70 features to 48.*70 to 47"),
+        ({f"{LAST}.lora_A.weight": torch.ones(8, 71)}, "maps 70 features to 48.*71 to 48"),
+        ({f"{LAST}.lora_magnitude_vector": torch.ones(48)}, "unused.*lora_magnitude_vector"),
+        ({f"{LAST}.lora_B.bias": torch.ones(48)}, "unused.*lora_B.bias"),
+        ({f"{LAST}.base_layer.bias": torch.ones(48)}, "unused.*base_layer.bias"),
+        ({"model.embed_tokens.lora_embedding_A": torch.ones(8, 101)}, "unused.*lora_embedding_A"),
+        ({"lm_head.base_layer.weight": torch.ones(101, 48)}, "unused.*lm_head.base_layer.weight"),
+        ({"model.embed_tokens.weight": torch.ones(105, 48)}, "unused.*embed_tokens.weight"),
+    ],
+)
+def test_a_tensor_that_cannot_be_used_is_named(llama, folder, changes, message):
+    edit_tensors(folder, changes)
+    assert_refused(llama.load(), folder, message)
+
+
+def test_a_failure_in_the_last_layer_undoes_the_others(llama, folder, device):
+    edit_tensors(folder, {f"{LAST}.lora_B.weight": torch.full((48, 8), 1e9)})  # Past fp16's range.
+    assert_refused(llama.load(dtype=torch.float16, device=device), folder, "down_proj")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"target_modules": ["q_proj"]}, {"exclude_modules": ".*v_proj"}, {"layers_to_transform": 0}],
+    ids=str,
+)
+def test_tensors_that_peft_would_skip_are_refused(llama, folder, fields):
+    config = folder / "adapter_config.json"
+    short_names = {
+        "target_modules": [f"{x}_proj" for x in ("q", "k", "v", "o", "gate", "up", "down")]
+    }
+    config.write_text(json.dumps({**json.loads(config.read_text()), **short_names, **fields}))
+    assert_refused(llama.load(), folder, f"{next(iter(fields))} leaves that module out")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "damaged"),
+        (b"\x40" + bytes(20), "damaged"),
+        (b"\x02" + bytes(7) + b"{}", "holds nothing"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_broken_tensor_files(llama, folder, content, message):
+    (folder / TENSORS).write_bytes(content)
+    assert_refused(llama.load(), folder, message)
+
+
+def test_incomplete_folders(llama, folder):
+    model = llama.load()
+    (folder / TENSORS).rename(folder / "adapter_model.bin")
+    assert_refused(model, folder, "adapter_model.bin is not supported")
+    (folder / "adapter_model.bin").unlink()
+    assert_refused(model, folder, f"has no {TENSORS}", FileNotFoundError)
+    (folder / "adapter_config.json").unlink()
+    assert_refused(model, folder, "has no adapter_config.json", FileNotFoundError)
+
+
+def test_an_adapter_for_another_family_is_refused(llama, tiny):
+    assert_refused(llama.load(), tiny["gpt2"].adapters["narrow"], "no linear layer named .*c_attn")
+
+
+def test_an_adapter_for_a_deeper_model_is_refused(llama, tmp_path):
+    deeper = save_model(tmp_path / "base", "llama", num_hidden_layers=3)
+    adapter = save_adapter(deeper, tmp_path / "adapter")
+    assert_refused(llama.load(), adapter, "no linear layer named model.layers.2")
+
+
+def test_limits(llama, folder, tmp_path):
+    assert_refused(llama.load(slots=2), folder, "all 2 slots are taken")
+    rank_nine = save_adapter(llama.folder, tmp_path / "nine", r=9)
+    assert_refused(llama.load(max_rank=8), rank_nine, "rank 9, above load_model's max_rank=8")
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [
+        ("wide", ValueError, "already loaded"),
+        ("__base__", ValueError, "can't be named"),
+        ("", ValueError, "can't be named"),
+        (3, TypeError, "expected a string"),
+    ],
+)
+def test_bad_adapter_names(llama, folder, name, error, message):
+    with pytest.raises(error, match=message):
+        llama.load().load_adapter(name, folder)

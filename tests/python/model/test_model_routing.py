@@ -1,0 +1,134 @@
+"""adapter_names: each row keeps its adapter, however the model is called."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tiny_models import MIXED, assert_logits_close, left_padded_batch, random_tokens
+
+PATIENCE_SECONDS = 60
+
+
+@pytest.fixture(scope="module")
+def model(llama, device):
+    return llama.load(device=device)
+
+
+@pytest.fixture(scope="module")
+def peft(llama, device):
+    return llama.peft(device)
+
+
+@pytest.fixture
+def tokens(device):
+    return random_tokens(device=device)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, {"num_beams": 3, "num_return_sequences": 2}, {"use_cache": False}],
+    ids=str,
+)
+def test_decoding_methods_match_peft(model, peft, device, options):
+    batch = {**left_padded_batch(device), "adapter_names": MIXED, "max_new_tokens": 5, **options}
+    assert torch.equal(model.generate(**batch), peft.generate(**batch))
+
+
+def test_sampled_sequences_keep_their_prompts_adapter(model, peft, device):
+    batch = {**left_padded_batch(device), "adapter_names": MIXED, "max_new_tokens": 5}
+    sampled = model.generate(**batch, do_sample=True, top_k=1, num_return_sequences=3)
+    assert torch.equal(sampled, peft.generate(**batch).repeat_interleave(3, dim=0))
+
+
+def test_a_static_cache_gives_the_same_text(model, peft, device):
+    batch = {**left_padded_batch(device), "adapter_names": MIXED, "max_new_tokens": 5}
+    assert torch.equal(
+        model.generate(**batch, cache_implementation="static"), peft.generate(**batch)
+    )
+
+
+def test_embeddings_as_input(model, tokens):
+    embeddings = model.get_input_embeddings()(tokens)
+    expected = model(tokens, adapter_names=MIXED).logits
+    assert torch.equal(model(inputs_embeds=embeddings, adapter_names=MIXED).logits, expected)
+
+
+def test_inference_mode(model, tokens):
+    with torch.inference_mode():
+        logits = model(tokens, adapter_names=MIXED).logits
+    assert torch.equal(logits, model(tokens, adapter_names=MIXED).logits)
+
+
+def test_no_names_means_the_base_even_after_a_failed_call(model, peft, tokens):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(tokens, adapter_names=MIXED, max_new_tokens=2, logits_processor=[fail])
+    assert_logits_close(model(tokens).logits, peft(tokens, adapter_names=["__base__"] * 4).logits)
+
+
+def test_another_model_called_during_generate_is_not_routed(model, llama, tokens, device):
+    other = llama.load(device=device)
+    seen = []
+
+    def call_other(_, scores):
+        seen.append(other(tokens).logits)
+        return scores
+
+    model.generate(tokens, adapter_names=MIXED, max_new_tokens=1, logits_processor=[call_other])
+    assert torch.equal(seen[0], other(tokens).logits)
+
+
+@pytest.mark.parametrize("call", ["forward", "generate"])
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        (["wide", "typo", "wide", "wide"], ValueError, "'typo' is not loaded.*'narrow', 'wide'"),
+        (["wide", "narrow"], ValueError, "2 names, but the batch has 4 rows"),
+        ([], ValueError, "0 names"),
+        ("wide", TypeError, "a list with a name for each row"),
+        (["wide", None, "wide", "wide"], TypeError, "a list with a name for each row"),
+    ],
+)
+def test_bad_names(model, tokens, call, names, error, message):
+    with pytest.raises(error, match=message):
+        getattr(model, call)(tokens, adapter_names=names)
+
+
+def test_paths_that_would_ignore_the_names_refuse_them(model, tokens):
+    with pytest.raises(TypeError, match="not to its LlamaModel"):
+        model.model(tokens, adapter_names=MIXED)
+    with pytest.raises(NotImplementedError, match="continuous batching"):
+        model.generate_batch(tokens.tolist(), adapter_names=MIXED)
+
+
+def test_threads_do_not_share_routing(model, tokens):
+    choices = [MIXED, MIXED[::-1], None]
+    expected = [model(tokens, adapter_names=names).logits for names in choices]
+    # Every thread stops between its q and its k until all have got there.
+    barrier = threading.Barrier(len(choices), timeout=PATIENCE_SECONDS)
+
+    def meet(*_):
+        barrier.wait()
+
+    k_proj = model.model.layers[0].self_attn.k_proj
+    with k_proj.register_forward_pre_hook(meet), ThreadPoolExecutor(len(choices)) as threads:
+        results = list(threads.map(lambda n: model(tokens, adapter_names=n).logits, choices))
+    for result, logits in zip(results, expected, strict=True):
+        assert torch.equal(result, logits)
+
+
+def test_an_adapter_in_use_cannot_be_unloaded(llama):
+    model = llama.load()
+
+    def unload(_, scores):
+        model.unload_adapter("wide")
+        return scores
+
+    with pytest.raises(RuntimeError, match="'wide' is in use"):
+        model.generate(
+            random_tokens(), adapter_names=MIXED, max_new_tokens=2, logits_processor=[unload]
+        )
+    model.unload_adapter("wide")

@@ -1,0 +1,81 @@
+// The description of one call. Its data follows from the seed.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <ostream>
+#include <vector>
+
+#include "linfuse/linfuse.h"
+
+namespace linfuse::test {
+
+/// In elements: the gap after each row, and how far the first is from a 256-byte boundary.
+struct Layout {
+  int gap = 0;
+  int offset = 0;
+};
+
+enum class Ids : std::uint8_t {
+  kAllLast,  ///< not slot 0, which a broken fast path would give to everyone
+  kAlternating,
+  kShuffled,
+  kRuns,
+  kRunsThenSingles,  ///< continuous batching: a few prompts, then decode tokens
+  kSomeNegative,
+  kAllNegative,
+  kSomeBad,  ///< an empty slot, and ids past the pool
+};
+
+struct Case {
+  std::uint64_t seed = 0;
+  bool lora_only = false;  ///< `add_lora`, not `linear`
+  bool exact = false;      ///< small integers and powers of two, whose sums fp32 holds exactly
+  DType dtype = DType::kBFloat16;
+  std::int64_t tokens = 1;
+  std::int64_t k = 64;
+  std::int64_t columns = 64;
+
+  Format format = Format::kDense;
+  bool zero_point = false;
+  int parts = 1;
+  Gate gate = Gate::kNone;
+  Activation activation = Activation::kNone;
+  std::optional<DType> bias;
+  std::optional<DType> residual;
+  bool residual_is_out = false;
+  std::optional<DType> out_dtype;
+
+  std::vector<int> ranks;  ///< of each adapter; 0 skips every slice. Empty for no pool
+  int spare_rank = 0;      ///< the pool's max_rank, less the largest rank
+  int slices = 1;          ///< of about equal width, unless `widths` is given
+  std::vector<std::int64_t> widths;
+  bool uneven_slices = false;  ///< an adapter's slices differ in rank, and some are skipped
+  Ids ids = Ids::kShuffled;
+  DType id_dtype = DType::kInt32;
+
+  Layout x_layout;
+  Layout weight_layout;
+  Layout bias_layout;
+  Layout residual_layout;
+  Layout out_layout;
+  Layout id_layout;
+  /// Inputs get allocations of their own size with no NaN around, for a memory checker.
+  bool bare_inputs = false;
+  std::optional<std::int64_t> nan_token;
+
+  [[nodiscard]] std::int64_t n() const { return gate == Gate::kNone ? columns : 2 * columns; }
+  [[nodiscard]] DType out_type() const { return out_dtype.value_or(dtype); }
+  [[nodiscard]] bool in_place() const { return lora_only || residual_is_out; }
+  [[nodiscard]] bool has_pool() const { return !ranks.empty(); }
+  /// The last slot is left empty.
+  [[nodiscard]] int slots() const { return static_cast<int>(ranks.size()) + 1; }
+  [[nodiscard]] std::vector<std::int64_t> slice_widths() const;
+};
+
+/// `total` as at most `count` nearly equal positive terms.
+std::vector<std::int64_t> split(std::int64_t total, int count);
+
+std::ostream& operator<<(std::ostream& stream, const Case& c);
+
+}  // namespace linfuse::test

@@ -1,0 +1,53 @@
+// The numbers of a case, on the host, already rounded to the types in which they will be stored.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "support/case.h"
+
+namespace linfuse::test {
+
+struct Matrix {
+  Matrix() = default;
+  Matrix(std::int64_t rows, std::int64_t columns)
+      : rows(rows), columns(columns), values(rows * columns) {}
+
+  float* operator[](std::int64_t row) { return values.data() + row * columns; }
+  const float* operator[](std::int64_t row) const { return values.data() + row * columns; }
+  [[nodiscard]] TensorView view() const {
+    return {values.data(), DType::kFloat32, Device{}, {rows, columns}};
+  }
+
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::vector<float> values;
+};
+
+struct SliceData {
+  Matrix a;  ///< [rank, K]; no rows if the slice is skipped
+  Matrix b;  ///< [width, rank]
+  float scale = 1.0F;
+};
+
+/// One entry per slice, or none for an empty slot.
+using AdapterSlices = std::vector<SliceData>;
+
+struct LayerData {
+  explicit LayerData(const Case& c);
+
+  Matrix x;
+  Matrix weight;    ///< dense values or int8 codes
+  Matrix scales;    ///< [N, 1], for int8
+  Matrix zeros;     ///< [N, 1], for int8 with zero points
+  Matrix bias;      ///< [1, N]
+  Matrix residual;  ///< also the y of `add_lora`
+  std::vector<AdapterSlices> slots;
+  std::vector<std::int64_t> ids;
+};
+
+float round_to(DType dtype, float value);
+AdapterSlices draw_adapter(const Case& c, const std::vector<int>& slice_ranks, std::uint64_t seed);
+std::vector<std::int64_t> draw_ids(const Case& c);
+
+}  // namespace linfuse::test

@@ -1,0 +1,203 @@
+#include "support/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+#include <iterator>
+#include <numbers>
+#include <sstream>
+
+namespace linfuse::test {
+namespace {
+
+/// A whole fp32 ulp, not half of one, because tensor cores truncate.
+constexpr double kUlp = 0x1p-23;
+constexpr double kActivationUlps = 8;
+constexpr double kSteepestActivation = 1.13;  // GELU's slope peaks at 1.129, SiLU's at 1.0998
+constexpr std::int64_t kWorthThreads = 1 << 18;
+
+struct Bounded {
+  double value = 0;
+  double error = 0;
+};
+
+/// A sum, and the sum of its terms' absolute values.
+struct Sum {
+  double value = 0;
+  double magnitude = 0;
+};
+
+/// The magnitude allows for a kernel that subtracts `zero` after summing.
+Sum dot(const float* x, const float* w, std::int64_t count, double zero = 0) {
+  double value = 0;
+  double magnitude = 0;
+#pragma omp simd reduction(+ : value, magnitude)
+  for (std::int64_t index = 0; index < count; ++index) {
+    const double input = x[index];
+    const double weight = w[index];
+    value += input * (weight - zero);
+    magnitude += std::fabs(input) * (std::fabs(weight) + std::fabs(zero));
+  }
+  return {value, magnitude};
+}
+
+/// Rounding errors grow like the square root of the number of terms. The worst case, linear in it,
+/// would hide a dropped term. Multiples of `quantum` sum exactly while fp32 can count them.
+double summation_error(const Case& c, double magnitude, std::int64_t terms, double quantum) {
+  if (c.exact && magnitude < 0x1p24 * quantum) return 0;
+  return (std::sqrt(terms) + 8) * kUlp * magnitude;
+}
+
+/// x · Aᵀ, which a kernel may round to x's type, before or after it applies the adapter's scale.
+Bounded shrink(const Case& c, const float* x, const float* a) {
+  const Sum sum = dot(x, a, c.k);
+  const double error = summation_error(c, sum.magnitude, c.k, 1);
+  if (c.exact && error == 0) {
+    return {sum.value, std::fabs(round_to(c.dtype, static_cast<float>(sum.value)) - sum.value)};
+  }
+  const double half_ulp = c.dtype == DType::kBFloat16  ? 0x1p-8
+                          : c.dtype == DType::kFloat16 ? 0x1p-11
+                                                       : 0x1p-24;
+  const double subnormal_step = c.dtype == DType::kFloat16 ? 0x1p-24 : 0;
+  return {sum.value, error + half_ulp * (std::fabs(sum.value) + error) + subnormal_step};
+}
+
+Bounded rounded_to_fp32(Bounded result) {
+  if (result.error == 0 && static_cast<float>(result.value) == result.value) return result;
+  return {result.value, result.error + kUlp * std::fabs(result.value)};
+}
+
+double activation_of(Activation activation, double z) {
+  switch (activation) {
+    case Activation::kNone: break;
+    case Activation::kRelu: return z < 0 ? 0 : z;
+    case Activation::kSilu: return z / (1 + std::exp(-z));
+    case Activation::kGelu: return z / 2 * std::erfc(-z / std::numbers::sqrt2);
+    case Activation::kGeluTanh:
+      return z / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z)));
+  }
+  return z;
+}
+
+Bounded activated(Activation activation, Bounded z) {
+  const double value = activation_of(activation, z.value);
+  if (activation == Activation::kNone || activation == Activation::kRelu) return {value, z.error};
+  return {value, kSteepestActivation * z.error + kActivationUlps * kUlp * std::fabs(z.value)};
+}
+
+class Reference {
+ public:
+  Reference(const Case& c, const LayerData& data)
+      : c_(c), data_(data), widths_(c.slice_widths()), shrunk_(c.tokens) {
+#pragma omp parallel for schedule(dynamic) if (c.has_pool() && c.tokens * c.k * 16 > kWorthThreads)
+    for (std::int64_t token = 0; token < c.tokens; ++token) {
+      if (data.ids[token] < 0 || is_bad(token)) continue;
+      for (const SliceData& slice : data.slots[data.ids[token]]) {
+        std::vector<Bounded>& values = shrunk_[token].emplace_back(slice.a.rows);
+        for (int r = 0; r < slice.a.rows; ++r) values[r] = shrink(c, data.x[token], slice.a[r]);
+      }
+    }
+  }
+
+  [[nodiscard]] Bounded output(std::int64_t token, std::int64_t column) const {
+    if (is_bad(token)) return {NAN, 0};
+    if (c_.lora_only) return pre_activation(token, column);
+    const bool interleaved = c_.gate == Gate::kInterleaved;
+    const std::int64_t row = interleaved ? 2 * column : column;
+    Bounded y = activated(c_.activation, pre_activation(token, row));
+    if (c_.gate != Gate::kNone) {
+      const Bounded up = pre_activation(token, row + (interleaved ? 1 : c_.columns));
+      y = rounded_to_fp32({y.value * up.value, std::fabs(y.value) * up.error +
+                                                   (std::fabs(up.value) + up.error) * y.error});
+    }
+    if (data_.residual.rows == 0) return y;
+    return rounded_to_fp32({y.value + data_.residual[token][column], y.error});
+  }
+
+ private:
+  [[nodiscard]] bool is_bad(std::int64_t token) const {
+    const std::int64_t id = data_.ids[token];
+    return id >= std::ssize(data_.slots) || (id >= 0 && data_.slots[id].empty());
+  }
+
+  /// In `add_lora`, y stands for the base product.
+  [[nodiscard]] Bounded pre_activation(std::int64_t token, std::int64_t row) const {
+    Sum sum;
+    const auto add = [&](double term) {
+      sum = {sum.value + term, sum.magnitude + std::fabs(term)};
+    };
+    const double scale = data_.scales.rows > 0 ? data_.scales[row][0] : 1;
+    if (c_.lora_only) {
+      add(data_.residual[token][row]);
+    } else {
+      sum = dot(data_.x[token], data_.weight[row], c_.k,
+                data_.zeros.rows > 0 ? *data_.zeros[row] : 0);
+      sum = {sum.value * scale, sum.magnitude * std::fabs(scale)};
+    }
+    if (c_.bias) add(data_.bias[0][row]);
+    std::int64_t terms = c_.k;
+    double inherited_error = 0;
+    if (data_.ids[token] >= 0) {
+      std::size_t index = 0;
+      while (row >= widths_[index]) row -= widths_[index++];
+      const SliceData& slice = data_.slots[data_.ids[token]][index];
+      terms += slice.a.rows;
+      for (int r = 0; r < slice.a.rows; ++r) {
+        const double factor = double{slice.scale} * slice.b[row][r];
+        add(factor * shrunk_[token][index][r].value);
+        inherited_error += std::fabs(factor) * shrunk_[token][index][r].error;
+      }
+    }
+    const double quantum = std::min(std::fabs(scale), 0.5);
+    return {sum.value, inherited_error + summation_error(c_, sum.magnitude, terms, quantum)};
+  }
+
+  const Case& c_;
+  const LayerData& data_;
+  std::vector<std::int64_t> widths_;
+  std::vector<std::vector<std::vector<Bounded>>> shrunk_;  // [token][slice][rank]
+};
+
+}  // namespace
+
+Expected reference(const Case& c, const LayerData& data) {
+  const Reference layer(c, data);
+  Expected expected{{c.tokens, c.columns}, {c.tokens, c.columns}};
+#pragma omp parallel for schedule(static) if (c.tokens * c.n() * (c.k + 64) > kWorthThreads)
+  for (std::int64_t column = 0; column < c.columns; ++column) {
+    for (std::int64_t token = 0; token < c.tokens; ++token) {
+      const auto [value, error] = layer.output(token, column);
+      expected.low[token][column] = round_to(c.out_type(), static_cast<float>(value - error));
+      expected.high[token][column] = round_to(c.out_type(), static_cast<float>(value + error));
+    }
+  }
+  return expected;
+}
+
+std::string mismatches(const Expected& expected, const Matrix& actual) {
+  constexpr std::int64_t kShown = 4;
+  if (actual.rows != expected.low.rows || actual.columns != expected.low.columns) {
+    return "the output has the wrong shape";
+  }
+  std::ostringstream text;
+  std::int64_t count = 0;
+  std::int64_t last = 0;
+  for (std::int64_t index = 0; index < std::ssize(actual.values); ++index) {
+    const float value = actual.values[index];
+    const float low = expected.low.values[index];
+    const float high = expected.high.values[index];
+    if (std::isnan(low) ? std::isnan(value) : low <= value && value <= high) continue;
+    last = index;
+    if (++count > kShown) continue;
+    text << std::setprecision(9) << "  [" << index / actual.columns << ", "
+         << index % actual.columns << "] is " << value << ", expected " << low << " to " << high
+         << '\n';
+  }
+  if (count > 0) {
+    text << "  " << count << " of " << actual.values.size() << " are wrong, the last at ["
+         << last / actual.columns << ", " << last % actual.columns << "]";
+  }
+  return text.str();
+}
+
+}  // namespace linfuse::test

@@ -1,0 +1,163 @@
+#include "support/suite.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <iostream>
+#include <map>
+#include <numeric>
+
+#include "core/check.h"
+#include "support/placed_layer.h"
+
+namespace linfuse::test {
+namespace {
+
+constexpr int kFailuresShown = 4;  // per kernel and suite
+
+std::uint64_t seed_of_running_test() {
+  const std::string_view name = testing::UnitTest::GetInstance()->current_test_info()->name();
+  return std::accumulate(name.begin(), name.end(), std::uint64_t{0},
+                         [](std::uint64_t hash, char letter) { return hash * 131 + letter; });
+}
+
+int draw_tokens(Random& random, Batch batch) {
+  if (batch == Batch::kFew) return random.pick({1, 1, 2, 3, 4, 5, 8});
+  return batch == Batch::kDecode ? random.between(9, 32) : random.between(33, 150);
+}
+
+void draw_epilogue(Random& random, Case& c) {
+  if (random.one_in(2)) c.bias = c.dtype;
+  if (random.one_in(3)) c.residual = c.dtype;
+  if (random.one_in(3)) c.gate = random.pick({Gate::kStacked, Gate::kInterleaved});
+  c.activation = c.exact ? random.pick({Activation::kNone, Activation::kNone, Activation::kRelu})
+                         : static_cast<Activation>(random.between(0, 4));
+}
+
+void draw_adapters(Random& random, Case& c) {
+  c.ranks.resize(random.between(1, 4));
+  for (int& rank : c.ranks) rank = random.pick({4, 8, 16, 16, 20, 32});
+  c.spare_rank = random.pick({0, 0, 32});
+  c.slices = random.between(1, 3);
+  c.uneven_slices = random.one_in(3);
+  c.ids = random.pick({Ids::kShuffled, Ids::kSomeNegative, Ids::kRuns});
+  c.id_dtype = random.pick({DType::kInt32, DType::kInt64});
+}
+
+/// The second run finds other garbage in its scratch, and must give the same bits.
+std::string run_twice(Backend& backend, PlacedLayer& layer, const Plan& plan,
+                      const Expected& expected) {
+  GuardedMatrix::Image first;
+  for (const int garbage : {0xFF, 0x01}) {
+    layer.out().restore();
+    const GuardedScratch scratch(backend, plan.scratch_bytes(), garbage);
+    plan.run(scratch.get(), backend.stream());
+    if (!first.empty()) return layer.out().download() == first ? "" : "  a second run differs";
+    first = layer.out().download();
+    if (!scratch.guards_intact()) return "  it wrote outside its scratch";
+    if (std::string faults = layer.faults(first, expected); !faults.empty()) return faults;
+  }
+  return "";
+}
+
+struct Tally {
+  std::array<int, 2> ran{};  // indexed by Case::lora_only
+  int failed = 0;
+};
+
+void check_case(Backend& backend, const Case& c, std::map<std::string_view, Tally>& tallies) {
+  const LayerData data(c);
+  const Expected expected = reference(c, data);
+  PlacedLayer layer(backend, c, data);
+  for (auto& [kernel, tally] : tallies) {
+    const std::optional<Plan> plan = layer.plan(kernel);
+    if (!plan) {
+      EXPECT_FALSE(kernel.ends_with("_reference")) << kernel << " refused " << c;
+      continue;
+    }
+    ++tally.ran.at(c.lora_only ? 1 : 0);
+    const auto call = [&, name = kernel] {
+      return concat(name, " (", layer.explain(name).tiling, ") on ", c, '\n');
+    };
+    try {
+      const std::string faults = run_twice(backend, layer, *plan, expected);
+      if (!faults.empty() && ++tally.failed <= kFailuresShown) ADD_FAILURE() << call() << faults;
+    } catch (const DeviceError& error) {
+      throw DeviceError(call() + error.what());
+    }
+  }
+}
+
+}  // namespace
+
+Suite::Suite(Backend& backend) : backend_(&backend), random_(seed_of_running_test()) {}
+
+Case Suite::draw(Batch batch, Form form) {
+  Case c{.seed = random_.next() % 1000000,
+         .lora_only = form == Form::kLoraOnly,
+         .exact = random_.one_in(3),
+         .dtype = random_.pick({DType::kFloat16, DType::kBFloat16}),
+         .tokens = draw_tokens(random_, batch),
+         .k = random_.pick({64, 128, 208, 320, 576}),
+         .columns = random_.pick({48, 64, 96, 136, 192})};
+  // Tensor cores have no use for fp32, so on a GPU it has a suite of its own.
+  if (backend_->device().type == DeviceType::kCpu && random_.one_in(3)) c.dtype = DType::kFloat32;
+  if (form == Form::kInt8) {
+    c.format = Format::kInt8;
+    c.zero_point = random_.one_in(2);
+  }
+  if (!c.lora_only) draw_epilogue(random_, c);
+  if (c.lora_only || !random_.one_in(3)) draw_adapters(random_, c);
+  c.x_layout.gap = random_.pick({0, 0, 8});
+  c.out_layout.gap = random_.pick({0, 8});
+  return c;
+}
+
+void Suite::vary(const Edit& edit, std::initializer_list<Form> forms) {
+  for (const Batch batch : kBatches) {
+    for (const Form form : forms) {
+      Case c = draw(batch, form);
+      edit(c);
+      add(c);
+    }
+  }
+}
+
+void Suite::check(Takers takers) const {
+  std::map<std::string_view, Tally> tallies;
+  for (const std::string_view kernel : backend_->kernels()) tallies[kernel] = {};
+  if (tallies.empty()) GTEST_SKIP() << "LINFUSE_TEST_KERNELS names no kernel of this device";
+  ASSERT_FALSE(cases_.empty());
+  for (const Case& c : cases_) check_case(*backend_, c, tallies);
+
+  std::cout << "  of " << cases_.size() << " cases:";
+  for (const auto& [kernel, tally] : tallies) {
+    std::cout << ' ' << kernel << ' ' << tally.ran[0] + tally.ran[1];
+    if (tally.failed > 0) std::cout << " (" << tally.failed << " FAILED)";
+  }
+  std::cout << std::endl;
+  if (takers == Takers::kReference) return;
+  for (const bool lora_only : {false, true}) {
+    const auto is_of_kind = [&](const Case& c) { return c.lora_only == lora_only; };
+    if (std::none_of(cases_.begin(), cases_.end(), is_of_kind)) continue;
+    for (const auto& [kernel, tally] : tallies) {
+      EXPECT_TRUE(tally.ran.at(lora_only ? 1 : 0) > 0 ||
+                  !takes_ordinary(*backend_, kernel, lora_only))
+          << kernel << " refused every " << (lora_only ? "add_lora" : "linear") << " of the suite";
+    }
+  }
+}
+
+bool takes_ordinary(Backend& backend, std::string_view kernel, bool lora_only) {
+  for (const int tokens : {1, 16, 128}) {
+    for (const Format format : {Format::kDense, Format::kInt8}) {
+      Case c{.lora_only = lora_only, .tokens = tokens, .k = 256, .columns = 128, .format = format};
+      if (lora_only) c.ranks = {16};
+      if (PlacedLayer(backend, c, LayerData(c)).plan(kernel)) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace linfuse::test

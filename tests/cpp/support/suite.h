@@ -1,0 +1,57 @@
+// A list of cases that vary one thing, and the check that every kernel gets them right.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "support/backend.h"
+#include "support/case.h"
+#include "support/random.h"
+
+namespace linfuse::test {
+
+/// Kernels specialise by these, so a suite repeats what it varies in each.
+enum class Batch : std::uint8_t { kFew, kDecode, kLarge };
+enum class Form : std::uint8_t { kDense, kInt8, kLoraOnly };
+
+inline constexpr auto kBatches = {Batch::kFew, Batch::kDecode, Batch::kLarge};
+inline constexpr auto kLinearForms = {Form::kDense, Form::kInt8};
+inline constexpr auto kForms = {Form::kDense, Form::kInt8, Form::kLoraOnly};
+
+enum class Takers : std::uint8_t {
+  /// A kernel that takes an ordinary `linear` or `add_lora` must take one of the suite's too.
+  kEveryKernel,
+  /// The cases are so odd that only the reference kernel has to take any.
+  kReference,
+};
+
+class Suite {
+ public:
+  using Edit = std::function<void(Case&)>;
+
+  /// The seed comes from the name of the running test.
+  explicit Suite(Backend& backend);
+
+  /// An ordinary case, with aligned rows, that the tuned kernels should take.
+  Case draw(Batch batch, Form form);
+  void add(const Case& c) { cases_.push_back(c); }
+  /// Adds an edited ordinary case for each batch size and form.
+  void vary(const Edit& edit, std::initializer_list<Form> forms = kForms);
+  Random& random() { return random_; }
+  [[nodiscard]] const std::vector<Case>& cases() const { return cases_; }
+
+  /// Forces each kernel on each case, twice, and reports failures to the running test.
+  void check(Takers takers = Takers::kEveryKernel) const;
+
+ private:
+  Backend* backend_;
+  Random random_;
+  std::vector<Case> cases_;
+};
+
+/// Whether `kernel` takes an ordinary call of `add_lora`, or of `linear`, at any batch size.
+bool takes_ordinary(Backend& backend, std::string_view kernel, bool lora_only);
+
+}  // namespace linfuse::test

@@ -107,7 +107,7 @@ def _adapted_class(original: Any) -> type:
 
 def _selection_of_generate(model: AdaptedModel, rows: int) -> Selection | None:
     selection = generating.get()
-    if selection is None or selection.model is not model:
+    if selection is None or selection.registry is not model._adapter_registry:
         return None
     if rows % len(selection.row_slots):
         raise RuntimeError(

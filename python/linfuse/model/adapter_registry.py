@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,7 +32,8 @@ def check_adapter_name(name: object) -> None:
 
 class AdapterRegistry:
     def __init__(self, model: torch.nn.Module, layers: list[RoutedLinear]) -> None:
-        self._model = model
+        # Weak, so that dropping the model frees its device memory at once.
+        self._model: Any = weakref.proxy(model)
         self._layers = layers
         self._slots = layers[0].pool.slots
         self._device = layers[0].pool.device
@@ -84,7 +87,7 @@ class AdapterRegistry:
         try:
             slots = [used[name].slot if name in used else NO_ADAPTER for name in names]
             yield Selection(
-                self._model,
+                self,
                 torch.tensor(slots, dtype=torch.int32, device=self._device),
                 frozenset().union(*(entry.adapted_layers for entry in used.values())),
             )
@@ -107,7 +110,7 @@ class AdapterRegistry:
         }
         if unknown := [module for module in adapter.factors if module not in slices]:
             raise ValueError(
-                f"this {type(self._model).__name__} has no linear layer named {abridged(unknown)}; "
+                f"the model has no adaptable layer named {abridged(unknown)}; "
                 "was the adapter trained for another model?"
             )
         # An expert sees a subset of the tokens, which can't be traced back to their rows.

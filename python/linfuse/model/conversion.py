@@ -20,6 +20,8 @@ _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _QKV_ATTENTIONS = frozenset(f"{family}Attention" for family in _FAMILIES)
 _GATED_MLPS = frozenset(f"{family}MLP" for family in _FAMILIES)
 _QKV = ("q_proj", "k_proj", "v_proj")
+# Mamba's scan multiplies by these layers' weights itself, so it would pass an adapter by.
+_READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj")
 
 # Transformers' names for the activations that the epilogue has.
 _ACTIVATIONS = {
@@ -62,7 +64,7 @@ class LayerOptions:
 def convert_model(model: PreTrainedModel, options: LayerOptions) -> list[RoutedLinear]:
     """Replace the layers of a frozen model in place, and move it to the device."""
     head = model.get_output_embeddings()
-    total = sum(_is_plain_linear(module) and module is not head for module in model.modules())
+    total = len(_body_layers(model, head))
     with tqdm(total=total, desc="Packing layers", unit="layer", leave=False, disable=None) as bar:
         converter = _Converter(model, options, bar)
         converter.fuse_blocks()
@@ -92,12 +94,7 @@ class _Converter:
                 self._fuse_gpt2_mlp(name, _ACTIVATIONS[config.activation_function])
 
     def replace_remaining(self, head: torch.nn.Module | None) -> None:
-        # A module that two parents share has two names, and must stay one module.
-        aliases: defaultdict[int, list[str]] = defaultdict(list)
-        for name, module in self._model.named_modules(remove_duplicate=False):
-            if _is_plain_linear(module) and module is not head:
-                aliases[id(module)].append(name)
-        for names in aliases.values():
+        for names in _body_layers(self._model, head):
             layer = self._stack(names[:1])
             for name in names:
                 self._model.set_submodule(name, layer)
@@ -143,6 +140,21 @@ class _Converter:
         pool = self._options.pool(matrix.shape[1], [len(part) for part in matrices], matrix.dtype)
         self._progress.update(len(names))
         return RoutedLinear(weight, bias, activation=activation, pool=pool, sources=names)
+
+
+def _body_layers(model: torch.nn.Module, head: torch.nn.Module | None) -> list[list[str]]:
+    """The names of each layer to replace: several, if several parents share it."""
+    aliases: defaultdict[int, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if _is_plain_linear(module) and module is not head and not _is_bypassed(model, name):
+            aliases[id(module)].append(name)
+    return list(aliases.values())
+
+
+def _is_bypassed(model: torch.nn.Module, name: str) -> bool:
+    parent, _, attribute = name.rpartition(".")
+    kind = type(model.get_submodule(parent)).__name__
+    return attribute in _READ_BY_MAMBA and ("Mamba" in kind or kind.endswith("Mixer"))
 
 
 def _is_plain_linear(module: torch.nn.Module) -> bool:

@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 class Selection:
     """The adapters of one call of forward or generate."""
 
-    model: torch.nn.Module
+    registry: object
     row_slots: torch.Tensor
     # Other layers skip their pools, since no adapter of this batch changes them.
     adapted_layers: frozenset[torch.nn.Module]

@@ -153,13 +153,24 @@ def test_incomplete_folders(llama, folder):
 
 
 def test_an_adapter_for_another_family_is_refused(llama, tiny):
-    assert_refused(llama.load(), tiny["gpt2"].adapters["narrow"], "no linear layer named .*c_attn")
+    assert_refused(
+        llama.load(), tiny["gpt2"].adapters["narrow"], "no adaptable layer named .*c_attn"
+    )
 
 
 def test_an_adapter_for_a_deeper_model_is_refused(llama, tmp_path):
     deeper = save_model(tmp_path / "base", "llama", num_hidden_layers=3)
     adapter = save_adapter(deeper, tmp_path / "adapter")
-    assert_refused(llama.load(), adapter, "no linear layer named model.layers.2")
+    assert_refused(llama.load(), adapter, "no adaptable layer named model.layers.2")
+
+
+def test_an_adapter_on_a_layer_that_the_model_never_calls_is_refused(tmp_path):
+    mamba = save_model(tmp_path / "base", "mamba")
+    adapter = save_adapter(mamba, tmp_path / "adapter", target_modules=["in_proj", "dt_proj"])
+    model = linfuse.load_model(mamba, "int8")
+    with pytest.raises(ValueError, match=r"no adaptable layer named .*dt_proj"):
+        model.load_adapter("new", adapter)
+    assert model(random_tokens()).logits.isfinite().all()
 
 
 def test_limits(llama, folder, tmp_path):

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -51,6 +52,14 @@ def test_int8_keeps_no_float_copy_of_a_block(llama):
     assert [name for name, p in model.named_parameters() if p.dim() > 1] == [
         "model.embed_tokens.weight"
     ]
+
+
+def test_dropping_the_model_frees_it_without_the_garbage_collector(llama):
+    model = llama.load(weights="int8")
+    model.generate(random_tokens(), adapter_names=MIXED, max_new_tokens=2)
+    weight = weakref.ref(model.model.layers[0].self_attn.qkv_proj.weight)
+    del model
+    assert weight() is None
 
 
 def test_state_dict_carries_every_weight(llama):

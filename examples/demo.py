@@ -1,0 +1,44 @@
+"""SmolLM2 in int8 answers as itself and through three LoRA adapters, all in one batch.
+
+Further arguments go to `linfuse generate`, for example: --prompt "Who are you?" pirate
+"""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from linfuse.cli import main as linfuse_command
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADAPTERS = {
+    name: Path(__file__).resolve().parent / "adapters" / name
+    for name in ("pirate", "json", "butler")
+}
+PROMPTS = ("What is the capital of France?", "What do bees make?")
+MAX_NEW_TOKENS = 40
+
+
+def main() -> int:
+    try:
+        AutoConfig.from_pretrained(MODEL)
+    except OSError as error:
+        print(
+            f"The demo's adapters were trained for {MODEL}, which could not be downloaded "
+            f"(270 MB, needed once): {str(error).splitlines()[0]}",
+            file=sys.stderr,
+        )
+        return 1
+
+    options = [["--weights", "int8", "--max-new-tokens", str(MAX_NEW_TOKENS)]]
+    options += [["--adapter", f"{name}={os.path.relpath(path)}"] for name, path in ADAPTERS.items()]
+    options += [["--prompt", prompt, "__base__", *ADAPTERS] for prompt in PROMPTS]
+    options += [sys.argv[1:]] if sys.argv[1:] else []
+    print(f"$ linfuse generate {MODEL}", *map(shlex.join, options), sep=" \\\n    ", flush=True)
+    return linfuse_command(["generate", MODEL, *(word for line in options for word in line)])
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

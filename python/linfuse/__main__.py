@@ -1,0 +1,5 @@
+"""`python -m linfuse`."""
+
+from linfuse.cli import main
+
+raise SystemExit(main())

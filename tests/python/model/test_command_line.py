@@ -1,0 +1,104 @@
+"""The linfuse command."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from tiny_models import VOCABULARY
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+import linfuse
+from linfuse import _native
+from linfuse.cli import main
+
+
+@pytest.fixture(scope="module")
+def folder(llama, tmp_path_factory):
+    """The tiny model, with a tokenizer whose words are w3, w4 and so on."""
+    folder = shutil.copytree(llama.folder, tmp_path_factory.mktemp("command") / "model")
+    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCABULARY))]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", chat_template="w9 {{ messages[0].content }}"
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def command(capsys):
+    def command(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_version_through_python_m():
+    arguments = [sys.executable, "-m", "linfuse", "--version"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert result.stdout == f"linfuse {linfuse.__version__}\n"
+
+
+@pytest.mark.parametrize("words", [[], ["generate"], ["bench"], ["info"]])
+def test_help(command, words):
+    status, output, _ = command(*words, "--help")
+    assert status == 0
+    assert output.startswith(" ".join(["usage: linfuse", *words]))
+
+
+def test_info_lists_the_build_and_every_kernel(command):
+    status, output, _ = command("info")
+    assert status == 0
+    for text in [linfuse.__version__, *_native.build_info().values(), *_native.kernel_names()]:
+        assert text in output
+
+
+@pytest.mark.parametrize(("flags", "template"), [([], "w9 "), (["--raw"], "")])
+def test_generate_prints_what_peft_generates(command, llama, folder, device, flags, template):
+    status, output, _ = command(
+        *("generate", folder, "--device", device, "--dtype", "fp32", "--max-new-tokens", 5, *flags),
+        *(f"--adapter={name}={path}" for name, path in llama.adapters.items()),
+        *("--prompt", "w5 w6 w7", "wide", "narrow", "--prompt", "w8"),
+    )
+    assert status == 0
+    tokenizer, peft, total = AutoTokenizer.from_pretrained(folder), llama.peft(device), 0
+    for prompt, name in [("w5 w6 w7", "wide"), ("w5 w6 w7", "narrow"), ("w8", "__base__")]:
+        tokens = torch.tensor([tokenizer.encode(template + prompt)], device=device)
+        text = peft.generate(input_ids=tokens, adapter_names=[name], max_new_tokens=5)
+        answer = text[0, tokens.shape[1] :]
+        total += len(answer)
+        assert f"  {name:8}  {tokenizer.decode(answer, skip_special_tokens=True)}\n" in output
+    assert re.search(rf"^{total} tokens in [\d.]+ s: [\d.]+ tokens/s", output, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "COMMAND"),
+        ("generate {model}", "--prompt"),
+        ("generate {model} -p w5 -a wide", "expected NAME=FOLDER"),
+        ("generate {model} -p w5 --max-new-tokens 0", "positive integer"),
+        ("generate {model} -p w5 --max-new-tokens 1000", "model's 64 positions"),
+        ("generate {model} -p w5 w6", "names the adapter 'w6'"),
+        ("generate {model} -p w5 -a a={wide}", "no prompt uses the adapter 'a'"),
+        ("generate {model} -p w5 a -a a={wide} -a a={wide}", "given twice"),
+        ("generate {model} -p w5 a -a a={model}", "has no adapter_config.json"),
+        ("generate {model} -p w5 --weights int3", "int3"),
+        ("generate {model} -p w5 --device gpu", "device is 'gpu'"),
+        ("generate {model}/absent -p w5", "does not exist"),
+    ],
+)
+def test_an_error_is_one_line_and_a_failing_status(command, llama, folder, arguments, message):
+    words = [word.format(model=folder, **llama.adapters) for word in arguments.split()]
+    status, output, errors = command(*words)
+    assert status != 0
+    assert output == ""
+    assert re.fullmatch(rf"linfuse: error: .*{re.escape(message)}.*\n", errors)

@@ -15,6 +15,12 @@ if(NOT hwy_FOUND)
 endif()
 
 target_sources(linfuse PRIVATE
+  src/cpu/adapter_runs.cpp
+  src/cpu/decode.cpp
+  src/cpu/epilogue.cpp
+  src/cpu/lora.cpp
+  src/cpu/pipeline.cpp
+  src/cpu/prefill.cpp
   src/cpu/reference.cpp
   src/cpu/vector_target.cpp)
 target_link_libraries(linfuse PRIVATE hwy::hwy)

@@ -1,6 +1,8 @@
-#include <hwy/targets.h>
-
 #include "cpu/kernels.h"
+#include "cpu/targets.h"
+
+// After the choice of targets.
+#include <hwy/targets.h>
 
 namespace linfuse::cpu {
 

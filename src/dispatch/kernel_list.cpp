@@ -12,6 +12,8 @@ std::span<const Kernel* const> kernel_list() {
 #ifdef LINFUSE_WITH_CUDA
       &cuda::kReference,
 #endif
+      &cpu::kDecode,
+      &cpu::kPrefill,
       &cpu::kReference,
   };
   return kKernels;

@@ -1,0 +1,86 @@
+// What the kernels ask of a weight format, and the list of formats.
+#if defined(LINFUSE_CPU_FORMATS_FORMATS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LINFUSE_CPU_FORMATS_FORMATS_INL_H
+#undef LINFUSE_CPU_FORMATS_FORMATS_INL_H
+#else
+#define LINFUSE_CPU_FORMATS_FORMATS_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+#include <concepts>
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cpu/formats/dense-inl.h"
+#include "cpu/formats/int8-inl.h"
+#include "cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace linfuse::cpu::HWY_NAMESPACE {
+
+/// A format may reorder the inputs within each group of this many.
+inline constexpr int kOrderGroup = kMaxLanes;
+
+/// Reads one row of W in the order in which it is stored. x is staged in the same order.
+template <class Row>
+concept RowFormat = std::constructible_from<Row, const WeightData&, std::int64_t> &&
+    requires(const Row row, const Problem& problem, std::int64_t index) {
+  // Whether this is the format of a problem's weight.
+  { Row::reads(problem) } -> std::same_as<bool>;
+  // How many positions hold K inputs, padding included, and which of them holds an input.
+  { Row::positions(index) } -> std::same_as<std::int64_t>;
+  { Row::position_of(index) } -> std::same_as<std::int64_t>;
+  // A vector of weights, and the row's last few followed by zeros. Both lack the row's scale.
+  { row.at(index) } -> std::same_as<Vec>;
+  { row.last(index, index) } -> std::same_as<Vec>;
+  { row.scale() } -> std::same_as<float>;
+  // What to prefetch for a position, and how many positions that covers.
+  { row.address(index) } -> std::same_as<const void*>;
+  { Row::kInputsPerLine } -> std::convertible_to<int>;
+};
+
+template <RowFormat... Row>
+struct FormatList {
+  /// Calls `visit.operator()<Row>()` with the format of the problem's weight.
+  template <class Visit>
+  static HWY_INLINE void with_format_of(const Problem& problem, const Visit& visit) {
+    ((Row::reads(problem) ? visit.template operator()<Row>() : void()), ...);
+  }
+};
+
+using Formats = FormatList<DenseRow<float>,     //
+                           DenseRow<Float16>,   //
+                           DenseRow<BFloat16>,  //
+                           Int8Row<false>,      //
+                           Int8Row<true>>;
+
+/// Writes a token's `inputs`, a whole number of groups, as fp32 in the order of `Row`. Those past
+/// K are 0.
+template <RowFormat Row>
+void stage_token(const Problem& problem, std::int64_t token, Range inputs, float* to) {
+  const Range present{inputs.begin, std::clamp(problem.k, inputs.begin, inputs.end)};
+  widen(problem.x, token, present, to);
+  std::fill(to + present.size(), to + inputs.size(), 0.0F);
+  for (float* group = to; group < to + present.size(); group += kOrderGroup) {
+    std::array<float, kOrderGroup> ordered;
+    for (int input = 0; input < kOrderGroup; ++input)
+      ordered[Row::position_of(input)] = group[input];
+    std::copy(ordered.begin(), ordered.end(), group);
+  }
+}
+
+/// `kCount` rows from `first` on. The last of `rows` stands in for those past it, so that kernels
+/// need no code for fewer.
+template <RowFormat Row, int kCount>
+HWY_INLINE std::array<Row, kCount> rows_from(const WeightData& weight, Range rows,
+                                             std::int64_t first) {
+  std::array<Row, kCount> group;
+  for (int i = 0; i < kCount; ++i) group[i] = Row(weight, std::min(first + i, rows.end - 1));
+  return group;
+}
+
+}  // namespace linfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

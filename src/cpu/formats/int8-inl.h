@@ -1,0 +1,58 @@
+// Rows of int8 codes with one scale each, in the layout of core/int8_layout.h.
+#if defined(LINFUSE_CPU_FORMATS_INT8_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LINFUSE_CPU_FORMATS_INT8_INL_H
+#undef LINFUSE_CPU_FORMATS_INT8_INL_H
+#else
+#define LINFUSE_CPU_FORMATS_INT8_INL_H
+#endif
+
+#include <cstdint>
+
+#include "core/int8_layout.h"
+#include "core/problem.h"
+#include "cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace linfuse::cpu::HWY_NAMESPACE {
+
+template <bool kHasZeroPoint>
+class Int8Row {
+ public:
+  static constexpr int kInputsPerLine = kCacheLineBytes;
+
+  static bool reads(const Problem& problem) {
+    return problem.weight.format == Format::kInt8 &&
+           (problem.weight.zeros != nullptr) == kHasZeroPoint;
+  }
+  static constexpr std::int64_t positions(std::int64_t k) { return int8_row_bytes(k); }
+  static constexpr std::int64_t position_of(std::int64_t input) { return int8_position(input); }
+
+  Int8Row() = default;
+  Int8Row(const WeightData& weight, std::int64_t row)
+      : codes_(reinterpret_cast<const std::int8_t*>(weight.row(row))),
+        scale_(weight.scales[row]),
+        zero_(kHasZeroPoint ? weight.zeros[row] : 0.0F) {}
+
+  [[nodiscard]] HWY_INLINE Vec at(std::int64_t position) const {
+    const auto codes = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), codes_ + position);
+    const Vec values = hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), codes));
+    // Subtracting zero * sum(x) afterwards would be cheaper, but cancels.
+    return kHasZeroPoint ? values - splat(zero_) : values;
+  }
+  [[nodiscard]] HWY_INLINE Vec last(std::int64_t position, std::int64_t /*count*/) const {
+    static_assert(kInt8Group % kLanes == 0, "a row is a whole number of vectors");
+    return at(position);
+  }
+  [[nodiscard]] const void* address(std::int64_t position) const { return codes_ + position; }
+  [[nodiscard]] float scale() const { return scale_; }
+
+ private:
+  const std::int8_t* codes_ = nullptr;
+  float scale_ = 0.0F;
+  float zero_ = 0.0F;
+};
+
+}  // namespace linfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

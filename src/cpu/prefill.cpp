@@ -1,0 +1,219 @@
+// The kernel for many tokens, where arithmetic is what takes the time.
+//
+// Vectors run along the tokens, and weights are broadcast. So only x and the sums are transposed,
+// never W, which is far larger: a panel of its rows is converted as it lies.
+//
+//   for each block of K          x's block, in strips of two vectors of tokens, stays in L2
+//     for each panel of rows     converted to fp32, it stays in L1
+//       for each strip           the sums of a panel and a strip stay in registers
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <numeric>
+
+#include "cpu/kernels.h"
+#include "cpu/pipeline.h"
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/prefill.cpp"
+#include <hwy/foreach_target.h>  // compiles this file once per target
+
+#include "cpu/formats/formats-inl.h"
+#include "cpu/register_tile-inl.h"
+#include "cpu/transpose-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace linfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+/// A panel takes 12 KiB of L1, and a block of 256 tokens 256 KiB of L2.
+constexpr std::int64_t kBlockDepth = 256;
+constexpr int kPanelRows = 12;
+
+constexpr int kStripVectors = 2;
+constexpr int kStripTokens = kStripVectors * kLanes;
+
+/// 24 or 12 sums, a strip's vectors and one weight fill the registers.
+constexpr int kRowsInRegisters = kHas32Registers ? kPanelRows : kPanelRows / 2;
+
+/// The same on every target, so that plans are too.
+constexpr int kTokenGranule = kStripVectors * kMaxLanes;
+
+using Panel = std::array<float, kPanelRows * kBlockDepth>;
+
+/// The strip that starts at `token` in the block that starts at `k`: [kBlockDepth, kStripTokens].
+float* staged_strip(const StagedInputs& staged, std::int64_t token, std::int64_t k) {
+  return staged.data + k * round_up(staged.tokens.size(), kStripTokens) +
+         (token - staged.tokens.begin) * kBlockDepth;
+}
+
+template <RowFormat Row>
+void stage_strip(const Problem& problem, Range tokens, std::int64_t k, float* strip) {
+  HWY_ALIGN std::array<float, kStripTokens * kBlockDepth> rows;
+  for (std::int64_t i = 0; i < tokens.size(); ++i) {
+    stage_token<Row>(problem, tokens.begin + i, {k, k + kBlockDepth}, &rows[i * kBlockDepth]);
+  }
+  std::fill(rows.begin() + tokens.size() * kBlockDepth, rows.end(), 0.0F);
+  transpose<kStripTokens, kBlockDepth>(rows.data(), strip, kStripTokens);
+}
+
+void stage_strips(const Problem& problem, const StagedInputs& staged, Range tokens, Range inputs) {
+  static_assert(kStagingDepth % kBlockDepth == 0);
+  Formats::with_format_of(problem, [&]<class Row>() HWY_ATTR {
+    for (std::int64_t token = tokens.begin; token < tokens.end; token += kStripTokens) {
+      for (std::int64_t k = inputs.begin; k < inputs.end; k += kBlockDepth) {
+        stage_strip<Row>(problem, tokens.piece(token, kStripTokens), k,
+                         staged_strip(staged, token, k));
+      }
+    }
+  });
+}
+
+template <RowFormat Row>
+void convert_panel(const std::array<Row, kPanelRows>& rows, Range positions, Panel& panel) {
+  for (int r = 0; r < kPanelRows; ++r) {
+    const Row row = rows[r];
+    float* to = &panel[r * kBlockDepth];
+    std::int64_t k = positions.begin;
+    for (; k + kLanes <= positions.end; k += kLanes, to += kLanes) store(row.at(k), to);
+    if (k < positions.end) store(row.last(k, positions.end - k), to);
+  }
+}
+
+/// Adds the products of `kRows` rows of a panel and `kVectors` of a strip to `partials`, which is
+/// [kRows, kStripTokens].
+template <int kRows, int kVectors>
+HWY_NOINLINE void multiply_registers(const float* panel, const float* strip, std::int64_t depth,
+                                     float* partials) {
+  auto sums = zero_tile<kRows, kVectors>();
+#pragma GCC unroll 4
+  for (std::int64_t k = 0; k < depth; ++k) {
+    std::array<Vec, kVectors> inputs;
+    for (std::int64_t v = 0; v < kVectors; ++v)
+      inputs[v] = load(strip + k * kStripTokens + v * kLanes);
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) {
+      const Vec weight = splat(panel[r * kBlockDepth + k]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(weight, inputs[v], sums[r][v]);
+    }
+  }
+#pragma GCC unroll 12
+  for (std::int64_t r = 0; r < kRows; ++r) {
+    for (std::int64_t v = 0; v < kVectors; ++v) {
+      float* to = partials + r * kStripTokens + v * kLanes;
+      store(load(to) + sums[r][v], to);
+    }
+  }
+}
+
+void multiply_strip(const Panel& panel, const float* strip, std::int64_t tokens, std::int64_t depth,
+                    float* partials) {
+  if (tokens <= kLanes)
+    return multiply_registers<kPanelRows, 1>(panel.data(), strip, depth, partials);
+  for (std::int64_t r = 0; r < kPanelRows; r += kRowsInRegisters) {
+    multiply_registers<kRowsInRegisters, kStripVectors>(&panel[r * kBlockDepth], strip, depth,
+                                                        partials + r * kStripTokens);
+  }
+}
+
+template <RowFormat Row>
+void prefetch_row(const Row& row, Range positions) {
+  for (std::int64_t k = positions.begin; k < positions.end; k += Row::kInputsPerLine) {
+    prefetch(row.address(k));
+  }
+}
+
+/// Adds one block of K to `partials`, which is [panels, strips, kPanelRows, kStripTokens].
+template <RowFormat Row>
+void multiply_block(const Problem& problem, const StagedInputs& staged, const Sums& sums,
+                    Range positions, float* partials) {
+  const std::int64_t strips = ceil_div(sums.tokens.size(), kStripTokens);
+  const std::int64_t prefetches_per_strip = ceil_div(std::int64_t{kPanelRows}, strips);
+  HWY_ALIGN Panel panel;
+  auto rows = rows_from<Row, kPanelRows>(problem.weight, sums.rows, sums.rows.begin);
+  for (std::int64_t first = sums.rows.begin; first < sums.rows.end; first += kPanelRows) {
+    convert_panel(rows, positions, panel);
+    rows = rows_from<Row, kPanelRows>(problem.weight, sums.rows, first + kPanelRows);
+    // The next panel arrives a few rows per strip, as a burst would fill the miss queue and stall.
+    int fetched = 0;
+    for (std::int64_t token = sums.tokens.begin; token < sums.tokens.end; token += kStripTokens) {
+      for (int i = 0; i < prefetches_per_strip && fetched < kPanelRows; ++i) {
+        prefetch_row(rows[fetched++], positions);
+      }
+      multiply_strip(panel, staged_strip(staged, token, positions.begin), sums.tokens.end - token,
+                     positions.size(), partials);
+      partials += std::int64_t{kPanelRows} * kStripTokens;
+    }
+  }
+}
+
+/// Scales the partials and transposes them into the sums.
+template <RowFormat Row>
+void collect_sums(const Problem& problem, float* partials, const Sums& sums) {
+  for (std::int64_t first = sums.rows.begin; first < sums.rows.end; first += kPanelRows) {
+    const auto rows = rows_from<Row, kPanelRows>(problem.weight, sums.rows, first);
+    for (std::int64_t token = sums.tokens.begin; token < sums.tokens.end; token += kStripTokens) {
+      const float* scaled = partials;
+      for (const Row& row : rows) {
+        for (int v = 0; v < kStripVectors; ++v, partials += kLanes) {
+          store(load(partials) * splat(row.scale()), partials);
+        }
+      }
+      transpose<kPanelRows, kStripTokens>(scaled, sums.of(token) + (first - sums.rows.begin),
+                                          kMaxTileRows);
+    }
+  }
+}
+
+void multiply_panels(const Problem& problem, const StagedInputs& staged, const Sums& sums,
+                     float* partials) {
+  std::fill_n(partials,
+              round_up(sums.rows.size(), kPanelRows) * round_up(sums.tokens.size(), kStripTokens),
+              0.0F);
+  Formats::with_format_of(problem, [&]<class Row>() HWY_ATTR {
+    const Range positions{0, Row::positions(problem.k)};
+    for (std::int64_t k = 0; k < positions.end; k += kBlockDepth) {
+      multiply_block<Row>(problem, staged, sums, positions.piece(k, kBlockDepth), partials);
+    }
+    collect_sums<Row>(problem, partials, sums);
+  });
+}
+
+const BaseProduct& prefill_product() {
+  static constexpr BaseProduct kProduct{.max_tile_tokens = kMaxTileTokens,
+                                        .token_granule = kTokenGranule,
+                                        .column_granule = std::lcm(kPanelRows, kMaxLanes),
+                                        .depth_granule = kBlockDepth,
+                                        .needs_partials = true,
+                                        .stage = stage_strips,
+                                        .multiply = multiply_panels};
+  static_assert(kUpOffset % kProduct.column_granule == 0);
+  return kProduct;
+}
+
+}  // namespace
+}  // namespace linfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace linfuse::cpu {
+namespace {
+
+HWY_EXPORT(prefill_product);
+
+Offer offer(const Problem& problem, const DeviceInfo& device) {
+  return offer_pipeline(HWY_DYNAMIC_DISPATCH(prefill_product)(), problem, device);
+}
+
+void run(const Problem& problem, const DeviceInfo& /*device*/, const Tiling& tiling, void* scratch,
+         Stream /*stream*/) {
+  run_pipeline(HWY_DYNAMIC_DISPATCH(prefill_product)(), problem, tiling, scratch);
+}
+
+}  // namespace
+
+const Kernel kPrefill{"cpu_prefill", DeviceType::kCpu, offer, run};
+
+}  // namespace linfuse::cpu
+#endif

@@ -63,15 +63,16 @@ class StagedFactors {
   StagedFactors(DType dtype, Stream stream) : dtype_(dtype), stream_(stream) {}
 
   /// Appends `elements` zeros, scatters `factor` over them, and returns where they start.
-  std::size_t append(const std::string& name, const TensorView& factor, std::int64_t row_stride,
-                     std::int64_t column_stride, std::int64_t elements) {
+  template <class IndexOf>
+  std::size_t append(const std::string& name, const TensorView& factor, std::int64_t elements,
+                     const IndexOf& index_of) {
     const std::size_t offset = round_up(bytes_.size(), kFactorAlignment);
     bytes_.resize(offset + elements * size_of(dtype_));
     std::byte* data = bytes_.data() + offset;
     const HostTensor source(factor, stream_);
     for (std::int64_t row = 0; row < factor.sizes[0]; ++row) {
       for (std::int64_t column = 0; column < factor.sizes[1]; ++column) {
-        const std::int64_t index = row * row_stride + column * column_stride;
+        const std::int64_t index = index_of(row, column);
         const float value = source.at(row, column);
         store_float(data, dtype_, index, value);
         // Checked after rounding, which can overflow.
@@ -134,9 +135,12 @@ void AdapterPool::load(std::int64_t slot, std::span<const std::optional<AdapterS
     const std::int64_t stride = a_stride(view_.k);
     const BLayout b = b_layout(view_.device.type, options_.widths[index], rank);
     entries[index] = {.rank = rank, .scale = slice->scale};
-    offsets[index] = {
-        staged.append(factor_name('a', index), slice->a, stride, 1, rank * stride),
-        staged.append(factor_name('b', index), slice->b, b.row_stride, b.rank_stride, b.elements)};
+    offsets[index] = {staged.append(factor_name('a', index), slice->a, rank * stride,
+                                    [&](std::int64_t r, std::int64_t k) { return r * stride + k; }),
+                      staged.append(factor_name('b', index), slice->b, b.elements,
+                                    [&](std::int64_t row, std::int64_t r) {
+                                      return b.index(row, static_cast<int>(r));
+                                    })};
   }
 
   Slot contents{.bytes = staged.bytes().size()};

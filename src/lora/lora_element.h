@@ -23,10 +23,9 @@ LINFUSE_SHARED float expand_element(const Problem& problem, const float* shrunk,
   const SliceEntry entry = slot_entries(adapters, id)[slice];
   const BLayout b = b_layout(problem.device.type, bounds[1] - bounds[0], entry.rank);
   const float* values = shrunk + shrunk_index(adapters, token, slice);
-  const std::int64_t first = (row - bounds[0]) * b.row_stride;
   float sum = 0.0F;
   for (int r = 0; r < entry.rank; ++r) {
-    sum += values[r] * load_float(entry.b, problem.x.dtype, first + r * b.rank_stride);
+    sum += values[r] * load_float(entry.b, problem.x.dtype, b.index(row - bounds[0], r));
   }
   return entry.scale * sum;
 }

@@ -28,21 +28,23 @@ LINFUSE_SHARED constexpr std::int64_t a_stride(std::int64_t k) {
   return round_up(k, kFactorPadding);
 }
 
-/// B is [width, rank] on the GPU, as tensor cores read it. On the CPU it is [rank, width], so that
-/// vectors run along the outputs.
+/// On the GPU B is [rank / 8, width, 8]: any run of rows is then contiguous in each plane, and
+/// tensor cores read it without bank conflicts. On the CPU it is [rank, width], so that vectors run
+/// along the outputs.
 struct BLayout {
-  std::int64_t row_stride;
-  std::int64_t rank_stride;
+  int plane_ranks;
+  std::int64_t rank_stride;  ///< from one plane to the next
   std::int64_t elements;
+
+  [[nodiscard]] LINFUSE_SHARED constexpr std::int64_t index(std::int64_t row, int r) const {
+    return r / plane_ranks * rank_stride + row * plane_ranks + r % plane_ranks;
+  }
 };
 
 LINFUSE_SHARED constexpr BLayout b_layout(DeviceType device, std::int64_t width, int rank) {
-  if (device == DeviceType::kCpu) {
-    const std::int64_t stride = round_up(width, kFactorPadding);
-    return {.row_stride = 1, .rank_stride = stride, .elements = rank * stride};
-  }
-  const std::int64_t stride = round_up(rank, kFactorPadding);
-  return {.row_stride = stride, .rank_stride = 1, .elements = width * stride};
+  const int plane_ranks = device == DeviceType::kCpu ? 1 : kFactorPadding;
+  const std::int64_t stride = round_up(width, kFactorPadding) * plane_ranks;
+  return {plane_ranks, stride, ceil_div(rank, plane_ranks) * stride};
 }
 
 LINFUSE_SHARED constexpr std::size_t entries_offset(int slices, std::int64_t slot) {

@@ -1,0 +1,138 @@
+"""What can be timed, and the least time that an H100 could take over it."""
+
+from dataclasses import dataclass
+
+import torch
+
+BANDS = ("decode", "batch", "prefill")
+ROUTINGS = ("shuffled", "runs", "continuous", "none")
+
+_LAUNCH_US = 1.8
+_BYTES_PER_US = 3.23e6
+_OPERATIONS_PER_US = 800e6
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    format: str | None
+    """That of the base weight; None for `add_lora`."""
+    dtype: torch.dtype = torch.bfloat16
+    adapted: bool = False
+    applies_gate: bool = False
+    """Whether a layer that has a gate is timed with it."""
+
+
+OPS = {
+    op.name: op
+    for op in (
+        Op("layer_w8a16", "int8", adapted=True, applies_gate=True),
+        Op("layer_bf16", "dense", adapted=True, applies_gate=True),
+        Op("w8a16", "int8"),
+        Op("dense_bf16", "dense"),
+        Op("dense_fp16", "dense", torch.float16),
+        Op("gated_bf16", "dense", applies_gate=True),
+        Op("lora", None, adapted=True),
+        Op("layer_w8a32", "int8", torch.float32, adapted=True, applies_gate=True),
+        Op("layer_fp32", "dense", torch.float32, adapted=True, applies_gate=True),
+        Op("w8a32", "int8", torch.float32),
+        Op("dense_fp32", "dense", torch.float32),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    k: int
+    widths: tuple[int, ...]
+    """The adapters' slices."""
+    has_gate: bool = False
+
+    @property
+    def n(self) -> int:
+        return sum(self.widths)
+
+
+def decoder_layers(hidden: int, key_value: int, mlp: int, prefix: str = "") -> dict[str, Layer]:
+    layers = (
+        Layer(f"{prefix}qkv", hidden, (hidden, key_value, key_value)),
+        Layer(f"{prefix}o", hidden, (hidden,)),
+        Layer(f"{prefix}gate_up", hidden, (mlp, mlp), has_gate=True),
+        Layer(f"{prefix}down", mlp, (hidden,)),
+    )
+    return {layer.name: layer for layer in layers}
+
+
+LLAMA_3_8B = decoder_layers(4096, 1024, 14336)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: Op
+    layer: Layer
+    tokens: int
+    adapters: int = 0
+    rank: int = 0
+    routing: str | None = None
+    """One of ROUTINGS. By default, shuffled up to 256 tokens and in equal runs above."""
+
+    def __post_init__(self) -> None:
+        if self.tokens < 1:
+            raise ValueError(f"bench: tokens is {self.tokens}, expected at least 1")
+        if self.op.adapted != (self.adapters > 0 and self.rank > 0):
+            expected = "at least 1 of each" if self.op.adapted else "none"
+            raise ValueError(
+                f"bench: {self.op.name} has {self.adapters} adapters of rank {self.rank}, "
+                f"expected {expected}"
+            )
+        if self.routing not in (None, *ROUTINGS):
+            raise ValueError(f"bench: routing is {self.routing!r}, expected one of {ROUTINGS}")
+
+    @property
+    def band(self) -> str:
+        return BANDS[(self.tokens > 32) + (self.tokens > 512)]
+
+    @property
+    def is_large(self) -> bool:
+        return self.tokens > 256
+
+    @property
+    def gate(self) -> str | None:
+        return "stacked" if self.op.applies_gate and self.layer.has_gate else None
+
+    @property
+    def columns(self) -> int:
+        return self.layer.n // (2 if self.gate else 1)
+
+    @property
+    def adapter_parameters(self) -> int:
+        """Of one adapter."""
+        return self.rank * (self.layer.k * len(self.layer.widths) + self.layer.n)
+
+    @property
+    def floor_us(self) -> float:
+        """A launch and the least memory traffic, or the arithmetic: whichever takes longer."""
+        size = self.op.dtype.itemsize
+        weights = self.layer.n * self.layer.k if self.op.format else 0
+        weight_bytes = weights + self.layer.n * size if self.op.format == "int8" else weights * size
+        out_passes = 1 if self.op.format else 2  # add_lora reads y, then writes it
+        activations = self.tokens * (self.layer.k + out_passes * self.columns)
+        traffic = weight_bytes + size * (activations + self.adapters * self.adapter_parameters)
+        operations = 2 * self.tokens * (weights + self.adapter_parameters)
+        return max(_LAUNCH_US + traffic / _BYTES_PER_US, operations / _OPERATIONS_PER_US)
+
+    def ids(self) -> torch.Tensor:
+        """Each token's adapter, counted from 0, on the CPU."""
+        token = torch.arange(self.tokens, dtype=torch.int32, device="cpu")
+        order = torch.randperm(
+            self.tokens, generator=torch.Generator().manual_seed(0), device="cpu"
+        )
+        shuffled = (token % self.adapters)[order]
+        routing = self.routing or ("runs" if self.is_large else "shuffled")
+        if routing == "runs":
+            return token * self.adapters // self.tokens
+        if routing == "continuous":  # three prompts, then a quarter of single tokens
+            quarter = 4 * token // self.tokens
+            return torch.where(quarter < 3, quarter % self.adapters, shuffled)
+        return shuffled if routing == "shuffled" else torch.full_like(token, -1)

@@ -1,0 +1,133 @@
+"""Check each result against fp32, then time it with cold weights beside PyTorch.
+
+On a GPU it runs Llama-3-8B's layers against other libraries' recorded times. On the CPU it runs a
+square layer. The exit status is 1 if a result is wrong or nothing could be timed.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from linfuse import _native
+from linfuse.bench import cpu_comparison, peer_comparison, sweep
+from linfuse.bench.cases import BANDS, OPS, ROUTINGS, Case
+from linfuse.bench.report import Row, Tables, case_row, format_table
+from linfuse.bench.workbench import COLD_BYTES, Workbench
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--op", nargs="+", choices=OPS, metavar="OP", help=f"any of {', '.join(OPS)}")
+    add("--band", nargs="+", choices=BANDS, help="up to 32 tokens, up to 512, or more")
+    add("--layer", nargs="+", help="such as qkv, o, gate_up or down; with --sweep, or a model")
+    add("--tokens", nargs="+", type=_positive, metavar="COUNT")
+    add("--kernel", help="force a kernel, and skip the cases that it refuses")
+    add("--no-unfused", action="store_true", help="leave out the unfused PyTorch layer")
+    add("--sweep", action="store_true", help="look for cliffs, on other models' layers")
+    add("--routing", choices=ROUTINGS, default="shuffled", help="the adapter ids of --sweep")
+    add("--size", type=_positive, default=4096, help="K and N on the CPU (default: %(default)s)")
+    add(
+        "--cold-mib",
+        type=_positive,
+        default=COLD_BYTES // 2**20,
+        help="how much to read before a weight is used again (default: %(default)s)",
+    )
+    add(
+        "--json",
+        type=Path,
+        default=Path("linfuse-bench.json"),
+        metavar="FILE",
+        help="where to write the results (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _native.resolve_device("bench", args.device or _default_device())
+    chosen = _choose_cases(args, device)
+    if not args.json.parent.is_dir():
+        raise ValueError(f"bench: --json is {args.json}, expected a file in an existing folder")
+    bench = Workbench(device, args.cold_mib * 2**20)
+    if args.sweep:
+        tables, legend = sweep.run(bench, chosen, args.kernel), sweep.LEGEND
+    else:
+        comparison = peer_comparison if device.type == "cuda" else cpu_comparison
+        tables = comparison.compare(bench, chosen, args.kernel, not args.no_unfused)
+        legend = comparison.LEGEND
+    wrong, skipped = _reasons(bench.failures), _reasons(bench.refusals)
+    machine = _describe_machine(device)
+    results = {"machine": machine, **tables, "wrong": wrong, "skipped": skipped}
+    args.json.write_text(json.dumps(results, indent=1) + "\n")
+
+    print(", ".join(f"{name}: {value}" for name, value in machine.items()))
+    _print_tables({**tables, "WRONG RESULTS": wrong} if wrong else tables)
+    print(f"\n{legend}")
+    if device.type == "cuda" and not peer_comparison.is_recorded_card(device):
+        print("Floors, peers and targets are for an H100 80GB HBM3, and do not apply to this card.")
+    if skipped:
+        print(f"{args.kernel} refused {len(skipped)} of {len(chosen)} cases.")
+    print(f"Wrote {args.json}")
+    return 0 if tables["cases"] and not wrong else 1
+
+
+def _default_device() -> str:
+    has_kernels = any(name.startswith("cuda_") for name in _native.kernel_names())
+    return "cuda" if has_kernels and torch.cuda.is_available() else "cpu"
+
+
+def _choose_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+    if args.sweep:
+        ops, layers = args.op or ["layer_w8a16"], list(sweep.LAYERS.values())
+        cases = sweep.cases(ops, layers, args.tokens or sweep.TOKENS, args.routing)
+    elif device.type == "cuda":
+        cases = peer_comparison.cases()
+    else:
+        cases = cpu_comparison.cases(args.size, args.tokens or cpu_comparison.TOKENS)
+    chosen = [
+        case
+        for case in cases
+        if _passes(args.op, case.op.name)
+        and _passes(args.band, case.band)
+        and _passes(args.tokens, case.tokens)
+        and _passes(args.layer, case.layer.name, *case.layer.name.rsplit(".", 1))
+    ]
+    if not chosen:
+        ops = sorted({case.op.name for case in cases})
+        names = sorted({case.layer.name for case in cases})
+        counts = sorted({case.tokens for case in cases})
+        raise ValueError(
+            f"bench: no case passes the filters; on {device.type} the ops are {ops}, the layers "
+            f"{names} and the token counts {counts}"
+        )
+    return chosen
+
+
+def _passes(wanted: Sequence[object] | None, *values: object) -> bool:
+    return wanted is None or any(value in wanted for value in values)
+
+
+def _reasons(by_case: dict[Case, str]) -> list[Row]:
+    return [{**case_row(case), "reason": reason} for case, reason in by_case.items()]
+
+
+def _describe_machine(device: torch.device) -> dict[str, str]:
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"CPU with {torch.get_num_threads()} threads"
+    )
+    return {"device": name, "torch": str(torch.__version__), **_native.build_info()}
+
+
+def _print_tables(tables: Tables) -> None:
+    for title, rows in tables.items():
+        print(f"\n{title}:\n{format_table(rows)}" if rows else f"\n{title}: none")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

@@ -1,0 +1,118 @@
+"""One layer's random weights and adapters, in enough copies that no call finds them in a cache."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from linfuse.bench.cases import Layer
+from linfuse.pool import AdapterPool
+from linfuse.weight import Weight, pack, pack_quantized
+
+POOL_SLOTS = 32
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The adapters of a pool as plain tensors."""
+
+    a: torch.Tensor
+    """[slots, slices * rank, K]"""
+    b: list[torch.Tensor]
+    """[slots, width, rank] for each slice"""
+
+    def select(self, first: int, count: int) -> "Factors":
+        slots = slice(first, first + count)
+        return Factors(self.a[slots], [b[slots] for b in self.b])
+
+
+class Operands:
+    """Makes each operand when it is first asked for. All copies of one hold the same values."""
+
+    def __init__(
+        self, layer: Layer, dtype: torch.dtype, device: torch.device, cold_bytes: int
+    ) -> None:
+        self.layer = layer
+        self.dtype = dtype
+        self.device = device
+        self._cold_bytes = cold_bytes
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._weights: dict[tuple[str, str | None], list[Weight]] = {}
+        self._factors: dict[tuple[int, int], list[Factors]] = {}
+        self._pools: dict[tuple[int, int], list[AdapterPool]] = {}
+
+    def normal(self, *shape: int, terms: int = 1) -> torch.Tensor:
+        """Scaled so that a sum of `terms` products with unit values has unit size."""
+        values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return values.normal_(std=terms**-0.5, generator=self._generator)
+
+    def copies_needed(self, bytes_each: int) -> int:
+        return max(2, math.ceil(self._cold_bytes / bytes_each))
+
+    @cached_property
+    def matrices(self) -> list[torch.Tensor]:
+        return self.cold_copies(self.normal(self.layer.n, self.layer.k, terms=self.layer.k))
+
+    @cached_property
+    def quantized(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Codes [N, K] and scales [N, 1], made without linfuse so that they can check it."""
+        matrix = self.matrices[0].float()
+        scales = matrix.abs().amax(dim=1, keepdim=True) / 127
+        return (matrix / scales).round_().to(torch.int8), scales
+
+    def cold_copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return [tensor, *(tensor.clone() for _ in range(self.copies_needed(tensor.nbytes) - 1))]
+
+    def exact_matrix(self, format: str) -> torch.Tensor:
+        """In fp32, what the weights of `format` stand for."""
+        if format == "dense":
+            return self.matrices[0].float()
+        codes, scales = self.quantized
+        return codes * scales
+
+    def weights(self, format: str, gate: str | None) -> list[Weight]:
+        if format == "dense":
+            return [pack(matrix, gate=gate) for matrix in self.matrices]
+        if (format, gate) not in self._weights:
+            codes, scales = self.quantized
+            first = pack_quantized(codes, scales, format=format, gate=gate, dtype=self.dtype)
+            # Packing runs on the host, so the other copies are made of its arrays on the device.
+            self._weights[format, gate] = [first] + [
+                Weight([a.clone() for a in first._arrays], self.layer.k, format, gate, self.dtype)
+                for _ in range(self.copies_needed(first.nbytes) - 1)
+            ]
+            if self.device.type == "cuda":  # kernels may prefetch packed weights out of order
+                torch.cuda.synchronize(self.device)
+        return self._weights[format, gate]
+
+    def factors(self, slots: int, rank: int, count: int) -> list[Factors]:
+        copies = self._factors.setdefault((slots, rank), [])
+        if not copies:
+            k, widths = self.layer.k, self.layer.widths
+            a = self.normal(slots, len(widths) * rank, k, terms=k)
+            copies.append(Factors(a, [self.normal(slots, n, rank, terms=rank) for n in widths]))
+        while len(copies) < count:
+            copies.append(Factors(copies[0].a.clone(), [b.clone() for b in copies[0].b]))
+        return copies[:count]
+
+    def pools(self, slots: int, rank: int, count: int) -> list[AdapterPool]:
+        """Full pools of the adapters that `factors` gives."""
+        pools = self._pools.setdefault((slots, rank), [])
+        if len(pools) < count:
+            factors = self.factors(slots, rank, 1)[0]
+            a, b = factors.a.cpu(), [b.cpu() for b in factors.b]
+            adapters = [(a[slot].split(rank), [each[slot] for each in b]) for slot in range(slots)]
+            while len(pools) < count:
+                pool = AdapterPool(
+                    self.layer.k,
+                    self.layer.widths,
+                    slots=slots,
+                    max_rank=rank,
+                    dtype=self.dtype,
+                    device=self.device,
+                )
+                for slot, adapter in enumerate(adapters):
+                    pool.load(slot, *adapter)
+                pools.append(pool)
+        return pools[:count]

@@ -1,5 +1,6 @@
 #include "linfuse/adapter_pool.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <iterator>
@@ -57,6 +58,34 @@ int check_slice(const AdapterSlice& slice, std::size_t index, const PoolOptions&
   return static_cast<int>(rank);
 }
 
+/// Scatters `source` unconverted, and returns whether all of it is finite.
+template <class Bits>
+bool copy_bits(const TensorView& source, Bits exponent_mask, std::byte* destination,
+               std::int64_t row_stride, std::int64_t column_stride) {
+  const std::int64_t columns = source.sizes[1];
+  const std::int64_t source_stride = source.strides[1];
+  Bits largest_exponent = 0;
+  for (std::int64_t row = 0; row < source.sizes[0]; ++row) {
+    const Bits* from = static_cast<const Bits*>(source.data) + row * source.strides[0];
+    Bits* to = reinterpret_cast<Bits*>(destination) + row * row_stride;
+    for (std::int64_t column = 0; column < columns; ++column) {
+      const Bits bits = from[column * source_stride];
+      to[column * column_stride] = bits;
+      largest_exponent = std::max<Bits>(largest_exponent, bits & exponent_mask);
+    }
+  }
+  return largest_exponent != exponent_mask;
+}
+
+bool copy_if_finite(const TensorView& source, std::byte* destination, std::int64_t row_stride,
+                    std::int64_t column_stride) {
+  if (source.dtype == DType::kFloat32) {
+    return copy_bits<std::uint32_t>(source, 0x7F800000, destination, row_stride, column_stride);
+  }
+  const std::uint16_t mask = source.dtype == DType::kFloat16 ? 0x7C00 : 0x7F80;
+  return copy_bits(source, mask, destination, row_stride, column_stride);
+}
+
 /// An adapter's factors on the host, already in the pool's type and layout.
 class StagedFactors {
  public:
@@ -70,6 +99,9 @@ class StagedFactors {
     bytes_.resize(offset + elements * size_of(dtype_));
     std::byte* data = bytes_.data() + offset;
     const HostTensor source(factor, stream_);
+    if (factor.dtype == dtype_ && copy_if_finite(source.view(), data, row_stride, column_stride)) {
+      return offset;
+    }
     for (std::int64_t row = 0; row < factor.sizes[0]; ++row) {
       for (std::int64_t column = 0; column < factor.sizes[1]; ++column) {
         const std::int64_t index = index_of(row, column);

@@ -59,31 +59,30 @@ int check_slice(const AdapterSlice& slice, std::size_t index, const PoolOptions&
 }
 
 /// Scatters `source` unconverted, and returns whether all of it is finite.
-template <class Bits>
+template <class Bits, class IndexOf>
 bool copy_bits(const TensorView& source, Bits exponent_mask, std::byte* destination,
-               std::int64_t row_stride, std::int64_t column_stride) {
+               const IndexOf& index_of) {
   const std::int64_t columns = source.sizes[1];
   const std::int64_t source_stride = source.strides[1];
   Bits largest_exponent = 0;
   for (std::int64_t row = 0; row < source.sizes[0]; ++row) {
     const Bits* from = static_cast<const Bits*>(source.data) + row * source.strides[0];
-    Bits* to = reinterpret_cast<Bits*>(destination) + row * row_stride;
     for (std::int64_t column = 0; column < columns; ++column) {
       const Bits bits = from[column * source_stride];
-      to[column * column_stride] = bits;
+      reinterpret_cast<Bits*>(destination)[index_of(row, column)] = bits;
       largest_exponent = std::max<Bits>(largest_exponent, bits & exponent_mask);
     }
   }
   return largest_exponent != exponent_mask;
 }
 
-bool copy_if_finite(const TensorView& source, std::byte* destination, std::int64_t row_stride,
-                    std::int64_t column_stride) {
+template <class IndexOf>
+bool copy_if_finite(const TensorView& source, std::byte* destination, const IndexOf& index_of) {
   if (source.dtype == DType::kFloat32) {
-    return copy_bits<std::uint32_t>(source, 0x7F800000, destination, row_stride, column_stride);
+    return copy_bits<std::uint32_t>(source, 0x7F800000, destination, index_of);
   }
   const std::uint16_t mask = source.dtype == DType::kFloat16 ? 0x7C00 : 0x7F80;
-  return copy_bits(source, mask, destination, row_stride, column_stride);
+  return copy_bits(source, mask, destination, index_of);
 }
 
 /// An adapter's factors on the host, already in the pool's type and layout.
@@ -99,7 +98,7 @@ class StagedFactors {
     bytes_.resize(offset + elements * size_of(dtype_));
     std::byte* data = bytes_.data() + offset;
     const HostTensor source(factor, stream_);
-    if (factor.dtype == dtype_ && copy_if_finite(source.view(), data, row_stride, column_stride)) {
+    if (factor.dtype == dtype_ && copy_if_finite(source.view(), data, index_of)) {
       return offset;
     }
     for (std::int64_t row = 0; row < factor.sizes[0]; ++row) {

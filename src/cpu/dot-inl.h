@@ -25,51 +25,59 @@ struct DotToken {
   float* sums;               ///< one per row, with room for a multiple of kDotRows
 };
 
+/// Rows that are multiplied together. They lie a quarter of the range apart, so memory is read as
+/// four long streams. Neighbouring rows, prefetched a group ahead, were 15 to 45% slower.
 template <RowFormat Row>
 struct DotRows {
-  std::array<Row, kDotRows> now;
-  /// Prefetched meanwhile: rows are too short for the hardware to find each in time.
-  std::array<Row, kDotRows> next;
+  std::array<Row, kDotRows> rows;
   std::int64_t positions;
   std::int64_t first_sum;
+  std::int64_t sum_step;
 };
+
+/// About what a stream consumes during one trip to memory; 512 to 2048 measured alike.
+inline constexpr int kStreamAheadBytes = 1024;
 
 /// Adds one vector of products to every sum. `read` takes a vector from a row or a token.
 template <int kTokens, class Row, class Element, class Read>
 HWY_INLINE void dot_step(const std::array<Row, kDotRows>& rows, const DotToken<Element>* tokens,
                          const Read& read, RegisterTile<kTokens, kDotRows>& sums) {
   std::array<Vec, kTokens> inputs;
+  LINFUSE_UNROLL
   for (int t = 0; t < kTokens; ++t) inputs[t] = read(tokens[t].inputs);
-#pragma GCC unroll 4
+  LINFUSE_UNROLL
   for (int r = 0; r < kDotRows; ++r) {
     const Vec weights = read(rows[r]);
+    LINFUSE_UNROLL
     for (int t = 0; t < kTokens; ++t) sums[t][r] = hn::MulAdd(weights, inputs[t], sums[t][r]);
   }
 }
 
 template <int kTokens, RowFormat Row, class Element>
-HWY_NOINLINE void dot_tile(const DotRows<Row>& rows, const DotToken<Element>* tokens) {
+HWY_NOINLINE void dot_tile(const DotRows<Row>& group, const DotToken<Element>* tokens) {
   auto sums = zero_tile<kTokens, kDotRows>();
   std::int64_t k = 0;
-  const std::int64_t whole = rows.positions / kLanes * kLanes;
-  while (k < whole) {
-    for (const Row& row : rows.next) prefetch(row.address(k));
-    const std::int64_t line_end = std::min(k + Row::kInputsPerLine, whole);
-    for (; k < line_end; k += kLanes) {
-      dot_step<kTokens>(
-          rows.now, tokens, [k](const auto& row) HWY_ATTR { return row.at(k); }, sums);
-    }
+  const auto whole_vector = [&k](const auto& row) HWY_ATTR { return row.at(k); };
+  const auto last_vector = [&](const auto& row)
+                               HWY_ATTR { return row.last(k, group.positions - k); };
+
+  while (k + Row::kInputsPerLine <= group.positions) {
+    for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
+    const std::int64_t line_end = k + Row::kInputsPerLine;
+#pragma GCC unroll 2
+    for (; k < line_end; k += kLanes) dot_step<kTokens>(group.rows, tokens, whole_vector, sums);
   }
-  if (const std::int64_t rest = rows.positions - k; rest > 0) {
-    dot_step<kTokens>(
-        rows.now, tokens, [=](const auto& row) HWY_ATTR { return row.last(k, rest); }, sums);
+  for (; k + kLanes <= group.positions; k += kLanes) {
+    dot_step<kTokens>(group.rows, tokens, whole_vector, sums);
   }
-#pragma GCC unroll 8
+  if (k < group.positions) dot_step<kTokens>(group.rows, tokens, last_vector, sums);
+
+  LINFUSE_UNROLL
   for (int t = 0; t < kTokens; ++t) {
-#pragma GCC unroll 4
+    LINFUSE_UNROLL
     for (int r = 0; r < kDotRows; ++r) {
-      tokens[t].sums[rows.first_sum + r] =
-          rows.now[r].scale() * hn::GetLane(hn::SumOfLanes(Floats(), sums[t][r]));
+      tokens[t].sums[group.first_sum + r * group.sum_step] =
+          group.rows[r].scale() * hn::GetLane(hn::SumOfLanes(Floats(), sums[t][r]));
     }
   }
 }
@@ -78,12 +86,13 @@ HWY_NOINLINE void dot_tile(const DotRows<Row>& rows, const DotToken<Element>* to
 template <RowFormat Row, class Element>
 void dot_rows(const WeightData& weight, Range rows, std::int64_t k,
               std::span<const DotToken<Element>> tokens) {
-  DotRows<Row> group{.next = rows_from<Row, kDotRows>(weight, rows, rows.begin),
-                     .positions = Row::positions(k)};
-  for (std::int64_t row = rows.begin; row < rows.end; row += kDotRows) {
-    group.now = group.next;
-    group.next = rows_from<Row, kDotRows>(weight, rows, row + kDotRows);
-    group.first_sum = row - rows.begin;
+  const std::int64_t groups = ceil_div(rows.size(), kDotRows);
+  for (std::int64_t index = 0; index < groups; ++index) {
+    const DotRows<Row> group{
+        .rows = rows_from<Row, kDotRows>(weight, rows, rows.begin + index, groups),
+        .positions = Row::positions(k),
+        .first_sum = index,
+        .sum_step = groups};
     for_token_groups(static_cast<int>(tokens.size()), [&]<int kTokens>(int first) HWY_ATTR {
       dot_tile<kTokens>(group, &tokens[first]);
     });

@@ -72,16 +72,18 @@ HWY_INLINE void expand_tile(const Factor<Element>& b, std::int64_t column,
   auto sums = zero_tile<kTokens, kVectors>();
   for (int r = 0; r < b.rank; ++r) {
     std::array<Vec, kTokens> shrunk;
+    LINFUSE_UNROLL
     for (int t = 0; t < kTokens; ++t) shrunk[t] = splat(tokens[t].shrunk[r]);
-#pragma GCC unroll 4
+    LINFUSE_UNROLL
     for (std::int64_t v = 0; v < kVectors; ++v) {
       const Vec weights = load_first(b.data + r * b.stride + column + v * kLanes, count);
+      LINFUSE_UNROLL
       for (int t = 0; t < kTokens; ++t) sums[t][v] = hn::MulAdd(weights, shrunk[t], sums[t][v]);
     }
   }
-#pragma GCC unroll 8
+  LINFUSE_UNROLL
   for (int t = 0; t < kTokens; ++t) {
-#pragma GCC unroll 4
+    LINFUSE_UNROLL
     for (std::int64_t v = 0; v < kVectors; ++v) {
       float* to = tokens[t].sums + column + v * kLanes;
       store_first(hn::MulAdd(sums[t][v], splat(b.scale), load_first(to, count)), to, count);

@@ -3,9 +3,9 @@
 // Vectors run along the tokens, and weights are broadcast. So only x and the sums are transposed,
 // never W, which is far larger: a panel of its rows is converted as it lies.
 //
-//   for each block of K          x's block, in strips of two vectors of tokens, stays in L2
-//     for each panel of rows     converted to fp32, it stays in L1
-//       for each strip           the sums of a panel and a strip stay in registers
+//   for each span of K               x's span, in strips of two vectors of tokens, stays in L2
+//     for each 12 rows, block of K   that panel of W, converted to fp32, stays in L1
+//       for each strip               the sums of a panel and a strip stay in registers
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -70,10 +70,18 @@ void stage_strips(const Problem& problem, const StagedInputs& staged, Range toke
   });
 }
 
+/// The part of W that makes a panel.
 template <RowFormat Row>
-void convert_panel(const std::array<Row, kPanelRows>& rows, Range positions, Panel& panel) {
+struct PanelSource {
+  std::array<Row, kPanelRows> rows;
+  Range positions;
+};
+
+template <RowFormat Row>
+void convert_panel(const PanelSource<Row>& source, Panel& panel) {
+  const Range positions = source.positions;
   for (int r = 0; r < kPanelRows; ++r) {
-    const Row row = rows[r];
+    const Row row = source.rows[r];
     float* to = &panel[r * kBlockDepth];
     std::int64_t k = positions.begin;
     for (; k + kLanes <= positions.end; k += kLanes, to += kLanes) store(row.at(k), to);
@@ -90,16 +98,19 @@ HWY_NOINLINE void multiply_registers(const float* panel, const float* strip, std
 #pragma GCC unroll 4
   for (std::int64_t k = 0; k < depth; ++k) {
     std::array<Vec, kVectors> inputs;
+    LINFUSE_UNROLL
     for (std::int64_t v = 0; v < kVectors; ++v)
       inputs[v] = load(strip + k * kStripTokens + v * kLanes);
-#pragma GCC unroll 12
+    LINFUSE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Vec weight = splat(panel[r * kBlockDepth + k]);
+      LINFUSE_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(weight, inputs[v], sums[r][v]);
     }
   }
-#pragma GCC unroll 12
+  LINFUSE_UNROLL
   for (std::int64_t r = 0; r < kRows; ++r) {
+    LINFUSE_UNROLL
     for (std::int64_t v = 0; v < kVectors; ++v) {
       float* to = partials + r * kStripTokens + v * kLanes;
       store(load(to) + sums[r][v], to);
@@ -120,31 +131,48 @@ void multiply_strip(const Panel& panel, const float* strip, std::int64_t tokens,
 template <RowFormat Row>
 void prefetch_row(const Row& row, Range positions) {
   for (std::int64_t k = positions.begin; k < positions.end; k += Row::kInputsPerLine) {
-    prefetch(row.address(k));
+    prefetch_to_l2(row.address(k));
   }
 }
 
-/// Adds one block of K to `partials`, which is [panels, strips, kPanelRows, kStripTokens].
+/// Adds a panel's products with every strip to `partials`, which is [strips, kPanelRows,
+/// kStripTokens]. The `next` panel is fetched a few rows per strip, as a burst would stall.
 template <RowFormat Row>
-void multiply_block(const Problem& problem, const StagedInputs& staged, const Sums& sums,
-                    Range positions, float* partials) {
-  const std::int64_t strips = ceil_div(sums.tokens.size(), kStripTokens);
-  const std::int64_t prefetches_per_strip = ceil_div(std::int64_t{kPanelRows}, strips);
-  HWY_ALIGN Panel panel;
-  auto rows = rows_from<Row, kPanelRows>(problem.weight, sums.rows, sums.rows.begin);
-  for (std::int64_t first = sums.rows.begin; first < sums.rows.end; first += kPanelRows) {
-    convert_panel(rows, positions, panel);
-    rows = rows_from<Row, kPanelRows>(problem.weight, sums.rows, first + kPanelRows);
-    // The next panel arrives a few rows per strip, as a burst would fill the miss queue and stall.
-    int fetched = 0;
-    for (std::int64_t token = sums.tokens.begin; token < sums.tokens.end; token += kStripTokens) {
-      for (int i = 0; i < prefetches_per_strip && fetched < kPanelRows; ++i) {
-        prefetch_row(rows[fetched++], positions);
-      }
-      multiply_strip(panel, staged_strip(staged, token, positions.begin), sums.tokens.end - token,
-                     positions.size(), partials);
-      partials += std::int64_t{kPanelRows} * kStripTokens;
+void multiply_panel(const Panel& panel, const StagedInputs& staged, Range tokens, Range positions,
+                    const PanelSource<Row>& next, float* partials) {
+  const std::int64_t rows_per_strip =
+      ceil_div(std::int64_t{kPanelRows}, ceil_div(tokens.size(), kStripTokens));
+  int fetched = 0;
+  for (std::int64_t token = tokens.begin; token < tokens.end; token += kStripTokens) {
+    for (int i = 0; i < rows_per_strip && fetched < kPanelRows; ++i) {
+      prefetch_row(next.rows[fetched++], next.positions);
     }
+    multiply_strip(panel, staged_strip(staged, token, positions.begin), tokens.end - token,
+                   positions.size(), partials + (token - tokens.begin) * kPanelRows);
+  }
+}
+
+/// Adds a span of K to `partials`, which is [panels, strips, kPanelRows, kStripTokens].
+template <RowFormat Row>
+void multiply_span(const Problem& problem, const StagedInputs& staged, const Sums& sums, Range span,
+                   float* partials) {
+  const auto source_at = [&](std::int64_t row, std::int64_t k) HWY_ATTR {
+    return PanelSource<Row>{rows_from<Row, kPanelRows>(problem.weight, sums.rows, row),
+                            span.piece(k, kBlockDepth)};
+  };
+  HWY_ALIGN Panel panel;
+  PanelSource<Row> source = source_at(sums.rows.begin, span.begin);
+  for (std::int64_t row = sums.rows.begin; row < sums.rows.end; row += kPanelRows) {
+    for (std::int64_t k = span.begin; k < span.end; k += kBlockDepth) {
+      convert_panel(source, panel);
+      if (k + kBlockDepth < span.end) {
+        source.positions = span.piece(k + kBlockDepth, kBlockDepth);
+      } else {
+        source = source_at(row + kPanelRows, span.begin);
+      }
+      multiply_panel(panel, staged, sums.tokens, span.piece(k, kBlockDepth), source, partials);
+    }
+    partials += kPanelRows * round_up(sums.tokens.size(), kStripTokens);
   }
 }
 
@@ -168,13 +196,14 @@ void collect_sums(const Problem& problem, float* partials, const Sums& sums) {
 
 void multiply_panels(const Problem& problem, const StagedInputs& staged, const Sums& sums,
                      float* partials) {
-  std::fill_n(partials,
-              round_up(sums.rows.size(), kPanelRows) * round_up(sums.tokens.size(), kStripTokens),
-              0.0F);
+  const std::int64_t padded_tokens = round_up(sums.tokens.size(), kStripTokens);
+  std::fill_n(partials, round_up(sums.rows.size(), kPanelRows) * padded_tokens, 0.0F);
+  // Fewer tokens leave room in L2 for more of K, and then W is read in longer runs.
+  const std::int64_t span_depth = kMaxTileTokens / padded_tokens * kBlockDepth;
   Formats::with_format_of(problem, [&]<class Row>() HWY_ATTR {
     const Range positions{0, Row::positions(problem.k)};
-    for (std::int64_t k = 0; k < positions.end; k += kBlockDepth) {
-      multiply_block<Row>(problem, staged, sums, positions.piece(k, kBlockDepth), partials);
+    for (std::int64_t k = 0; k < positions.end; k += span_depth) {
+      multiply_span<Row>(problem, staged, sums, positions.piece(k, span_depth), partials);
     }
     collect_sums<Row>(problem, partials, sums);
   });

@@ -6,9 +6,13 @@
 #define LINFUSE_CPU_REGISTER_TILE_INL_H
 #endif
 
+#include <algorithm>
 #include <array>
 
 #include "cpu/vectors-inl.h"
+
+// Left to itself, GCC unrolls too late to keep an array of vectors out of memory.
+#define LINFUSE_UNROLL _Pragma("GCC unroll 16")
 
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {
@@ -20,8 +24,10 @@ using RegisterTile = std::array<std::array<Vec, kWidth>, kHeight>;
 template <int kHeight, int kWidth>
 HWY_INLINE RegisterTile<kHeight, kWidth> zero_tile() {
   RegisterTile<kHeight, kWidth> tile;
-  for (auto& row : tile) {
-    for (Vec& sum : row) sum = zeros();
+  LINFUSE_UNROLL
+  for (int row = 0; row < kHeight; ++row) {
+    LINFUSE_UNROLL
+    for (int column = 0; column < kWidth; ++column) tile[row][column] = zeros();
   }
   return tile;
 }

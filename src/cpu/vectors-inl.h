@@ -12,6 +12,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -38,8 +39,12 @@ inline constexpr bool kHasHalfInstructions = HWY_ARCH_X86 && HWY_TARGET <= HWY_A
 
 inline constexpr int kCacheLineBytes = 64;
 
-/// Fetches a line that will be read soon into L2, leaving L1 to the current work.
-HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+/// A prefetch never faults, so it may point past the end of an array.
+HWY_INLINE void prefetch_to_l1(const void* address, std::ptrdiff_t bytes_ahead) {
+  __builtin_prefetch(static_cast<const std::byte*>(address) + bytes_ahead, 0, 3);
+}
+
+HWY_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 struct Float16 {
   std::uint16_t bits;

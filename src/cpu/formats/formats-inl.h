@@ -70,13 +70,13 @@ void stage_token(const Problem& problem, std::int64_t token, Range inputs, float
   }
 }
 
-/// `kCount` rows from `first` on. The last of `rows` stands in for those past it, so that kernels
-/// need no code for fewer.
+/// `kCount` rows from `first` on, `step` apart. The last of `rows` stands in for those past it, so
+/// that kernels need no code for fewer.
 template <RowFormat Row, int kCount>
 HWY_INLINE std::array<Row, kCount> rows_from(const WeightData& weight, Range rows,
-                                             std::int64_t first) {
+                                             std::int64_t first, std::int64_t step = 1) {
   std::array<Row, kCount> group;
-  for (int i = 0; i < kCount; ++i) group[i] = Row(weight, std::min(first + i, rows.end - 1));
+  for (int i = 0; i < kCount; ++i) group[i] = Row(weight, std::min(first + i * step, rows.end - 1));
   return group;
 }
 

@@ -1,0 +1,167 @@
+// The tuned CPU kernels on each Highway target that this machine can run, not only its best.
+#include "cpu/targets.h"
+
+// After the choice of targets.
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+#include <omp.h>
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+#include "cpu/kernels.h"
+#include "support/suite.h"
+
+namespace linfuse::test {
+namespace {
+
+std::vector<std::int64_t> runnable_targets() {
+  std::vector<std::int64_t> targets;
+  for (std::int64_t rest = hwy::SupportedTargets() & HWY_TARGETS; rest != 0; rest &= rest - 1) {
+    targets.push_back(rest & -rest);
+  }
+  return targets;
+}
+
+class CpuTargets : public testing::TestWithParam<std::int64_t> {
+ protected:
+  void SetUp() override {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    ASSERT_STREQ(cpu::vector_target(), hwy::TargetName(GetParam()));
+  }
+  void TearDown() override {
+    hwy::SetSupportedTargetsForTest(0);
+    omp_set_num_threads(threads_);
+  }
+
+  static Backend& backend() { return *Backend::find(DeviceType::kCpu); }
+
+ private:
+  int threads_ = omp_get_max_threads();
+};
+
+/// Passes `values` through the layer 1 · Wᵀ whose one-column weight they are.
+template <class Out, class In>
+std::vector<Out> pass_through(const std::vector<In>& values, DType in, DType out,
+                              Activation activation = Activation::kNone) {
+  const auto count = static_cast<std::int64_t>(values.size());
+  In one{};
+  store_float(&one, in, 0, 1.0F);
+  std::vector<Out> results(count);
+  const Plan plan(
+      LinearArgs{.x = TensorView(&one, in, {}, {1, 1}),
+                 .weight = WeightView::dense(TensorView(values.data(), in, {}, {count, 1})),
+                 .out = TensorView(results.data(), out, {}, {1, count}),
+                 .activation = activation,
+                 .kernel = "cpu_decode"});
+  std::vector<std::byte> scratch(plan.scratch_bytes());
+  plan.run({scratch.data(), scratch.size()});
+  return results;
+}
+
+bool same_value(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+
+/// Each activation is z times this.
+double gain(Activation activation, double z) {
+  if (activation == Activation::kRelu) return z < 0 ? 0 : 1;
+  if (activation == Activation::kSilu) return 1 / (1 + std::exp(-z));
+  if (activation == Activation::kGelu) return std::erfc(-z / std::numbers::sqrt2) / 2;
+  return (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z))) / 2;
+}
+
+TEST_P(CpuTargets, ShapesBesideEveryVectorWidth) {
+  Suite suite(backend());
+  for (const int tokens : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 25, 33}) {
+    for (const Form form : kForms) {
+      Case c = suite.draw(Batch::kFew, form);
+      c.tokens = tokens;
+      c.k = suite.random().pick({1, 3, 15, 16, 17, 63, 65, 257});
+      c.columns = suite.random().pick({1, 3, 5, 15, 17, 47, 49, 97, 193});
+      c.x_layout = c.out_layout = {suite.random().between(0, 3), suite.random().between(0, 3)};
+      c.bare_inputs = suite.random().one_in(2);
+      if (suite.random().one_in(3)) c.nan_token = tokens / 2;
+      suite.add(c);
+    }
+  }
+  suite.check();
+}
+
+// More threads than a narrow layer has tiles of columns divide its tokens instead.
+TEST_P(CpuTargets, SeveralBlocksOnAnyNumberOfThreads) {
+  for (const int threads : {1, 3}) {
+    omp_set_num_threads(threads);
+    Suite suite(backend());
+    for (const Form form : kForms) {
+      for (const int tokens : {40, 300}) {
+        Case c = suite.draw(Batch::kLarge, form);
+        c.tokens = tokens;
+        c.k = tokens == 40 ? 2100 : 300;
+        c.columns = 20;
+        suite.add(c);
+      }
+    }
+    suite.check();
+  }
+}
+
+TEST_P(CpuTargets, ReadsEverySixteenBitValue) {
+  std::vector<std::uint16_t> patterns(1 << 16);
+  for (std::size_t bits = 0; bits < patterns.size(); ++bits) patterns[bits] = bits;
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const std::vector<float> read = pass_through<float>(patterns, dtype, DType::kFloat32);
+    for (const std::uint16_t bits : patterns) {
+      ASSERT_TRUE(same_value(read[bits], load_float(&bits, dtype, 0))) << std::hex << bits;
+    }
+  }
+}
+
+TEST_P(CpuTargets, RoundsToNearestEven) {
+  // Every tie of both types has twelve low zeros. Take each such float and its two neighbours.
+  std::vector<float> values;
+  for (std::uint32_t high = 0; high < 1U << 20U; ++high) {
+    for (const std::uint32_t step : {~0U, 0U, 1U}) {
+      values.push_back(std::bit_cast<float>((high << 12U) + step));
+    }
+  }
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const auto rounded = pass_through<std::uint16_t>(values, DType::kFloat32, dtype);
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      std::uint16_t expected = 0;
+      store_float(&expected, dtype, 0, values[index]);
+      if (same_value(load_float(&rounded[index], dtype, 0), load_float(&expected, dtype, 0)))
+        continue;
+      FAIL() << std::hexfloat << values[index] << " became " << std::hex << rounded[index];
+    }
+  }
+}
+
+TEST_P(CpuTargets, ActivationsAreWithinTwoUlpsOfTheirArgument) {
+  std::vector<float> arguments{NAN, INFINITY};
+  for (int step = -120 * 64; step <= 120 * 64; ++step) arguments.push_back(step / 64.1F);
+  for (int exponent = -100; exponent < 128; ++exponent) {
+    for (const float sign : {-1.0F, 1.0F}) arguments.push_back(std::ldexp(sign * 1.7F, exponent));
+  }
+  for (const Activation activation :
+       {Activation::kRelu, Activation::kSilu, Activation::kGelu, Activation::kGeluTanh}) {
+    const auto results =
+        pass_through<float>(arguments, DType::kFloat32, DType::kFloat32, activation);
+    EXPECT_TRUE(std::isnan(results[0]));
+    EXPECT_EQ(results[1], INFINITY);
+    for (std::size_t index = 2; index < arguments.size(); ++index) {
+      const double z = arguments[index];
+      ASSERT_NEAR(results[index], z * gain(activation, z), 2 * 0x1p-23 * std::fabs(z))
+          << "activation " << static_cast<int>(activation) << " of " << z;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuTargets, testing::ValuesIn(runnable_targets()),
+                         [](const auto& info) { return std::string(hwy::TargetName(info.param)); });
+
+}  // namespace
+}  // namespace linfuse::test

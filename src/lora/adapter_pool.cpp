@@ -58,18 +58,22 @@ int check_slice(const AdapterSlice& slice, std::size_t index, const PoolOptions&
   return static_cast<int>(rank);
 }
 
-/// Scatters `source` unconverted, and returns whether all of it is finite.
+/// Scatters `source` unconverted, and returns whether all of it is finite. In every layout, an
+/// index is a term for the row plus a term for the column.
 template <class Bits, class IndexOf>
 bool copy_bits(const TensorView& source, Bits exponent_mask, std::byte* destination,
                const IndexOf& index_of) {
   const std::int64_t columns = source.sizes[1];
   const std::int64_t source_stride = source.strides[1];
+  std::vector<std::int64_t> places(columns);
+  for (std::int64_t column = 0; column < columns; ++column) places[column] = index_of(0, column);
   Bits largest_exponent = 0;
   for (std::int64_t row = 0; row < source.sizes[0]; ++row) {
     const Bits* from = static_cast<const Bits*>(source.data) + row * source.strides[0];
+    Bits* to = reinterpret_cast<Bits*>(destination) + index_of(row, 0);
     for (std::int64_t column = 0; column < columns; ++column) {
       const Bits bits = from[column * source_stride];
-      reinterpret_cast<Bits*>(destination)[index_of(row, column)] = bits;
+      to[places[column]] = bits;
       largest_exponent = std::max<Bits>(largest_exponent, bits & exponent_mask);
     }
   }

@@ -1,0 +1,133 @@
+// The planner's rules, for devices that this machine need not have.
+#include "dispatch/planner.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <set>
+
+#include "core/describe.h"
+#include "dispatch/kernel_list.h"
+#include "linfuse/info.h"
+#include "linfuse/info.h"
+#include "support/refusal.h"
+
+namespace linfuse::test {
+namespace {
+
+constexpr DeviceInfo kLaptop{DeviceType::kCpu, 4};
+constexpr std::array kDevices{
+    kLaptop, DeviceInfo{DeviceType::kCpu, 96}, DeviceInfo{DeviceType::kCuda, 132, 90, 232448},
+    DeviceInfo{DeviceType::kCuda, 108, 80, 166912}, DeviceInfo{DeviceType::kCuda, 58, 89, 101376}};
+
+/// Planning reads no tensor, so these addresses are never touched.
+TensorView imaginary(std::uintptr_t number, DType dtype, Device device,
+                     std::initializer_list<std::int64_t> sizes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<const void*>(number << 40U), dtype, device, sizes};
+}
+
+Problem problem_of(DeviceType type, DType dtype, int tokens, int k, int n, bool adapted) {
+  const Device device{type};
+  LinearArgs args{.x = imaginary(1, dtype, device, {tokens, k}),
+                  .weight = WeightView::dense(imaginary(2, dtype, device, {n, k})),
+                  .out = imaginary(3, dtype, device, {tokens, n})};
+  if (adapted) {
+    args.adapters = {imaginary(4, dtype, device, {}).data, k, n, 1, 16, 64, dtype, device};
+    args.adapter_ids = imaginary(5, DType::kInt32, device, {tokens});
+  }
+  return describe(args);
+}
+
+std::string prefix_of(DeviceType type) { return type == DeviceType::kCpu ? "cpu_" : "cuda_"; }
+
+const Kernel* last_kernel_of(DeviceType type) {
+  const Kernel* last = nullptr;
+  for (const Kernel* kernel : kernel_list()) last = kernel->device == type ? kernel : last;
+  return last;
+}
+
+void for_each_problem(const std::function<void(const Problem&, const DeviceInfo&)>& visit) {
+  for (const DeviceInfo& device : kDevices) {
+    if (last_kernel_of(device.type) == nullptr) continue;
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+      for (const int tokens : {0, 1, 8, 32, 33, 512, 655360}) {
+        for (const auto [k, n] : {std::array{7, 7}, {4096, 28672}, {14336, 4096}, {768, 50257}}) {
+          SCOPED_TRACE(
+              concat(device.processors, " processors, ", dtype, ' ', tokens, 'x', k, 'x', n));
+          visit(problem_of(device.type, dtype, tokens, k, n, false), device);
+          visit(problem_of(device.type, dtype, tokens, k, n, true), device);
+        }
+      }
+    }
+  }
+}
+
+TEST(KernelList, NamesAreUniqueAndTellTheDevice) {
+  const std::vector<std::string_view> names = kernel_names();
+  EXPECT_EQ(std::set(names.begin(), names.end()).size(), kernel_list().size());
+  for (const Kernel* kernel : kernel_list()) {
+    EXPECT_TRUE(kernel->name.starts_with(prefix_of(kernel->device))) << kernel->name;
+    EXPECT_EQ(last_kernel_of(kernel->device)->name, prefix_of(kernel->device) + "reference");
+  }
+}
+
+TEST(Planner, ChoosesTheFirstKernelWithNoObjection) {
+  for_each_problem([](const Problem& problem, const DeviceInfo& device) {
+    const Choice choice = choose(kCheckLinear, problem, device);
+    EXPECT_EQ(choice.kernel->device, device.type);
+    if (problem.tokens == 0) return;
+    for (const Kernel* kernel : kernel_list()) {
+      if (kernel->device != device.type) continue;
+      const Offer offer = kernel->offer(problem, device);
+      EXPECT_EQ(offer.refusal == nullptr && offer.deferral == nullptr, kernel == choice.kernel);
+      if (kernel == choice.kernel) break;
+    }
+  });
+}
+
+TEST(Planner, ExplainsEveryOtherKernel) {
+  for_each_problem([](const Problem& problem, const DeviceInfo& device) {
+    const Choice choice = choose(kCheckLinear, problem, device);
+    const Explanation explanation = explain(kCheckLinear, problem, device);
+    EXPECT_EQ(explanation.kernel, choice.kernel->name);
+    EXPECT_EQ(explanation.scratch_bytes, choice.scratch_bytes);
+    std::set<std::string> names{explanation.kernel};
+    for (const auto& [name, reason] : explanation.rejected) {
+      if (!reason.empty()) names.insert(name);
+    }
+    EXPECT_EQ(names.size(), kernel_list().size());
+  });
+}
+
+TEST(Planner, AForcedKernelRunsUnlessItRefuses) {
+  for_each_problem([](const Problem& problem, const DeviceInfo& device) {
+    for (const Kernel* kernel : kernel_list()) {
+      if (kernel->device != device.type || problem.tokens == 0) continue;
+      const auto force = [&] { return choose(kCheckLinear, problem, device, kernel->name).kernel; };
+      const char* reason = kernel->offer(problem, device).refusal;
+      if (reason == nullptr) {
+        EXPECT_EQ(force(), kernel);
+        continue;
+      }
+      EXPECT_NE(kernel, last_kernel_of(device.type));
+      EXPECT_EQ(refusal_of(force),
+                concat("linear: kernel '", kernel->name, "' cannot run this call: ", reason));
+    }
+  });
+}
+
+TEST(Planner, RefusesAnUnknownKernelAndOneOfAnotherDevice) {
+  const Problem on_cpu = problem_of(DeviceType::kCpu, DType::kFloat32, 1, 8, 8, false);
+  const std::string unknown = refusal_of([&] { choose(kCheckLinear, on_cpu, kLaptop, "fast"); });
+  EXPECT_TRUE(unknown.starts_with("linear: kernel is 'fast', expected one of ")) << unknown;
+  for (const std::string_view name : kernel_names())
+    EXPECT_NE(unknown.find(name), std::string::npos);
+
+  const Problem on_gpu = problem_of(DeviceType::kCuda, DType::kFloat32, 1, 8, 8, false);
+  EXPECT_EQ(refusal_of([&] { choose(kCheckLinear, on_gpu, kDevices[2], "cpu_reference"); }),
+            "linear: kernel 'cpu_reference' cannot run this call: runs on the CPU");
+}
+
+}  // namespace
+}  // namespace linfuse::test

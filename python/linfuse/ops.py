@@ -48,9 +48,9 @@ def linear(
         kernel: forces a kernel by name; `explain` lists them.
     """
     arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
+    _check_out(out, out_dtype)
     tracked = _tracked(x, *arguments[1], bias, residual, out) if torch.is_grad_enabled() else None
     if out is not None:
-        _check_out(out, out_dtype)
         if tracked:
             raise RuntimeError(f"linear: {_NO_GRADIENTS}; use out= under torch.no_grad()")
         _native.call(_linear_out, *arguments, out)
@@ -84,7 +84,8 @@ def add_lora(
     _check_pool(name, adapters)
     if torch.is_grad_enabled() and _tracked(y, x):
         raise RuntimeError(f"{name}: {_NO_GRADIENTS}; call it under torch.no_grad()")
-    _native.call(_add_lora, y, x, adapters._table, adapters._spec, adapter_ids, kernel or "")
+    kernel = _kernel_name(name, kernel)
+    _native.call(_add_lora, y, x, adapters._table, adapters._spec, adapter_ids, kernel)
     return y
 
 
@@ -119,10 +120,9 @@ def explain(
 ) -> Explanation:
     """Plans the call that `linear` would make of the same arguments, and runs nothing."""
     arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
+    _check_out(out, out_dtype)
     if out is None:
         out = x.new_empty(_native.output_shape(*arguments[:3]), dtype=out_dtype)
-    else:
-        _check_out(out, out_dtype)
     with torch.no_grad():
         chosen, tiling, scratch_bytes, *rest = _native.call(_native.ops.explain, *arguments, out)
     rejected = dict(zip(rest[::2], rest[1::2], strict=True))
@@ -152,7 +152,8 @@ def _arguments(
         _check_pool(name, adapters)
         table, pool_spec = adapters._table, adapters._spec
     act = enum_value(name, "activation", activation, ACTIVATIONS)
-    return x, arrays, spec, bias, act, table, pool_spec, adapter_ids, residual, kernel or ""
+    kernel = _kernel_name(name, kernel)
+    return x, arrays, spec, bias, act, table, pool_spec, adapter_ids, residual, kernel
 
 
 def _weight_arguments(w: WeightLike, gate: str | None) -> tuple[list[torch.Tensor], list[int]]:
@@ -177,7 +178,17 @@ def _check_pool(operation: str, adapters: object) -> None:
         )
 
 
-def _check_out(out: torch.Tensor, out_dtype: torch.dtype | None) -> None:
+def _kernel_name(operation: str, kernel: object) -> str:
+    if kernel is not None and not isinstance(kernel, str):
+        raise TypeError(f"{operation}: kernel is {kernel!r}, expected a kernel's name or None")
+    return kernel or ""
+
+
+def _check_out(out: torch.Tensor | None, out_dtype: object) -> None:
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"linear: out_dtype is {out_dtype!r}, expected a torch.dtype")
+    if out is None:
+        return
     check_tensor("linear", "out", out)
     if out_dtype is not None and out.dtype != out_dtype:
         raise ValueError(f"linear: out is {out.dtype}, expected out_dtype {out_dtype}")

@@ -1,0 +1,165 @@
+import argparse
+import json
+
+import pytest
+import torch
+
+import linfuse
+from linfuse.bench import OPS, Case, Workbench, command, peer_comparison, recorded_peers, sweep
+from linfuse.bench import workload as workload_module
+from linfuse.bench.cases import ROUTINGS, decoder_layers
+from linfuse.bench.workload import WrongResult
+
+TINY_LAYERS = decoder_layers(64, 16, 96)
+TINY_CPU = "--device cpu --size 64 --cold-mib 1"
+
+
+@pytest.fixture
+def run_bench(tmp_path):
+    def run(arguments):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        path = tmp_path / "results.json"
+        status = command.run(parser.parse_args([*arguments.split(), "--json", str(path)]))
+        return status, json.loads(path.read_text())
+
+    return run
+
+
+def tiny_case(op, layer, tokens=13, routing=None):
+    adapters = (4, 8, routing) if OPS[op].adapted else ()
+    return Case(OPS[op], TINY_LAYERS[layer], tokens, *adapters)
+
+
+def test_the_cpu_comparison_prints_and_saves_each_case(run_bench, capsys):
+    status, results = run_bench(f"{TINY_CPU} --tokens 1 9 --op w8a32 layer_fp32")
+    assert status == 0
+    cases = [(row["op"], row["tokens"]) for row in results["cases"]]
+    assert cases == [("w8a32", 1), ("w8a32", 9), ("layer_fp32", 1), ("layer_fp32", 9)]
+    for row in results["cases"]:
+        assert 0 < row["lowest_us"] <= row["us"] <= row["highest_us"]
+        assert row["vs_fp32_linear"] == pytest.approx(row["fp32_linear_us"] / row["us"])
+        assert row["int8pack_us" if row["op"] == "w8a32" else "unfused_us"] > 0
+    assert capsys.readouterr().out.count(" 64x64 ") == 4
+
+
+def test_a_forced_kernel_is_the_one_timed(run_bench):
+    _, results = run_bench(
+        f"{TINY_CPU} --tokens 2 --op layer_fp32 --kernel cpu_reference --no-unfused"
+    )
+    assert [(row["kernel"], row["unfused_us"]) for row in results["cases"]] == [
+        ("cpu_reference", None)
+    ]
+
+
+def test_a_wrong_result_is_reported_and_not_timed(run_bench, monkeypatch, capsys):
+    def off_in_one_place(*arguments, **options):
+        y = linfuse.linear(*arguments, **options)
+        y[1, 63] += 0.01
+        return y
+
+    monkeypatch.setattr(workload_module, "linear", off_in_one_place)
+    status, results = run_bench(f"{TINY_CPU} --tokens 2 --op w8a32")
+    assert (status, results["cases"]) == (1, [])
+    assert "1 of 128 elements are wrong; [1, 63]" in capsys.readouterr().out
+
+
+def test_filters_that_leave_nothing_are_refused(run_bench):
+    with pytest.raises(ValueError, match="no case passes the filters"):
+        run_bench(f"{TINY_CPU} --band prefill")
+
+
+def test_the_sweep_runs_on_another_models_layer(run_bench):
+    status, results = run_bench(
+        "--device cpu --cold-mib 1 --sweep --layer llama-3.2-1b.o --tokens 1 2"
+    )
+    assert (status, [row["tokens"] for row in results["cases"]]) == (0, [1, 2])
+    times = {row["tokens"]: row["us"] for row in results["cases"]}
+    assert len(results["cliffs"]) == len(sweep.find_cliffs(times))
+
+
+def test_the_gpu_comparison(run_bench, gpu):
+    status, results = run_bench(f"--device {gpu} --layer o --tokens 16 --op layer_w8a16 lora")
+    assert (status, len(results["cases"])) == (0, 4)
+    assert [(row["op"], row["cases"]) for row in results["bands"]] == [
+        ("layer_w8a16", "2/24"),
+        ("lora", "2/25"),
+    ]
+
+
+def test_a_kernel_that_refuses_a_case_skips_it(gpu):
+    bench, case = Workbench(gpu, cold_bytes=2**16), tiny_case("w8a16", "o")
+    assert list(bench.measure_all([case], "cpu_reference")) == []
+    assert "runs on the CPU" in bench.refusals[case]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_check_passes_linfuse_and_rejects_a_nan_or_one_wrong_element(device, op):
+    workload = Workbench(device, cold_bytes=2**16).workload(tiny_case(op, "gate_up"))
+    result = workload.fused().call(0)
+    workload.check(result)
+    for error in 1.0, torch.nan:
+        wrong = result.clone()
+        wrong[12, 5] += error
+        with pytest.raises(WrongResult, match=r"^1 of .* \[12, 5\]"):
+            workload.check(wrong)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("layer", ["qkv", "gate_up"])
+def test_the_unfused_baseline_computes_the_same_layer_from_every_copy(layer, routing):
+    case = tiny_case("layer_fp32", layer, routing=routing)
+    workload = Workbench("cpu", cold_bytes=2**19).workload(case)
+    fused, unfused = workload.fused(), workload.unfused()
+    workload.check(unfused.call(0))
+    for index in range(20):
+        torch.testing.assert_close(unfused.call(index), fused.call(index), rtol=1e-4, atol=1e-4)
+
+
+def test_a_rotation_reads_enough_distinct_adapters(monkeypatch):
+    used = set()
+    monkeypatch.setattr(
+        workload_module,
+        "add_lora",
+        lambda y, x, pool, ids, kernel: used.update((id(pool), slot) for slot in ids.tolist()),
+    )
+    case = tiny_case("lora", "qkv")
+    rotation = Workbench("cpu", cold_bytes=2**19).workload(case).fused()
+    for index in range(rotation.copies):
+        rotation.call(index)
+    assert len(used) == rotation.copies * case.adapters
+    assert len(used) * case.adapter_parameters * 2 >= 2**19
+
+
+def test_the_floor_formula_gives_the_recorded_floors():
+    assert len(recorded_peers()) == 280
+    for case, peers in recorded_peers().items():
+        assert case.floor_us == pytest.approx(peers.floor_us, abs=0.1), case
+
+
+def test_a_band_is_judged_after_dividing_by_the_cublas_factor():
+    rows = {
+        case: {"us": 1.4 * peers.floor_us, "cublas_us": 1.1 * peers.cublas_us}
+        for case, peers in recorded_peers().items()
+        if case.op.name == "layer_w8a16" and case.tokens < 4096
+    }
+    decode, batch, prefill = peer_comparison.summarize(rows, judge=True)
+    figures = [decode[name] for name in ("raw", "factor", "adjusted", "best_peer", "must")]
+    assert figures == pytest.approx([1.4, 1.1, 1.4 / 1.1, 1.79, 1.35], abs=0.005)
+    assert [band["verdict"] for band in (decode, batch, prefill)] == ["met", "goal", "partial"]
+    for row in rows.values():
+        row["us"] *= 1.1
+    assert peer_comparison.summarize(rows, judge=True)[0]["verdict"] == "MISSED"
+    assert peer_comparison.summarize(rows, judge=False)[0]["verdict"] is None
+
+
+@pytest.mark.parametrize(
+    ("times", "cliffs"),
+    [
+        ({1: 10, 2: 12.4, 64: 11, 128: 40}, []),
+        ({32: 10, 33: 12.6}, [(33, 32)]),
+        ({8: 11.6, 16: 11, 32: 10}, [(8, 32)]),
+    ],
+)
+def test_cliffs(times, cliffs):
+    assert [(row["tokens"], row["other_tokens"]) for row in sweep.find_cliffs(times)] == cliffs

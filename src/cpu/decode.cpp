@@ -64,7 +64,9 @@ namespace {
 
 HWY_EXPORT(decode_product);
 
-constexpr std::int64_t kMaxDecodeTokens = 12;
+/// Measured with AVX2 on int8 4096 x 4096, and much the same on dense: this kernel takes about 0.8
+/// of the other's time at 12 tokens, the same at 15, and 1.1 times as long at 16.
+constexpr std::int64_t kMaxDecodeTokens = 15;
 
 Offer offer(const Problem& problem, const DeviceInfo& device) {
   Offer result = offer_pipeline(HWY_DYNAMIC_DISPATCH(decode_product)(), problem, device);

@@ -26,7 +26,8 @@ struct DotToken {
 };
 
 /// Rows that are multiplied together. They lie a quarter of the range apart, so memory is read as
-/// four long streams. Neighbouring rows, prefetched a group ahead, were 15 to 45% slower.
+/// four long streams. Neighbouring rows, prefetched a group ahead, took 10 to 50% longer at one
+/// token.
 template <RowFormat Row>
 struct DotRows {
   std::array<Row, kDotRows> rows;

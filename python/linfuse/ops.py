@@ -55,13 +55,11 @@ def linear(
             raise RuntimeError(f"linear: {_NO_GRADIENTS}; use out= under torch.no_grad()")
         _native.call(_linear_out, *arguments, out)
         return out
-    result: torch.Tensor
-    if tracked:
-        result = _WithoutBackward.apply(
-            lambda: _native.call(_linear, *arguments, out_dtype), *tracked
-        )
-    else:
-        result = _native.call(_linear, *arguments, out_dtype)
+
+    def compute() -> Any:
+        return _native.call(_linear, *arguments, out_dtype)
+
+    result: torch.Tensor = _WithoutBackward.apply(compute, *tracked) if tracked else compute()
     return result
 
 
@@ -161,7 +159,7 @@ def _weight_arguments(w: WeightLike, gate: str | None) -> tuple[list[torch.Tenso
         if gate is not None and gate != w.gate:
             raise ValueError(f"linear: gate is {gate!r}, expected the Weight's own {w.gate!r}")
         return w._arrays, w._spec
-    parts = list(w) if isinstance(w, list | tuple) else [w]
+    parts: list[Any] = list(w) if isinstance(w, list | tuple) else [w]
     for part in parts:
         if not isinstance(part, torch.Tensor):
             raise TypeError(

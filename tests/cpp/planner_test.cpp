@@ -9,7 +9,6 @@
 #include "core/describe.h"
 #include "dispatch/kernel_list.h"
 #include "linfuse/info.h"
-#include "linfuse/info.h"
 #include "support/refusal.h"
 
 namespace linfuse::test {

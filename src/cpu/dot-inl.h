@@ -43,7 +43,7 @@ inline constexpr int kStreamAheadBytes = 1024;
 template <int kTokens, class Row, class Element, class Read>
 HWY_INLINE void dot_step(const std::array<Row, kDotRows>& rows, const DotToken<Element>* tokens,
                          const Read& read, RegisterTile<kTokens, kDotRows>& sums) {
-  std::array<Vec, kTokens> inputs;
+  Vec inputs[kTokens];
   LINFUSE_UNROLL
   for (int t = 0; t < kTokens; ++t) inputs[t] = read(tokens[t].inputs);
   LINFUSE_UNROLL
@@ -56,7 +56,8 @@ HWY_INLINE void dot_step(const std::array<Row, kDotRows>& rows, const DotToken<E
 
 template <int kTokens, RowFormat Row, class Element>
 HWY_NOINLINE void dot_tile(const DotRows<Row>& group, const DotToken<Element>* tokens) {
-  auto sums = zero_tile<kTokens, kDotRows>();
+  RegisterTile<kTokens, kDotRows> sums;
+  clear(sums);
   std::int64_t k = 0;
   const auto whole_vector = [&k](const auto& row) HWY_ATTR { return row.at(k); };
   const auto last_vector = [&](const auto& row)

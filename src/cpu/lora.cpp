@@ -69,9 +69,10 @@ template <int kTokens, int kVectors, class Element>
 HWY_INLINE void expand_tile(const Factor<Element>& b, std::int64_t column,
                             const ExpandToken* tokens) {
   const std::int64_t count = kVectors == 1 ? b.width - column : kLanes;
-  auto sums = zero_tile<kTokens, kVectors>();
+  RegisterTile<kTokens, kVectors> sums;
+  clear(sums);
   for (int r = 0; r < b.rank; ++r) {
-    std::array<Vec, kTokens> shrunk;
+    Vec shrunk[kTokens];
     LINFUSE_UNROLL
     for (int t = 0; t < kTokens; ++t) shrunk[t] = splat(tokens[t].shrunk[r]);
     LINFUSE_UNROLL

@@ -94,10 +94,11 @@ void convert_panel(const PanelSource<Row>& source, Panel& panel) {
 template <int kRows, int kVectors>
 HWY_NOINLINE void multiply_registers(const float* panel, const float* strip, std::int64_t depth,
                                      float* partials) {
-  auto sums = zero_tile<kRows, kVectors>();
+  RegisterTile<kRows, kVectors> sums;
+  clear(sums);
 #pragma GCC unroll 4
   for (std::int64_t k = 0; k < depth; ++k) {
-    std::array<Vec, kVectors> inputs;
+    Vec inputs[kVectors];
     LINFUSE_UNROLL
     for (std::int64_t v = 0; v < kVectors; ++v)
       inputs[v] = load(strip + k * kStripTokens + v * kLanes);

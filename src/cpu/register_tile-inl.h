@@ -7,7 +7,6 @@
 #endif
 
 #include <algorithm>
-#include <array>
 
 #include "cpu/vectors-inl.h"
 
@@ -17,19 +16,18 @@
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {
 
-/// It stays in registers as long as every loop over it is unrolled.
+/// It stays in registers as long as every loop over it is unrolled. A std::array would not compile
+/// for NEON: its constructor lacks the target attribute of the vectors'.
 template <int kHeight, int kWidth>
-using RegisterTile = std::array<std::array<Vec, kWidth>, kHeight>;
+using RegisterTile = Vec[kHeight][kWidth];
 
 template <int kHeight, int kWidth>
-HWY_INLINE RegisterTile<kHeight, kWidth> zero_tile() {
-  RegisterTile<kHeight, kWidth> tile;
+HWY_INLINE void clear(RegisterTile<kHeight, kWidth>& tile) {
   LINFUSE_UNROLL
   for (int row = 0; row < kHeight; ++row) {
     LINFUSE_UNROLL
     for (int column = 0; column < kWidth; ++column) tile[row][column] = zeros();
   }
-  return tile;
 }
 
 /// A token has four accumulators and one operand, and the tokens share one more operand.

@@ -50,7 +50,7 @@ template <class Out, class In>
 std::vector<Out> pass_through(const std::vector<In>& values, DType in, DType out,
                               Activation activation = Activation::kNone) {
   const auto count = static_cast<std::int64_t>(values.size());
-  In one{};
+  float one = 0;  // room for any type
   store_float(&one, in, 0, 1.0F);
   std::vector<Out> results(count);
   const Plan plan(
@@ -62,6 +62,14 @@ std::vector<Out> pass_through(const std::vector<In>& values, DType in, DType out
   std::vector<std::byte> scratch(plan.scratch_bytes());
   plan.run({scratch.data(), scratch.size()});
   return results;
+}
+
+float widened(std::uint16_t bits, DType dtype) {
+  return dtype == DType::kFloat16 ? float16_to_float(bits) : bfloat16_to_float(bits);
+}
+
+std::uint16_t narrowed(float value, DType dtype) {
+  return dtype == DType::kFloat16 ? float_to_float16(value) : float_to_bfloat16(value);
 }
 
 bool same_value(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
@@ -115,7 +123,7 @@ TEST_P(CpuTargets, ReadsEverySixteenBitValue) {
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
     const std::vector<float> read = pass_through<float>(patterns, dtype, DType::kFloat32);
     for (const std::uint16_t bits : patterns) {
-      ASSERT_TRUE(same_value(read[bits], load_float(&bits, dtype, 0))) << std::hex << bits;
+      ASSERT_TRUE(same_value(read[bits], widened(bits, dtype))) << std::hex << bits;
     }
   }
 }
@@ -131,10 +139,8 @@ TEST_P(CpuTargets, RoundsToNearestEven) {
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
     const auto rounded = pass_through<std::uint16_t>(values, DType::kFloat32, dtype);
     for (std::size_t index = 0; index < values.size(); ++index) {
-      std::uint16_t expected = 0;
-      store_float(&expected, dtype, 0, values[index]);
-      if (same_value(load_float(&rounded[index], dtype, 0), load_float(&expected, dtype, 0)))
-        continue;
+      const std::uint16_t expected = narrowed(values[index], dtype);
+      if (same_value(widened(rounded[index], dtype), widened(expected, dtype))) continue;
       FAIL() << std::hexfloat << values[index] << " became " << std::hex << rounded[index];
     }
   }

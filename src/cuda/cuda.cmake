@@ -1,2 +1,53 @@
-target_sources(linfuse PRIVATE src/cuda/absent.cpp)
-target_compile_definitions(linfuse PRIVATE LINFUSE_CUDA_BUILD="none")
+# The CUDA back end, or its stand-in.
+if(LINFUSE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(NOT LINFUSE_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(NOTICE "linfuse: building for the CPU alone (no nvcc, or LINFUSE_CUDA is off)")
+  target_sources(linfuse PRIVATE src/cuda/absent.cpp)
+  target_compile_definitions(linfuse PRIVATE LINFUSE_CUDA_BUILD="none")
+  return()
+endif()
+
+# sm_86 runs sm_80's code, and newer cards compile sm_90's PTX.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90a-real 90-virtual)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know the flag
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+find_package(CUDAToolkit 12.4 REQUIRED)
+set(LINFUSE_WITH_CUDA ON)
+
+add_library(linfuse_cuda OBJECT
+  src/cuda/cublaslt/gemm.cpp
+  src/cuda/cublaslt/route.cpp
+  src/cuda/decode/launch_bf16.cu
+  src/cuda/decode/launch_fp16.cu
+  src/cuda/decode/plan.cpp
+  src/cuda/decode/run.cpp
+  src/cuda/lora/finish.cu
+  src/cuda/plain/convert.cu
+  src/cuda/plain/layer.cu
+  src/cuda/plain/reference.cpp
+  src/cuda/runtime.cpp)
+target_include_directories(linfuse_cuda PRIVATE include src)
+target_link_libraries(linfuse_cuda PRIVATE linfuse_warnings CUDA::cudart_static)
+set(strict_flags -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
+target_compile_options(linfuse_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${LINFUSE_STRICT}>>:${strict_flags}>")
+
+string(REPLACE "-real" "" targets "${CMAKE_CUDA_ARCHITECTURES}")
+string(REPLACE ";" " " targets "${targets}")
+target_sources(linfuse PRIVATE $<TARGET_OBJECTS:linfuse_cuda>)
+target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_CUDA
+  LINFUSE_CUDA_BUILD="${CUDAToolkit_VERSION} for sm ${targets}")
+# The static runtime loads the driver on first use, and we load cuBLASLt, so that a machine with
+# neither can still use the CPU.
+target_link_libraries(linfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -5,6 +5,10 @@
 
 namespace linfuse::cuda {
 
+extern const Kernel kDecodeDeep;
+extern const Kernel kDecodeWide;
+extern const Kernel kLora;
+extern const Kernel kCublasLt;
 extern const Kernel kReference;
 
 }  // namespace linfuse::cuda

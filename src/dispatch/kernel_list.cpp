@@ -10,11 +10,9 @@ namespace linfuse {
 std::span<const Kernel* const> kernel_list() {
   static constexpr std::array kKernels{
 #ifdef LINFUSE_WITH_CUDA
-      &cuda::kReference,
+      &cuda::kDecodeDeep, &cuda::kDecodeWide, &cuda::kLora,     &cuda::kCublasLt, &cuda::kReference,
 #endif
-      &cpu::kDecode,
-      &cpu::kPrefill,
-      &cpu::kReference,
+      &cpu::kDecode,      &cpu::kPrefill,     &cpu::kReference,
   };
   return kKernels;
 }

@@ -1,8 +1,10 @@
 // Choosing int8 codes for one row.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <span>
+
+#include "linfuse/tensor.h"
 
 namespace linfuse {
 
@@ -16,6 +18,7 @@ struct RowScale {
 RowScale fit_int8(std::span<const float> values, bool zero_point);
 
 /// Rounds `values` to the grid and writes them as a packed row, padding included.
-void encode_int8(std::span<const float> values, RowScale grid, std::int8_t* packed_row);
+void encode_int8(std::span<const float> values, RowScale grid, DeviceType device,
+                 std::byte* packed_row);
 
 }  // namespace linfuse

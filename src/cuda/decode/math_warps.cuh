@@ -1,0 +1,129 @@
+// The warps that multiply, and what they do with their sums.
+#pragma once
+
+#include "cuda/decode/mainloop.cuh"
+#include "cuda/epilogue.cuh"
+#include "cuda/formats/dense.cuh"
+#include "cuda/ptx/overlap.cuh"
+
+namespace linfuse::cuda::decode {
+
+/// Calls `visit(token, index)` for this thread's share of `tokens` by `kWidth` values, 4 at a time.
+template <int kWidth, int kUnroll = 1, class Visit>
+__device__ __forceinline__ void for_each_quad(int tokens, const Visit& visit) {
+  constexpr int kQuads = kWidth / 4;
+#pragma unroll kUnroll
+  for (int token = threadIdx.x / kQuads; token < tokens; token += kMathThreads / kQuads) {
+    visit(token, threadIdx.x % kQuads * 4);
+  }
+}
+
+template <Geometry kGeometry>
+__device__ __forceinline__ void write_products(const StreamParams& params, const BaseTile& tile,
+                                               const StagedSums<kGeometry>& sums) {
+  const Rows products = params.products.split(tile.split);
+  for_each_quad<kGeometry.rows(), 4>(params.problem.tokens, [&](int token, int index) {
+    // The rows of `products` are padded, so a last quad may be written whole.
+    if (!tile.rows.exists(index)) return;
+    sums.total(token, index)
+        .store(static_cast<float*>(products.data) + token * products.stride +
+               tile.rows.column(index));
+  });
+}
+
+template <bool kGated, Geometry kGeometry>
+__device__ __forceinline__ void write_output(const Problem& problem, const TileRows& rows,
+                                             const StagedSums<kGeometry>& sums) {
+  for_each_quad<kGeometry.rows() / (kGated ? 2 : 1)>(problem.tokens, [&](int token, int offset) {
+    const int index = kGated ? offset / 8 * 16 + offset % 8 : offset;
+    if (!rows.exists(index)) return;
+    Float4 values = activate(problem.activation, sums.total(token, index));
+    if (kGated) values *= sums.total(token, index + 8);
+    add_residual_and_store(problem, token, rows.column(index), rows.columns_from(index), values);
+  });
+}
+
+template <WeightFormat F, Geometry kGeometry>
+__device__ __forceinline__ void compute_tile(const StreamParams& params, const BaseTile& tile,
+                                             Ring& ring, int warp) {
+  const Problem& problem = params.problem;
+  const bool ends_call = params.products.data == nullptr;
+  // Of rows g and g + 8 of each row tile. These loads finish during the mainloop.
+  F formats[kGeometry.row_tiles];
+  float scale[kGeometry.row_tiles][2];
+  const int first_index = first_row_of<kGeometry>(warp) + lane_index() / 4;
+#pragma unroll
+  for (int r = 0; r < kGeometry.row_tiles; ++r) {
+    const int index = first_index + 16 * r;
+    const int rows[2] = {tile.rows.row(index), tile.rows.row(index + 8)};
+    formats[r] = F::for_rows(problem.weight, rows[0], rows[1]);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) scale[r][i] = F::scale(problem.weight, rows[i]);
+  }
+  wait_for_predecessor();
+  float bias[kGeometry.row_tiles][2] = {};
+  if (tile.split == 0 && problem.bias.data != nullptr && warp % kGeometry.k_warps == 0) {
+#pragma unroll
+    for (int i = 0; i < 2 * kGeometry.row_tiles; ++i) {
+      bias[i / 2][i % 2] = problem.bias.load(0, tile.rows.row(first_index + 8 * i));
+    }
+  }
+
+  Sums<kGeometry> sums = {};
+  const SharedAddress stage = multiply<F, kGeometry>(sums, ring, tile.stages, warp, formats);
+#pragma unroll
+  for (int r = 0; r < kGeometry.row_tiles; ++r) {
+#pragma unroll
+    for (int i = 0; i < 4 * kGeometry.token_tiles; ++i) {
+      float& sum = sums[r][i / 4][i % 4];
+      sum = sum * scale[r][i % 4 / 2] + bias[r][i % 4 / 2];
+    }
+  }
+  const StagedSums<kGeometry> staged(sums, stage, warp);
+  if (!ends_call) {
+    write_products(params, tile, staged);
+  } else if (problem.gated()) {
+    write_output<true>(problem, tile.rows, staged);
+  } else {
+    write_output<false>(problem, tile.rows, staged);
+  }
+}
+
+/// Ranks past the adapter's own are written as zeros, up to a whole unit.
+template <class T>
+__device__ __forceinline__ void compute_item(const StreamParams& params, const ShrinkItem& item,
+                                             Ring& ring, int warp) {
+  const Dense<T> formats[1] = {};
+  Sums<kShrink> sums = {};
+  const SharedAddress stage = multiply<Dense<T>, kShrink>(sums, ring, item.stages, warp, formats);
+  const StagedSums<kShrink> staged(sums, stage, warp);
+  const int ranks = item.group.slices[item.slice].rank - item.first_rank;
+  for_each_quad<lora::kUnitRanks>(item.group.count, [&](int member, int r) {
+    Float4 values = staged.total(member, r);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = r + i < ranks ? values[i] : 0.0F;
+    const std::int64_t token = window_start() + item.group.tokens[member];
+    values.store(params.shrunk.unit(token, item.unit) + item.chunk * lora::kUnitRanks + r);
+  });
+}
+
+template <WeightFormat F, Geometry kGeometry>
+__device__ __forceinline__ void multiply_all(const StreamParams& params, const Header& header,
+                                             Ring ring, int warp) {
+  const auto release_kept_stage = [&] {
+    ring.release();
+    ring.advance();
+  };
+  for_each_tile<kGeometry>(params, [&](const BaseTile& tile) {
+    compute_tile<F, kGeometry>(params, tile, ring, warp);
+    release_kept_stage();
+  });
+  if (!params.problem.has_adapters()) return;
+  Barrier(header.routed).wait(0);
+  for_each_item(params, header.routing, [&](const ShrinkItem& item) {
+    compute_item<typename F::Element>(params, item, ring, warp);
+    release_kept_stage();
+  });
+}
+
+}  // namespace linfuse::cuda::decode

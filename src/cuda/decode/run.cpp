@@ -1,0 +1,136 @@
+#include "cuda/decode/run.h"
+
+#include <algorithm>
+
+#include "core/int8_layout.h"
+#include "cuda/decode/stream.h"
+#include "cuda/plain/convert.h"
+
+namespace linfuse::cuda::decode {
+namespace {
+
+/// Byte offsets within a row, and row numbers, are 32-bit in these kernels.
+constexpr std::int64_t kMaxExtent = 1 << 29;
+
+/// As many tiles as the blocks can take in the rounds that full ones would need.
+int tile_count(const Problem& problem, const Tiling& tiling) {
+  const std::int64_t rounds =
+      ceil_div(ceil_div(problem.n, tiling.tile_rows) * tiling.k_splits, tiling.workers);
+  return static_cast<int>(rounds * tiling.workers / tiling.k_splits);
+}
+
+int row_bytes(const Problem& problem) {
+  return static_cast<int>(problem.weight.format == Format::kInt8 ? int8_row_bytes(problem.k)
+                                                                 : 2 * problem.k);
+}
+
+int windows_of(const Problem& problem) {
+  return static_cast<int>(ceil_div(problem.tokens, lora::kWindowTokens));
+}
+
+SharedPlan plan_shared(const Problem& problem, Geometry geometry, const DeviceInfo& device) {
+  const int stage_bytes = std::max(geometry.stage_bytes(steps_of(problem)),
+                                   problem.has_adapters() ? kShrink.stage_bytes(1) : 0);
+  const int room = lora::half_shared_bytes(device) - static_cast<int>(sizeof(Header));
+  return {stage_bytes, std::min(room / stage_bytes, kMaxStages)};
+}
+
+lora::Products carve_products(const Problem& problem, int k_splits, ScratchCarver& carver) {
+  if (!problem.has_base() || !needs_finish(problem, k_splits)) return {};
+  return lora::Products::carve(problem, k_splits, false, carver);
+}
+
+void launch_stream(const StreamParams& params, Geometry geometry, int blocks, Stream stream) {
+  const auto launch =
+      params.problem.x.dtype == DType::kFloat16 ? launch_stream_fp16 : launch_stream_bf16;
+  launch(params, geometry, dim3(windows_of(params.problem), blocks), stream);
+}
+
+}  // namespace
+
+const char* unsupported(const Problem& problem, const DeviceInfo& device) {
+  if (problem.x.dtype == DType::kFloat32) return "needs float16 or bfloat16";
+  if (problem.k == 0) return "needs at least one input";
+  if (std::max({problem.k, problem.n, problem.tokens}) > kMaxExtent) {
+    return "needs tokens, K and N of at most 2^29";
+  }
+  if (problem.adapters.slices > lora::kMaxSlices) return "takes pools of at most 6 slices";
+  if (lora::finish_min_shared_bytes(problem) > device.max_shared_bytes) {
+    return "lacks the shared memory for this pool's max_rank";
+  }
+  return nullptr;
+}
+
+int steps_of(const Problem& problem) { return problem.weight.format == Format::kInt8 ? 2 : 1; }
+
+int k_stages(const Problem& problem, Geometry geometry) {
+  return ceil_div(row_bytes(problem), geometry.row_bytes());
+}
+
+bool needs_finish(const Problem& problem, int k_splits) {
+  return problem.has_adapters() || k_splits > 1;
+}
+
+LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver) {
+  if (!problem.x.aligned_to(16) || problem.k % 8 != 0) {
+    const std::int64_t stride = round_up(problem.k, 8);
+    aligned_x_ = {carver.take<std::uint16_t>(problem.tokens * stride), stride, problem.x.dtype};
+  }
+  if (!problem.has_adapters()) return;
+  const int windows = windows_of(problem);
+  const auto stages = static_cast<int>(ceil_div(problem.k, kShrink.inputs(1)));
+  shrunk_ = {
+      .max_units = problem.adapters.slices * ceil_div(problem.adapters.max_rank, lora::kUnitRanks),
+      .max_chunks = std::min(ceil_div(lora::kMaxChunks, windows), stages),
+      .blocks = ceil_div(device.processors, windows),
+      .k_stages = stages};
+  shrunk_.data = carver.take<float>(shrunk_.offset(problem.tokens, 0));
+}
+
+Problem LoraScratch::with_aligned_input(const Problem& problem, Stream stream) const {
+  if (aligned_x_.data == nullptr) return problem;
+  copy_padded(problem.x, aligned_x_, problem.tokens, problem.k, stream);
+  Problem aligned = problem;
+  aligned.x = aligned_x_;
+  return aligned;
+}
+
+void shrink_and_finish(const Problem& problem, const DeviceInfo& device, const LoraScratch& scratch,
+                       const lora::Products& products, Stream stream) {
+  if (problem.has_adapters()) {
+    StreamParams params{.problem = scratch.with_aligned_input(problem, stream),
+                        .k_splits = 1,
+                        .shrunk = scratch.shrunk()};
+    params.problem.weight = {};
+    params.shared = plan_shared(params.problem, deep(8), device);
+    launch_stream(params, deep(8), params.shrunk.blocks, stream);
+  }
+  lora::launch_finish(problem, products, scratch.shrunk(), device, stream);
+}
+
+std::size_t scratch_bytes(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
+  ScratchCarver carver;
+  const LoraScratch lora(problem, device, carver);
+  carve_products(problem, tiling.k_splits, carver);
+  return carver.bytes();
+}
+
+void run(const Problem& problem, const DeviceInfo& device, Geometry geometry, const Tiling& tiling,
+         void* scratch, Stream stream) {
+  ScratchCarver carver(scratch);
+  const LoraScratch lora(problem, device, carver);
+  const bool finish = needs_finish(problem, tiling.k_splits);
+  const StreamParams params{
+      .problem = lora.with_aligned_input(problem, stream),
+      .shared = plan_shared(problem, geometry, device),
+      .tiles = TileSplit::evenly(problem, problem.gated() && !finish, tile_count(problem, tiling)),
+      .k_splits = tiling.k_splits,
+      .split_stages = ceil_div(k_stages(problem, geometry), tiling.k_splits),
+      .row_bytes = row_bytes(problem),
+      .products = carve_products(problem, tiling.k_splits, carver),
+      .shrunk = lora.shrunk()};
+  launch_stream(params, geometry, tiling.workers, stream);
+  if (finish) lora::launch_finish(problem, params.products, params.shrunk, device, stream);
+}
+
+}  // namespace linfuse::cuda::decode

@@ -1,0 +1,58 @@
+// The stream kernel. A block takes under half of a multiprocessor, so that the next launch can sit
+// beside it and fill its own ring while this one drains.
+#pragma once
+
+#include "cuda/decode/copy_warps.cuh"
+#include "cuda/decode/math_warps.cuh"
+#include "cuda/formats/formats.cuh"
+#include "cuda/lora/routing.cuh"
+
+namespace linfuse::cuda::decode {
+
+// nvcc cannot pass a Geometry as a template argument of a kernel.
+template <WeightFormat F, bool kDeep, int kTokens>
+__global__ void __launch_bounds__(kThreads, 2)
+    stream_kernel(const __grid_constant__ StreamParams params) {
+  constexpr Geometry kGeometry = kDeep ? deep(kTokens) : wide(kTokens);
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& header = *reinterpret_cast<Header*>(memory);
+  const SharedPlan& shared = params.shared;
+  const Ring ring(header.full, header.empty, shared_address(memory + sizeof(Header)),
+                  shared.stage_bytes, shared.stages);
+  if (threadIdx.x == 0) {
+    ring.init(kWeightThreads + kInputThreads, kMathWarps);
+    Barrier(header.routed).init(32);  // all other warps wait for the routing warp's lanes
+  }
+  __syncthreads();
+
+  const int warp = warp_index();
+  if (warp < kMathWarps) {
+    multiply_all<F, kGeometry>(params, header, ring, warp);
+  } else if (warp < (kMathThreads + kWeightThreads) / 32) {
+    copy_weights<F, kGeometry>(params, header, ring);
+  } else if (warp < (kMathThreads + kWeightThreads + kInputThreads) / 32) {
+    copy_inputs<F, kGeometry>(params, header, ring);
+  } else {
+    if (params.problem.has_adapters()) lora::prefetch_table(params.problem.adapters);
+    // In this order, the finish kernel may read the caller's tensors as soon as it starts.
+    wait_for_predecessor();
+    release_successor();
+    if (!params.problem.has_adapters()) return;
+    lora::route(header.routing, params.problem, window_start(), params.shrunk);
+    Barrier(header.routed).arrive();
+  }
+}
+
+template <class T>
+void launch_stream(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream) {
+  const LaunchShape shape{grid, kThreads, params.shared.bytes(), true};
+  with_format<T>(params.problem.weight, [&]<WeightFormat F>() {
+    const auto kernel = geometry == deep(8)    ? stream_kernel<F, true, 8>
+                        : geometry == deep(16) ? stream_kernel<F, true, 16>
+                        : geometry == wide(16) ? stream_kernel<F, false, 16>
+                                               : stream_kernel<F, false, 32>;
+    launch(kernel, shape, params, stream);
+  });
+}
+
+}  // namespace linfuse::cuda::decode

@@ -1,0 +1,49 @@
+// Int8 in the layout of core/int8_layout.h, converted exactly with two instructions a pair.
+#pragma once
+
+#include "cuda/formats/format.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace linfuse::cuda {
+
+/// A stored byte u is code + 128. In fp16, u under the exponent of 1024 reads as 1024 + u. In bf16,
+/// u alone reads as u * 2^-133, across the edge of the subnormals; 2^127 is the most that one
+/// multiplication can give back, so the fragments are 64 times too small and the scale makes up.
+template <class T>
+struct Int8 {
+  using Element = T;
+  static constexpr int kSteps = 2;
+  static constexpr bool kPrivate = true;
+  static constexpr bool kHalf = std::is_same_v<T, Half>;
+
+  /// What rows g and g + 8 add to remove the 128 and the zero point, in both halves of a register.
+  std::uint32_t offsets[2];
+
+  __device__ __forceinline__ static Int8 for_rows(const WeightData& weight, std::int64_t upper,
+                                                  std::int64_t lower) {
+    const auto offset = [&](std::int64_t row) {
+      const float zero = 128.0F + (weight.zeros != nullptr ? weight.zeros[row] : 0.0F);
+      const float value = kHalf ? -1024.0F - zero : -zero / 64;
+      return pack_pair<T>(value, value);
+    };
+    return {{offset(upper), offset(lower)}};
+  }
+
+  __device__ __forceinline__ static float scale(const WeightData& weight, std::int64_t row) {
+    return weight.scales[row] * (kHalf ? 1.0F : 64.0F);
+  }
+
+  __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],
+                                           int step) const {
+    constexpr std::uint32_t kHighBytes = kHalf ? 0x64646464 : 0;
+    constexpr std::uint32_t kFactor = kHalf ? 0x3C003C00 : 0x7F007F00;  // 1 or 2^127
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const std::uint32_t bytes = packed[2 * step + row];
+      a[row] = fma_pairs<T>(__byte_perm(bytes, kHighBytes, 0x4240), kFactor, offsets[row]);
+      a[row + 2] = fma_pairs<T>(__byte_perm(bytes, kHighBytes, 0x4341), kFactor, offsets[row]);
+    }
+  }
+};
+
+}  // namespace linfuse::cuda

@@ -1,0 +1,85 @@
+// A block owns some output columns of one group of tokens. It starts beside the stream kernel and
+// fetches its part of B meanwhile, so that little more than one trip to L2 is left after the wait.
+#include <algorithm>
+
+#include "cuda/lora/finish.h"
+#include "cuda/lora/finish_inputs.cuh"
+#include "cuda/lora/finish_outputs.cuh"
+#include "cuda/lora/routing.cuh"
+#include "cuda/runtime.h"
+
+namespace linfuse::cuda::lora {
+namespace {
+
+template <class T>
+__global__ void __launch_bounds__(kFinishThreads, 2)
+    finish_kernel(const __grid_constant__ FinishParams params) {
+  extern __shared__ __align__(128) std::byte shared[];
+  auto& header = *reinterpret_cast<FinishHeader*>(shared);
+  const Problem& problem = params.problem;
+  const std::int64_t first_token = std::int64_t{blockIdx.x} * kWindowTokens;
+  const int first_thread = 32 * warp_index();
+  const bool routes = first_thread == kOutputThreads + kGatherThreads;
+  release_successor();
+  if (routes) {
+    route(header.routing, problem, first_token, params.shrunk);
+    __syncwarp();
+    assign_share(header, params);
+  } else if (threadIdx.x == 32) {
+    Ring(header.full, header.empty, 0, 0, kMaxBStages).init(kRunArrivals, kOutputThreads / 32);
+    Barrier(header.gathered).init(kGatherThreads);  // the output warps wait for x · Aᵀ
+    fence_async_proxy();
+  } else if (threadIdx.x <= kMaxSlices) {
+    const bool inner = threadIdx.x < problem.adapters.slices;
+    header.slice_bounds[threadIdx.x] =
+        inner ? slice_bounds(problem.adapters)[threadIdx.x] : problem.n;
+  }
+  __syncthreads();
+
+  const Share& share = header.share;
+  const Group& group = header.routing.groups[share.group];
+  const Ring ring(header.full, header.empty, shared_address(shared + share.ring_offset),
+                  share.stage_bytes, share.stages);
+  auto* shrunk = reinterpret_cast<std::uint16_t*>(shared + sizeof(FinishHeader));
+  if (share.begin < share.end) {
+    if (first_thread < kOutputThreads) {
+      write_outputs<T>(params, header, group, first_token, shared_address(shrunk), ring);
+    } else if (group.kind == GroupKind::kAdapter && routes) {
+      copy_b(problem, header, group, ring);
+    } else if (group.kind == GroupKind::kAdapter) {
+      gather_shrunk<T>(params, header, group, first_token, shrunk);
+    }
+  }
+  // A block without columns stays too, so that the next launch finds one free place on each
+  // multiprocessor, and so that this grid never ends before its predecessor.
+  wait_for_predecessor();
+}
+
+}  // namespace
+
+int half_shared_bytes(const DeviceInfo& device) {
+  constexpr int kReservedPerBlock = 1024;
+  // Only Hopper and later overlap launches.
+  const bool overlaps = device.capability >= 90 && device.max_shared_bytes > 200 * 1024;
+  return overlaps ? (device.max_shared_bytes - kReservedPerBlock) / 2
+                  : std::min(device.max_shared_bytes, 128 * 1024);
+}
+
+int finish_min_shared_bytes(const Problem& problem) {
+  const AdapterData& adapters = problem.adapters;
+  return ring_offset(adapters.slices * round_up(adapters.max_rank, kUnitRanks)) +
+         kStripRows * column_bytes(adapters.max_rank, problem.gated());
+}
+
+void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
+                   const DeviceInfo& device, Stream stream) {
+  const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
+  // A window has at most a group per token, and each group needs a block.
+  const int blocks = std::max(ceil_div(device.processors, windows), kWindowTokens);
+  const int shared_bytes = std::max(half_shared_bytes(device), finish_min_shared_bytes(problem));
+  launch(problem.x.dtype == DType::kFloat16 ? finish_kernel<Half> : finish_kernel<BFloat16>,
+         {dim3(windows, blocks), kFinishThreads, shared_bytes, true},
+         FinishParams{problem, products, shrunk, shared_bytes}, stream);
+}
+
+}  // namespace linfuse::cuda::lora

@@ -1,0 +1,70 @@
+// The warps of a finish block that bring the expand's operands into shared memory.
+#pragma once
+
+#include "cuda/float4.cuh"
+#include "cuda/lora/finish_work.cuh"
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/overlap.cuh"
+#include "cuda/ring.cuh"
+
+namespace linfuse::cuda::lora {
+
+/// The pool owns B, so this runs ahead while the stream kernel is still at work.
+__device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeader& header,
+                                       const Group& group, Ring ring) {
+  const Share& share = header.share;
+  for (int begin = share.begin; begin < share.end;) {
+    const Pass pass = pass_from(problem, header, begin);
+    const SharedAddress stage = ring.wait_until_empty();
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      if (run == pass.run_count) break;
+      const SliceEntry entry = group.slices[pass.slices[run]];
+      const int* bounds = header.slice_bounds + pass.slices[run];
+      const BLayout layout = b_layout(DeviceType::kCuda, bounds[1] - bounds[0], entry.rank);
+      const std::byte* source = entry.b + 2 * layout.index(pass.first_rows[run] - bounds[0], 0);
+      SharedAddress destination = stage + 16 * run * share.pass_columns;
+#pragma unroll 1
+      for (int r = 0; r < entry.rank; r += kFactorPadding) {
+        copy_run_async(destination, source, 16 * pass.run_rows(), ring.full());
+        source += 2 * layout.rank_stride;
+        destination += 16 * share.pass_rows;
+      }
+    }
+    arrive_after_runs(ring.full());
+    ring.advance();
+    begin = pass.end;
+  }
+  wait_for_copies();
+}
+
+/// Sums x · Aᵀ over its K chunks, in order, and rounds it for the tensor cores.
+template <class T>
+__device__ __forceinline__ void gather_shrunk(const FinishParams& params,
+                                              const FinishHeader& header, const Group& group,
+                                              std::int64_t first_token, std::uint16_t* shrunk) {
+  const int chunks = header.routing.chunks;
+  const unsigned quads = group.units * (kUnitRanks / 4);
+  for (unsigned index = threadIdx.x - kOutputThreads; index < group.count * quads;
+       index += kGatherThreads) {
+    const unsigned member = index / quads;
+    const unsigned r = (index - member * quads) * 4;
+    const float* source =
+        params.shrunk.unit(first_token + group.tokens[member], r / kUnitRanks) + r % kUnitRanks;
+    auto* destination = reinterpret_cast<uint2*>(shrunk + member * header.share.shrunk_pitch + r);
+    wait_for_predecessor();
+    Float4 sum = Float4::at(source);
+    Float4 rest[kMaxChunks - 1] = {};
+#pragma unroll
+    for (int chunk = 1; chunk < kMaxChunks; ++chunk) {
+      if (chunk < chunks) rest[chunk - 1] = Float4::at(source + chunk * kUnitRanks);
+    }
+#pragma unroll
+    for (const Float4& part : rest) sum += part;
+    *destination = {pack_pair<T>(sum[0], sum[1]), pack_pair<T>(sum[2], sum[3])};
+  }
+  Barrier(header.gathered).arrive();
+}
+
+}  // namespace linfuse::cuda::lora

@@ -1,0 +1,136 @@
+// The work of a finish block: some output columns of one group of tokens, a pass at a time.
+#pragma once
+
+#include "cuda/lora/finish.h"
+#include "cuda/warp.cuh"
+
+namespace linfuse::cuda::lora {
+
+/// Each of these threads owns four columns of one token in a pass.
+inline constexpr int kOutputThreads = 256;
+inline constexpr int kGatherThreads = 96;
+/// The last warp routes, and then copies B.
+inline constexpr int kFinishThreads = kOutputThreads + kGatherThreads + 32;
+inline constexpr int kMaxBStages = 6;
+/// A warp expands this many rows at a time.
+inline constexpr int kStripRows = 32;
+/// These put the tokens of an `mma` in different banks.
+inline constexpr int kShrunkSkew = 8;
+inline constexpr int kDeltaSkew = 4;
+
+struct Share {
+  int group;
+  int begin;
+  int end;
+  int pass_columns;
+  int pass_rows;
+  int threads_per_token_log2;
+  int shrunk_pitch;
+  int ring_offset;
+  int stage_bytes;
+  int stages;
+};
+
+/// The start of a block's shared memory. Then come x · Aᵀ, rounded, as [8 tokens][shrunk_pitch],
+/// slice after slice in whole units, and the ring, whose stages are B as [plane][pass_rows][8].
+struct alignas(128) FinishHeader {
+  std::uint64_t full[kMaxBStages];
+  std::uint64_t empty[kMaxBStages];
+  std::uint64_t gathered;
+  Routing routing;
+  int slice_bounds[kMaxSlices + 1];
+  Share share;
+  /// What the adapter adds, as [token][pass_rows + kDeltaSkew]. Passes alternate between the two.
+  alignas(16) float deltas[2][8 * kOutputThreads + kGroupTokens * kDeltaSkew];
+};
+
+LINFUSE_SHARED constexpr int ring_offset(int shrunk_ranks) {
+  return static_cast<int>(sizeof(FinishHeader)) + kGroupTokens * (shrunk_ranks + kShrunkSkew) * 2;
+}
+
+/// Of B, for one output column.
+LINFUSE_SHARED constexpr int column_bytes(int rank, bool gated) {
+  return round_up(rank, kFactorPadding) * 2 * (gated ? 2 : 1);
+}
+
+__device__ __forceinline__ Share plan_passes(const FinishParams& params, const Group& group,
+                                             int index, int begin, int end) {
+  const bool gated = params.problem.gated();
+  Share share{index, begin, end};
+  share.threads_per_token_log2 = __clz(group.count - 1) - __clz(kOutputThreads - 1);
+  share.shrunk_pitch = group.units * kUnitRanks + kShrunkSkew;
+  share.ring_offset = ring_offset(group.units * kUnitRanks);
+  const unsigned room = params.shared_bytes - share.ring_offset;
+  const unsigned bytes = column_bytes(max(group.largest_rank, 1), gated);
+  // Three passes in flight keep the memory busy.
+  const int fitting = max(room / (3 * kStripRows * bytes), 1U) * kStripRows;
+  share.pass_columns = min(fitting, 4 << share.threads_per_token_log2);
+  share.pass_rows = share.pass_columns * (gated ? 2 : 1);
+  share.stage_bytes = share.pass_columns * bytes;
+  share.stages = min(room / share.stage_bytes, kMaxBStages);
+  return share;
+}
+
+/// One warp gives each group blocks in proportion to its bytes, and this block its columns.
+__device__ __forceinline__ void assign_share(FinishHeader& header, const FinishParams& params) {
+  const Problem& problem = params.problem;
+  const int lane = lane_index();
+  const Group& group = header.routing.groups[lane];
+  unsigned cost = 0;
+  if (lane < header.routing.group_count && (problem.has_base() || group.kind != GroupKind::kBase)) {
+    cost = group.count * (2 * params.products.splits + 2) + group.largest_rank;
+  }
+  const unsigned spare = gridDim.y - __popc(__ballot_sync(kAllLanes, cost > 0));
+  const unsigned total = __reduce_add_sync(kAllLanes, cost);
+  const int blocks = cost > 0 ? 1 + spare * cost / total : 0;
+  const int place = blockIdx.y - (inclusive_sum(blocks) - blocks);
+  const bool mine = place >= 0 && place < blocks;
+  if (mine) {
+    const int columns = static_cast<int>(problem.columns());
+    const int width = round_up(ceil_div<unsigned>(columns, blocks), 16);
+    const int begin = min(place * width, columns);
+    header.share = plan_passes(params, group, lane, begin, min(begin + width, columns));
+  }
+  if (!__any_sync(kAllLanes, mine) && lane == 0) header.share = {};
+}
+
+/// Columns whose rows of W lie in one run, or in a run of gate rows and a run of up rows. No run
+/// crosses from one slice into the next.
+struct Pass {
+  int begin;
+  int end;
+  int run_count;
+  /// One run, of alternating gate and up rows.
+  bool woven;
+  int first_rows[2];
+  int slices[2];
+
+  [[nodiscard]] __device__ __forceinline__ int run_rows() const {
+    return (end - begin) * (woven ? 2 : 1);
+  }
+};
+
+/// The pass that starts at column `begin`, which is within the share.
+__device__ __forceinline__ Pass pass_from(const Problem& problem, const FinishHeader& header,
+                                          int begin) {
+  const bool interleaved = problem.gate == Gate::kInterleaved;
+  const int half = static_cast<int>(problem.n) / 2;
+  Pass pass{begin, min(begin + header.share.pass_columns, header.share.end)};
+  pass.first_rows[0] = interleaved ? 2 * begin : begin;
+  pass.first_rows[1] = interleaved ? 2 * begin + 1 : problem.gated() ? begin + half : begin;
+#pragma unroll
+  for (int run = 0; run < 2; ++run) {
+    int slice = 0;
+#pragma unroll 1
+    while (pass.first_rows[run] >= header.slice_bounds[slice + 1]) ++slice;
+    const int rows_left = header.slice_bounds[slice + 1] - pass.first_rows[run];
+    pass.end = min(pass.end, begin + (interleaved ? (rows_left + 1) / 2 : rows_left));
+    pass.slices[run] = slice;
+  }
+  // A slice that ends between a gate row and its up row leaves that column a pass of two runs.
+  pass.woven = interleaved && pass.slices[0] == pass.slices[1];
+  pass.run_count = problem.gated() && !pass.woven ? 2 : 1;
+  return pass;
+}
+
+}  // namespace linfuse::cuda::lora

@@ -1,0 +1,94 @@
+#pragma once
+
+#include "cuda/lora/routing.h"
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/warp.cuh"
+
+namespace linfuse::cuda::lora {
+
+/// The pool owns its table, so a warp may fetch it ahead of the ids that will index it.
+__device__ __forceinline__ void prefetch_table(const AdapterData& adapters) {
+  const std::size_t offset = 128 * lane_index();
+  if (offset < table_bytes(adapters.slices, adapters.slots)) {
+    prefetch_to_l2(static_cast<const std::byte*>(adapters.table) + offset);
+  }
+}
+
+/// The number of K chunks that lets the busiest block finish first; each lane rates one.
+__device__ __forceinline__ int choose_chunks(int units, const Shrunk& shrunk) {
+  const unsigned chunks = lane_index() + 1;
+  const unsigned stages = ceil_div<unsigned>(shrunk.k_stages, chunks);
+  const unsigned rounds = ceil_div<unsigned>(units * chunks, shrunk.blocks);
+  // An item's reduction costs about half a stage. No chunk may be empty.
+  const unsigned cost = min(rounds * (2 * stages + 1), 1U << 24);
+  const bool usable = chunks <= shrunk.max_chunks && (chunks - 1) * stages < shrunk.k_stages;
+  return __reduce_min_sync(kAllLanes, usable ? cost * 64 + chunks : ~0U) % 64;
+}
+
+/// Copies an adapter's entries, and returns its shrink units or kEmptySlot.
+__device__ __forceinline__ int fetch_entries(Group& group, const AdapterData& adapters, int slot) {
+  SliceEntry entries[kMaxSlices];
+#pragma unroll
+  for (int slice = 0; slice < kMaxSlices; ++slice) {
+    if (slice < adapters.slices) entries[slice] = slot_entries(adapters, slot)[slice];
+  }
+  int units = 0;
+  int largest_rank = 0;
+#pragma unroll
+  for (int slice = 0; slice < kMaxSlices; ++slice) {
+    if (slice >= adapters.slices) continue;
+    group.slices[slice] = entries[slice];
+    group.slice_units[slice] = units;
+    units += ceil_div<unsigned>(entries[slice].rank, kUnitRanks);
+    largest_rank = max(largest_rank, entries[slice].rank);
+  }
+  group.largest_rank = largest_rank;
+  return entries[0].rank == kEmptySlot ? kEmptySlot : units;
+}
+
+/// One warp groups the tokens of the window that starts at `first_token`.
+__device__ __forceinline__ void route(Routing& routing, const Problem& problem,
+                                      std::int64_t first_token, const Shrunk& shrunk) {
+  constexpr int kNoAdapter = -1;
+  constexpr int kNoToken = -2;
+  const AdapterData& adapters = problem.adapters;
+  const int lane = lane_index();
+  const bool present = first_token + lane < problem.tokens;
+  int slot = present ? kNoAdapter : kNoToken;
+  if (present && problem.has_adapters()) {
+    const std::int64_t id = adapters.id(first_token + lane);
+    slot = id < 0 ? kNoAdapter : static_cast<int>(id < adapters.slots ? id : adapters.slots);
+  }
+
+  const unsigned peers = __match_any_sync(kAllLanes, slot);
+  const int position = __popc(peers & lanes_below(lane));
+  const bool leads = present && position % kGroupTokens == 0;
+  const unsigned leaders = __ballot_sync(kAllLanes, leads);
+  const int leader = 31 - __clz(leaders & peers & (lanes_below(lane) | 1U << lane));
+  Group& group = routing.groups[present ? __popc(leaders & lanes_below(leader)) : 0];
+  if (present) group.tokens[position % kGroupTokens] = lane;
+
+  int units = 0;
+  if (leads) {
+    group.largest_rank = 0;
+    if (slot != kNoAdapter) {
+      units = slot < adapters.slots ? fetch_entries(group, adapters, slot) : kEmptySlot;
+    }
+    group.kind = units > 0    ? GroupKind::kAdapter
+                 : units == 0 ? GroupKind::kBase
+                              : GroupKind::kBadId;
+    group.count = min(__popc(peers) - position, kGroupTokens);
+    group.units = units = max(units, 0);
+  }
+  const int units_through = inclusive_sum(units);
+  if (leads) group.first_unit = units_through - units;
+  const int total = __shfl_sync(kAllLanes, units_through, 31);
+  const int chunks = total > 0 ? choose_chunks(total, shrunk) : 1;
+  if (lane == 0) {
+    routing.group_count = __popc(leaders);
+    routing.units = total;
+    routing.chunks = chunks;
+  }
+}
+
+}  // namespace linfuse::cuda::lora

@@ -1,0 +1,60 @@
+// The tokens of a decode call, grouped by adapter. Every block works this out for itself.
+#pragma once
+
+#include <cstdint>
+
+#include "lora/pool_table.h"
+
+namespace linfuse::cuda::lora {
+
+/// One warp routes this many tokens, a lane each. Longer calls are cut into such windows.
+inline constexpr int kWindowTokens = 32;
+/// The columns of one `mma`.
+inline constexpr int kGroupTokens = 8;
+/// The rows of one `mma`: a shrink unit is this many ranks of one group and slice.
+inline constexpr int kUnitRanks = 16;
+inline constexpr int kMaxSlices = 6;
+inline constexpr int kMaxChunks = 12;
+
+enum class GroupKind : std::uint8_t { kBase, kAdapter, kBadId };
+
+/// Up to kGroupTokens tokens with the same id.
+struct Group {
+  std::uint8_t tokens[kGroupTokens];  ///< counted from the start of the window
+  GroupKind kind;
+  std::uint8_t count;
+  int first_unit;
+  int units;
+  int largest_rank;
+  // Only an adapter's group fills in the rest.
+  std::uint16_t slice_units[kMaxSlices];  ///< the units before each slice
+  SliceEntry slices[kMaxSlices];
+};
+
+struct Routing {
+  int group_count;
+  int units;
+  /// Into how many pieces the shrink cuts K, to spread few units over many blocks.
+  int chunks;
+  Group groups[kWindowTokens];
+};
+
+/// x · Aᵀ in fp32, as [token][unit of its group][chunk][rank]. The finish kernel sums over the
+/// chunks.
+struct Shrunk {
+  float* data;
+  int max_units;
+  int max_chunks;
+  /// What the choice of `Routing::chunks` weighs: blocks per window, and ring stages in all of K.
+  int blocks;
+  int k_stages;
+
+  [[nodiscard]] LINFUSE_SHARED std::int64_t offset(std::int64_t token, int unit) const {
+    return (token * max_units + unit) * max_chunks * kUnitRanks;
+  }
+  [[nodiscard]] LINFUSE_SHARED float* unit(std::int64_t token, int unit) const {
+    return data + offset(token, unit);
+  }
+};
+
+}  // namespace linfuse::cuda::lora

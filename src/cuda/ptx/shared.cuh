@@ -1,0 +1,86 @@
+// Shared memory by 32-bit address, and its barriers.
+#pragma once
+
+#include <cstdint>
+
+namespace linfuse::cuda {
+
+using SharedAddress = std::uint32_t;
+
+__device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+/// Four 8 x 8 matrices of 16-bit elements; lane 8m + r gives the address of row r of matrix m.
+__device__ __forceinline__ void load_matrices(std::uint32_t (&out)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices(std::uint32_t (&out)[2], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(out[0]), "=r"(out[1])
+               : "r"(row)
+               : "memory");
+}
+
+/// A barrier among `threads` of a block. Barrier 0 is `__syncthreads`.
+template <int kBarrier>
+__device__ __forceinline__ void sync_threads(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+
+/// Orders this thread's view of shared memory before what `wgmma` and the copy engine do there
+/// next.
+__device__ __forceinline__ void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+/// An mbarrier. Its phases alternate in parity, starting with 0.
+class Barrier {
+ public:
+  __device__ __forceinline__ explicit Barrier(const std::uint64_t& storage)
+      : address_(shared_address(&storage)) {}
+
+  __device__ __forceinline__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address_)
+                 : "memory");
+  }
+
+  /// Arrives once this thread's earlier `copy_async` calls have landed.
+  __device__ __forceinline__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_) : "memory");
+  }
+
+  /// Waits for the end of the latest phase of this parity; parity 1 passes on a new barrier.
+  __device__ __forceinline__ void wait(std::uint32_t parity) const {
+#if __CUDA_ARCH__ >= 900
+#define LINFUSE_POLL "mbarrier.try_wait.parity.shared.b64"
+#else
+#define LINFUSE_POLL "mbarrier.test_wait.parity.shared.b64"
+#endif
+    std::uint32_t done = 0;
+    do {
+      asm volatile("{ .reg .pred p; " LINFUSE_POLL " p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(done)
+                   : "r"(address_), "r"(parity)
+                   : "memory");
+    } while (done == 0);
+#undef LINFUSE_POLL
+  }
+
+  [[nodiscard]] __device__ __forceinline__ SharedAddress address() const { return address_; }
+
+ private:
+  SharedAddress address_;
+};
+
+}  // namespace linfuse::cuda

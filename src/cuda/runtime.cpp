@@ -1,0 +1,109 @@
+#include "cuda/runtime.h"
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "core/check.h"
+
+namespace linfuse::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+constexpr int kOverlapCapability = 90;
+
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, index), "querying the device");
+  return value;
+}
+
+DeviceInfo read_device(int index) {
+  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
+                         attribute(cudaDevAttrComputeCapabilityMinor, index);
+  if (capability < kOldestCapability) {
+    throw DeviceError(concat("CUDA device ", index, " has compute capability ", capability / 10,
+                             '.', capability % 10, ", and linfuse needs 8.0 or later"));
+  }
+  return {.type = DeviceType::kCuda,
+          .processors = attribute(cudaDevAttrMultiProcessorCount, index),
+          .capability = capability,
+          .max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+}
+
+/// Lifts a kernel's shared memory to the device's limit, once. One carve-out for all of our kernels
+/// lets them share a multiprocessor.
+void allow_shared_memory(const void* kernel, int index, const DeviceInfo& device) {
+  thread_local std::set<std::pair<const void*, int>> done;
+  if (done.contains({kernel, index})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.max_shared_bytes),
+        "raising a kernel's shared memory");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "raising a kernel's shared memory");
+  done.insert({kernel, index});
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so not again by a later call
+  throw DeviceError(concat("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
+}
+
+DeviceScope::DeviceScope(int index) {
+  int current = 0;
+  check(cudaGetDevice(&current), "finding the current device");
+  if (current == index) return;
+  check(cudaSetDevice(index), "selecting a device");
+  previous_ = current;
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+DeviceInfo query_device(int index) {
+  thread_local std::map<int, DeviceInfo> known;
+  auto found = known.find(index);
+  if (found == known.end()) found = known.emplace(index, read_device(index)).first;
+  return found->second;
+}
+
+Buffer allocate(std::size_t bytes, int index) {
+  const DeviceScope scope(index);
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), "allocating");
+  return {memory, cudaFree};
+}
+
+void copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream) {
+  const DeviceScope scope(index);
+  auto* const queue = static_cast<cudaStream_t>(stream);
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, queue), "copying");
+  check(cudaStreamSynchronize(queue), "copying");
+}
+
+void launch_erased(const void* kernel, const LaunchShape& shape, const void* params,
+                   Stream stream) {
+  int index = 0;
+  check(cudaGetDevice(&index), "finding the current device");
+  const DeviceInfo device = query_device(index);
+  if (shape.shared_bytes > 0) allow_shared_memory(kernel, index, device);
+
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = shape.grid,
+      .blockDim = dim3(shape.threads),
+      .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+      .stream = static_cast<cudaStream_t>(stream),
+      .attrs = &overlap,
+      .numAttrs = shape.overlap && device.capability >= kOverlapCapability ? 1U : 0U};
+  void* argument = const_cast<void*>(params);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
+}
+
+}  // namespace linfuse::cuda

@@ -1,0 +1,43 @@
+// The CUDA runtime, with errors as exceptions.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+#include "core/device.h"
+
+namespace linfuse::cuda {
+
+void check(cudaError_t status, const char* action);
+
+/// Makes a device current, and restores the caller's.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+struct LaunchShape {
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  /// Lets the kernel start while its predecessor runs (PDL), if the device can. Such a kernel must
+  /// call `wait_for_predecessor` before it touches memory that linfuse does not own.
+  bool overlap = false;
+};
+
+/// Launches `kernel`, which takes the one argument at `params`, on the current device.
+void launch_erased(const void* kernel, const LaunchShape& shape, const void* params, Stream stream);
+
+template <class Params>
+void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params, Stream stream) {
+  launch_erased(reinterpret_cast<const void*>(kernel), shape, &params, stream);
+}
+
+}  // namespace linfuse::cuda

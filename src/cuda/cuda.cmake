@@ -35,6 +35,18 @@ add_library(linfuse_cuda OBJECT
   src/cuda/plain/convert.cu
   src/cuda/plain/layer.cu
   src/cuda/plain/reference.cpp
+  src/cuda/prefill/add_lora.cpp
+  src/cuda/prefill/expand.cu
+  src/cuda/prefill/gemm.cu
+  src/cuda/prefill/gemm_dense_bf16.cu
+  src/cuda/prefill/gemm_dense_fp16.cu
+  src/cuda/prefill/gemm_int8_bf16.cu
+  src/cuda/prefill/gemm_int8_fp16.cu
+  src/cuda/prefill/inputs.cpp
+  src/cuda/prefill/plan.cpp
+  src/cuda/prefill/run.cpp
+  src/cuda/prefill/shrink.cu
+  src/cuda/prefill/tensor_map.cpp
   src/cuda/runtime.cpp)
 target_include_directories(linfuse_cuda PRIVATE include src)
 target_link_libraries(linfuse_cuda PRIVATE linfuse_warnings CUDA::cudart_static)

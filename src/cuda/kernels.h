@@ -7,6 +7,8 @@ namespace linfuse::cuda {
 
 extern const Kernel kDecodeDeep;
 extern const Kernel kDecodeWide;
+extern const Kernel kWgmma;
+extern const Kernel kSegmentedLora;
 extern const Kernel kLora;
 extern const Kernel kCublasLt;
 extern const Kernel kReference;

@@ -93,15 +93,23 @@ void launch_erased(const void* kernel, const LaunchShape& shape, const void* par
   const DeviceInfo device = query_device(index);
   if (shape.shared_bytes > 0) allow_shared_memory(kernel, index, device);
 
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.overlap && device.capability >= kOverlapCapability) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{
       .gridDim = shape.grid,
       .blockDim = dim3(shape.threads),
       .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
       .stream = static_cast<cudaStream_t>(stream),
-      .attrs = &overlap,
-      .numAttrs = shape.overlap && device.capability >= kOverlapCapability ? 1U : 0U};
+      .attrs = attributes,
+      .numAttrs = count};
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }

@@ -30,6 +30,7 @@ struct LaunchShape {
   /// Lets the kernel start while its predecessor runs (PDL), if the device can. Such a kernel must
   /// call `wait_for_predecessor` before it touches memory that linfuse does not own.
   bool overlap = false;
+  int cluster = 0;  ///< blocks along x, or 0 for no clusters, which need compute capability 9.0
 };
 
 /// Launches `kernel`, which takes the one argument at `params`, on the current device.

@@ -57,4 +57,14 @@ __device__ __forceinline__ std::uint32_t fma_pairs(std::uint32_t a, std::uint32_
   return result;
 }
 
+/// The inverse of `pack_pair`.
+template <class T>
+__device__ __forceinline__ float2 unpack_pair(std::uint32_t pair) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __half22float2(*reinterpret_cast<const __half2*>(&pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  }
+}
+
 }  // namespace linfuse::cuda

@@ -46,7 +46,13 @@ class Barrier {
   __device__ __forceinline__ explicit Barrier(const std::uint64_t& storage)
       : address_(shared_address(&storage)) {}
 
-  __device__ __forceinline__ void init(int arrivals) const {
+  __device__ __forceinline__ static Barrier at(SharedAddress address) {
+ Barrier barrier;
+ barrier.address_ = address;
+ return barrier;
+ }
+
+ __device__ __forceinline__ void init(int arrivals) const {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_), "r"(arrivals) : "memory");
   }
 
@@ -80,7 +86,14 @@ class Barrier {
   [[nodiscard]] __device__ __forceinline__ SharedAddress address() const { return address_; }
 
  private:
-  SharedAddress address_;
+ Barrier() = default;
+
+ SharedAddress address_;
 };
+
+/// `sync_threads` on a barrier chosen at run time.
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 }  // namespace linfuse::cuda

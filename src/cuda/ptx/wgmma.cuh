@@ -50,28 +50,79 @@ __device__ __forceinline__ void pin(float (&sums)[kTiles][4]) {
 // Outputs come first in an asm statement, which is why those five pose as outputs.
 #define LINFUSE_REGS_16 "%5,%6,%7,%8,%9,%10,%11,%12"
 #define LINFUSE_REGS_32 LINFUSE_REGS_16 ",%13,%14,%15,%16,%17,%18,%19,%20"
+#define LINFUSE_REGS_48 LINFUSE_REGS_32 ",%21,%22,%23,%24,%25,%26,%27,%28"
+#define LINFUSE_REGS_64 LINFUSE_REGS_48 ",%29,%30,%31,%32,%33,%34,%35,%36"
+#define LINFUSE_REGS_80 LINFUSE_REGS_64 ",%37,%38,%39,%40,%41,%42,%43,%44"
+#define LINFUSE_REGS_96 LINFUSE_REGS_80 ",%45,%46,%47,%48,%49,%50,%51,%52"
+#define LINFUSE_REGS_112 LINFUSE_REGS_96 ",%53,%54,%55,%56,%57,%58,%59,%60"
+#define LINFUSE_REGS_128 LINFUSE_REGS_112 ",%61,%62,%63,%64,%65,%66,%67,%68"
+#define LINFUSE_REGS_144 LINFUSE_REGS_128 ",%69,%70,%71,%72,%73,%74,%75,%76"
+#define LINFUSE_REGS_160 LINFUSE_REGS_144 ",%77,%78,%79,%80,%81,%82,%83,%84"
+#define LINFUSE_REGS_176 LINFUSE_REGS_160 ",%85,%86,%87,%88,%89,%90,%91,%92"
+#define LINFUSE_REGS_192 LINFUSE_REGS_176 ",%93,%94,%95,%96,%97,%98,%99,%100"
+#define LINFUSE_REGS_208 LINFUSE_REGS_192 ",%101,%102,%103,%104,%105,%106,%107,%108"
+#define LINFUSE_REGS_224 LINFUSE_REGS_208 ",%109,%110,%111,%112,%113,%114,%115,%116"
+#define LINFUSE_REGS_240 LINFUSE_REGS_224 ",%117,%118,%119,%120,%121,%122,%123,%124"
+#define LINFUSE_REGS_256 LINFUSE_REGS_240 ",%125,%126,%127,%128,%129,%130,%131,%132"
 #define LINFUSE_SUMS_8(t) "+f"(sums[t][0]), "+f"(sums[t][1]), "+f"(sums[t][2]), "+f"(sums[t][3])
-#define LINFUSE_SUMS_16(t) LINFUSE_SUMS_8(t), LINFUSE_SUMS_8(t + 1)
-#define LINFUSE_SUMS_32(t) LINFUSE_SUMS_16(t), LINFUSE_SUMS_16(t + 2)
+#define LINFUSE_SUMS_16 LINFUSE_SUMS_8(0), LINFUSE_SUMS_8(1)
+#define LINFUSE_SUMS_32 LINFUSE_SUMS_16, LINFUSE_SUMS_8(2), LINFUSE_SUMS_8(3)
+#define LINFUSE_SUMS_48 LINFUSE_SUMS_32, LINFUSE_SUMS_8(4), LINFUSE_SUMS_8(5)
+#define LINFUSE_SUMS_64 LINFUSE_SUMS_48, LINFUSE_SUMS_8(6), LINFUSE_SUMS_8(7)
+#define LINFUSE_SUMS_80 LINFUSE_SUMS_64, LINFUSE_SUMS_8(8), LINFUSE_SUMS_8(9)
+#define LINFUSE_SUMS_96 LINFUSE_SUMS_80, LINFUSE_SUMS_8(10), LINFUSE_SUMS_8(11)
+#define LINFUSE_SUMS_112 LINFUSE_SUMS_96, LINFUSE_SUMS_8(12), LINFUSE_SUMS_8(13)
+#define LINFUSE_SUMS_128 LINFUSE_SUMS_112, LINFUSE_SUMS_8(14), LINFUSE_SUMS_8(15)
+#define LINFUSE_SUMS_144 LINFUSE_SUMS_128, LINFUSE_SUMS_8(16), LINFUSE_SUMS_8(17)
+#define LINFUSE_SUMS_160 LINFUSE_SUMS_144, LINFUSE_SUMS_8(18), LINFUSE_SUMS_8(19)
+#define LINFUSE_SUMS_176 LINFUSE_SUMS_160, LINFUSE_SUMS_8(20), LINFUSE_SUMS_8(21)
+#define LINFUSE_SUMS_192 LINFUSE_SUMS_176, LINFUSE_SUMS_8(22), LINFUSE_SUMS_8(23)
+#define LINFUSE_SUMS_208 LINFUSE_SUMS_192, LINFUSE_SUMS_8(24), LINFUSE_SUMS_8(25)
+#define LINFUSE_SUMS_224 LINFUSE_SUMS_208, LINFUSE_SUMS_8(26), LINFUSE_SUMS_8(27)
+#define LINFUSE_SUMS_240 LINFUSE_SUMS_224, LINFUSE_SUMS_8(28), LINFUSE_SUMS_8(29)
+#define LINFUSE_SUMS_256 LINFUSE_SUMS_240, LINFUSE_SUMS_8(30), LINFUSE_SUMS_8(31)
 
 #define LINFUSE_WGMMA(tokens, type)                                                      \
   LINFUSE_WGMMA_ASM("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type \
                     " {" LINFUSE_REGS_##tokens "}, {%0,%1,%2,%3}, %4, 1, 1, 1, 0;"       \
                     : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(x),           \
-                      LINFUSE_SUMS_##tokens(0))
+                      LINFUSE_SUMS_##tokens)
 
-#define LINFUSE_DEFINE_WGMMA(tokens)                                                       \
-  template <class T>                                                                       \
-  __device__ __forceinline__ void wgmma(float(&sums)[tokens / 8][4], std::uint32_t(&a)[4], \
-                                        std::uint64_t x) {                                 \
-    if constexpr (std::is_same_v<T, Half>) {                                               \
-      LINFUSE_WGMMA(tokens, "f16");                                                        \
-    } else {                                                                               \
-      LINFUSE_WGMMA(tokens, "bf16");                                                       \
-    }                                                                                      \
-  }
+#define LINFUSE_WGMMA_IF(tokens) \
+  if constexpr (kTokens == tokens && std::is_same_v<T, Half>) LINFUSE_WGMMA(tokens, "f16"); \
+  if constexpr (kTokens == tokens && std::is_same_v<T, BFloat16>) LINFUSE_WGMMA(tokens, "bf16")
 
-LINFUSE_DEFINE_WGMMA(16)
-LINFUSE_DEFINE_WGMMA(32)
+template <class T, int kTiles>
+__device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], std::uint32_t (&a)[4], std::uint64_t x) {
+  constexpr int kTokens = 8 * kTiles;
+  static_assert(kTokens % 16 == 0 && kTokens <= 256);
+  LINFUSE_WGMMA_IF(16);
+  LINFUSE_WGMMA_IF(32);
+  LINFUSE_WGMMA_IF(48);
+  LINFUSE_WGMMA_IF(64);
+  LINFUSE_WGMMA_IF(80);
+  LINFUSE_WGMMA_IF(96);
+  LINFUSE_WGMMA_IF(112);
+  LINFUSE_WGMMA_IF(128);
+  LINFUSE_WGMMA_IF(144);
+  LINFUSE_WGMMA_IF(160);
+  LINFUSE_WGMMA_IF(176);
+  LINFUSE_WGMMA_IF(192);
+  LINFUSE_WGMMA_IF(208);
+  LINFUSE_WGMMA_IF(224);
+  LINFUSE_WGMMA_IF(240);
+  LINFUSE_WGMMA_IF(256);
+}
+
+/// A whole warpgroup gives registers back to its block, or waits to take more.
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers_to() {
+  LINFUSE_WGMMA_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers_to() {
+  LINFUSE_WGMMA_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
 
 }  // namespace linfuse::cuda

@@ -1,0 +1,30 @@
+// `add_lora` for many tokens: the segmented shrink, then the expand.
+#include "cuda/kernels.h"
+#include "cuda/prefill/inputs.h"
+#include "cuda/runtime.h"
+
+namespace linfuse::cuda {
+namespace {
+
+Offer offer(const Problem& problem, const DeviceInfo& device) {
+  if (problem.has_base()) return refuse("is for add_lora");
+  if (const char* reason = prefill::unsupported(problem, device)) return refuse(reason);
+  ScratchCarver carver;
+  const prefill::Inputs inputs(problem, carver);
+  return {.deferral = problem.tokens <= 32 ? "is for more than 32 tokens" : nullptr,
+          .scratch_bytes = carver.bytes()};
+}
+
+void run(const Problem& problem, const DeviceInfo& device, const Tiling& /*tiling*/, void* scratch,
+         Stream stream) {
+  const DeviceScope scope(problem.device.index);
+  ScratchCarver carver(scratch);
+  const prefill::Inputs inputs(problem, carver);
+  prefill::launch_expand(inputs.prepare(problem, device, stream), inputs.shrunk(), device, stream);
+}
+
+}  // namespace
+
+const Kernel kSegmentedLora{"cuda_segmented_lora", DeviceType::kCuda, offer, run};
+
+}  // namespace linfuse::cuda

@@ -1,0 +1,108 @@
+// What the host and the device both know about the wgmma kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cuda/prefill/shrunk.h"
+#include "cuda/runtime.h"
+
+namespace linfuse::cuda::prefill {
+
+inline constexpr int kGroupThreads = 128;
+/// The rows of W that one warpgroup multiplies.
+inline constexpr int kGroupRows = 64;
+inline constexpr int kMaxGroups = 3;
+inline constexpr int kStageInputs = 64;
+inline constexpr int kInputRowBytes = 2 * kStageInputs;
+inline constexpr int kMaxStages = 16;
+
+/// A tile's tokens are a multiple of this.
+inline constexpr int kTokenStep = 16;
+inline constexpr int kMinTokens = 32;
+/// The narrow kernel has any number of warpgroups, and leaves registers for the shrink to run
+/// beside it. The wide one has two, and takes every register.
+inline constexpr int kNarrowTokens = 128;
+inline constexpr int kWideTokens = 256;
+
+/// What the two blocks of a cluster do together, if there are clusters.
+enum class Pairing : std::uint8_t {
+  kNone,
+  kSharedInputs,  ///< neighbouring rows of W; each block loads half of x for both
+  kSplitK,        ///< one tile; each block takes half of K
+};
+
+struct alignas(1024) Header {
+  std::uint64_t full[kMaxStages];
+  std::uint64_t empty[kMaxStages];
+  /// By warpgroup: the residual, and the other half of a split K, have landed in its staging area.
+  std::uint64_t residual_landed[kMaxGroups];
+  std::uint64_t sums_landed[kMaxGroups];
+  /// By stage of the ring: its steps of 16 ranks, if it holds adapters. 0 ends a tile.
+  int adapter_steps[kMaxStages];
+  int token_ids[kWideTokens];
+  int distinct_ids[kWideTokens];
+  int distinct_count;
+};
+
+/// Shared memory holds the header, the ring's stages (W's box, then x's), and the staging areas.
+struct Geometry {
+  int tokens = 0;
+  int groups = 0;
+  int weight_row_bytes = 0;  ///< in one stage
+  Pairing pairing = Pairing::kNone;
+
+  [[nodiscard]] LINFUSE_SHARED int rows() const { return groups * kGroupRows; }
+  [[nodiscard]] LINFUSE_SHARED int blocks() const { return pairing == Pairing::kNone ? 1 : 2; }
+  [[nodiscard]] LINFUSE_SHARED bool splits_k() const { return pairing == Pairing::kSplitK; }
+  [[nodiscard]] LINFUSE_SHARED bool shares_inputs() const {
+    return pairing == Pairing::kSharedInputs;
+  }
+  /// The blocks that a stage of x goes to.
+  [[nodiscard]] LINFUSE_SHARED int sharers() const { return shares_inputs() ? 2 : 1; }
+  [[nodiscard]] LINFUSE_SHARED int weight_bytes() const { return rows() * weight_row_bytes; }
+  [[nodiscard]] LINFUSE_SHARED int stage_bytes() const {
+    return weight_bytes() + tokens * kInputRowBytes;
+  }
+  /// One warpgroup's results on their way out. With a split K, a block finishes every other
+  /// warpgroup, whose area first receives the other block's fp32 sums.
+  [[nodiscard]] LINFUSE_SHARED int staging_bytes() const {
+    return kGroupRows * (splits_k() ? 4 * tokens : 2 * std::min(tokens, int{kNarrowTokens}));
+  }
+  [[nodiscard]] int shared_bytes(int stages) const {
+    const int areas = splits_k() ? ceil_div(groups, 2) : groups;
+    return static_cast<int>(sizeof(Header)) + stages * stage_bytes() + areas * staging_bytes();
+  }
+};
+
+struct GemmParams {
+  CUtensorMap x;
+  CUtensorMap out;       ///< only if `boxed_output`
+  CUtensorMap residual;  ///< likewise
+  CUtensorMap weights[WeightView::kMaxParts];
+  Problem problem;
+  Shrunk shrunk;
+  Geometry geometry;
+  int stages = 0;
+  int k_stages = 0;
+  int token_tiles = 0;
+  /// A cluster's rows of W are one strip.
+  int strips = 0;
+  /// Clusters go through the strips once for each band of this many token tiles, which stays in L2.
+  int band_tiles = 0;
+  /// Whether the copy engine can write the output and read the residual.
+  bool boxed_output = false;
+
+ [[nodiscard]] LINFUSE_SHARED int tiles() const { return token_tiles * strips; }
+};
+
+/// Each format has a file of its own, to compile in parallel.
+template <class F>
+void launch_gemm(const GemmParams& params, const LaunchShape& shape, Stream stream);
+
+void launch_gemm_of_format(const GemmParams& params, const LaunchShape& shape, Stream stream);
+
+}  // namespace linfuse::cuda::prefill

@@ -1,0 +1,54 @@
+// Adapter ids as the kernels of this folder see them.
+#pragma once
+
+#include "cuda/ptx/async_copy.cuh"
+#include "lora/pool_table.h"
+
+namespace linfuse::cuda::prefill {
+
+inline constexpr int kNoAdapter = -1;
+/// The ranks in one plane of B, which are 16 bytes.
+inline constexpr int kPlaneRanks = kFactorPadding;
+
+/// Every id past the pool becomes the first of them.
+__device__ __forceinline__ int id_of(const Problem& problem, std::int64_t token) {
+  if (token >= problem.tokens) return kNoAdapter;
+  const std::int64_t id = problem.adapters.id(token);
+  return id < 0 ? kNoAdapter : static_cast<int>(min(id, std::int64_t{problem.adapters.slots}));
+}
+
+/// A bad id is an adapter of rank 1 with no factors, which read as zeros, and a scale of NaN.
+__device__ __forceinline__ SliceEntry entry_of(const AdapterData& adapters, int id, int slice) {
+  SliceEntry entry;
+  if (id < adapters.slots) entry = slot_entries(adapters, id)[slice];
+  return entry.rank == kEmptySlot ? SliceEntry{.rank = 1, .scale = NAN} : entry;
+}
+
+/// The rows of W in a slice.
+struct SliceRows {
+  int begin;
+  int end;
+
+  __device__ __forceinline__ SliceRows(const AdapterData& adapters, int slice)
+      : begin(slice_bounds(adapters)[slice]), end(slice_bounds(adapters)[slice + 1]) {}
+
+  [[nodiscard]] __device__ __forceinline__ bool has(int row) const {
+    return row >= begin && row < end;
+  }
+  /// Where W's `row` lies in a plane of B.
+  [[nodiscard]] __device__ __forceinline__ const std::byte* in_plane(const std::byte* b, int plane,
+                                                                    int row) const {
+    const BLayout layout = b_layout(DeviceType::kCuda, end - begin, 0);
+    return b + 2 * (plane * layout.rank_stride + std::int64_t{row - begin} * kPlaneRanks);
+  }
+};
+
+/// Each thread of a block takes one line of the pool's table.
+__device__ __forceinline__ void prefetch_table(const AdapterData& adapters) {
+  const std::size_t offset = 128 * threadIdx.x;
+  if (offset < table_bytes(adapters.slices, adapters.slots)) {
+    prefetch_to_l2(static_cast<const std::byte*>(adapters.table) + offset);
+  }
+}
+
+}  // namespace linfuse::cuda::prefill

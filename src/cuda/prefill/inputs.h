@@ -1,0 +1,26 @@
+// What comes before the GEMM or the expand: an aligned copy of x if need be, and the shrink.
+#pragma once
+
+#include "core/scratch.h"
+#include "cuda/prefill/shrunk.h"
+
+namespace linfuse::cuda::prefill {
+
+/// Why the kernels of this folder cannot take a problem, or null.
+const char* unsupported(const Problem& problem, const DeviceInfo& device);
+
+class Inputs {
+ public:
+  Inputs(const Problem& problem, ScratchCarver& carver);
+
+  /// Launches the copy and the shrink, and returns the problem with x where they read it.
+  [[nodiscard]] Problem prepare(Problem problem, const DeviceInfo& device, Stream stream) const;
+
+  [[nodiscard]] const Shrunk& shrunk() const { return shrunk_; }
+
+ private:
+  Rows aligned_x_;
+  Shrunk shrunk_;
+};
+
+}  // namespace linfuse::cuda::prefill

@@ -1,0 +1,99 @@
+// The loader warpgroup. Its first warp streams W and x, its second meanwhile lists the tile's
+// adapters, and then all four copy those.
+#pragma once
+
+#include "cuda/formats/format.cuh"
+#include "cuda/prefill/adapter_stages.cuh"
+#include "cuda/ptx/overlap.cuh"
+
+namespace linfuse::cuda::prefill {
+
+/// A box of weights, in the part of W that holds it.
+struct WeightBox {
+  const CUtensorMap* map;
+  int row;
+
+  __device__ __forceinline__ WeightBox(const GemmParams& params, int first_row)
+      : map(params.weights), row(first_row) {
+    const WeightData& weight = params.problem.weight;
+#pragma unroll 1
+    for (int part = 0; part + 1 < weight.part_count; ++part) {
+      if (first_row < weight.parts[part].end_row) break;
+      ++map;
+      row = first_row - static_cast<int>(weight.parts[part].end_row);
+    }
+  }
+};
+
+/// If `waits`, x may not be read before the predecessor has ended.
+template <WeightFormat F>
+__device__ __forceinline__ void load_base(const GemmParams& params, const Tile& tile,
+                                          Stages& stages, bool waits) {
+  const Geometry& geometry = params.geometry;
+  const WeightBox boxes[2] = {{params, tile.first_row(0)}, {params, tile.first_row(1)}};
+  const auto load_weights = [&](const Stages& at, int stage) {
+    arrive_expecting(at.full(), geometry.stage_bytes());
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      load_box(at.address() + box * (geometry.weight_bytes() / 2), *boxes[box].map, boxes[box].row,
+               stage * kStageInputs, at.full());
+    }
+  };
+
+  int weights_loaded = tile.first_stage;
+  if (waits) {
+    const int early = F::kPrivate ? min(tile.first_stage + params.stages, tile.end_stage) : 0;
+    for (Stages ahead = stages; weights_loaded < early; ++weights_loaded, ahead.advance()) {
+      if (elect_one()) load_weights(ahead, weights_loaded);
+    }
+    wait_for_predecessor();
+  }
+
+  const int my_tokens = geometry.shares_inputs() ? rank_in_pair() * geometry.tokens / 2 : 0;
+#pragma unroll 1
+  for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, stages.advance()) {
+    const SharedAddress inputs =
+        stages.wait_until_empty() + geometry.weight_bytes() + my_tokens * kInputRowBytes;
+    if (elect_one()) {
+      if (stage >= weights_loaded) load_weights(stages, stage);
+      const int token = tile.first_token + my_tokens;
+      if (geometry.shares_inputs()) {
+        load_box_for_pair(inputs, params.x, token, stage * kStageInputs, stages.full());
+      } else {
+        load_box(inputs, params.x, token, stage * kStageInputs, stages.full());
+      }
+    }
+  }
+}
+
+/// With adapters the predecessor is the shrink, which has done the waiting for the caller's tensors.
+template <WeightFormat F>
+__device__ __forceinline__ void load_all(const GemmParams& params, Header& header, int warp) {
+  const bool adapted = params.problem.has_adapters();
+  if (warp != 0 && !adapted) return;
+  Stages stages(params, header);
+  bool waits = !adapted;
+  for (int index = first_tile(params); index < params.tiles(); index = next_tile(params, index)) {
+ const Tile tile(params, index);
+    if (warp == 0) {
+      load_base<F>(params, tile, stages, waits);
+      waits = false;
+    } else {
+      stages.skip(tile.end_stage - tile.first_stage);
+    }
+    if (!adapted) continue;
+ if (warp == 1) {
+      list_ids(params, tile, header);
+      prefetch_b(params, tile, header);
+    }
+    sync_loaders();  // all wait for the list, and for the first warp to reach this stage
+    wait_for_predecessor();
+    AdapterLoader<kInputRowBytes / F::kSteps>(params, tile, header, stages).load();
+ }
+
+  // The other block's math warps arrive on this one's barriers, which must outlive that.
+  if (warp != 0 || !params.geometry.shares_inputs()) return;
+  for (int stage = 0; stage < params.stages; ++stage, stages.advance()) stages.wait_until_empty();
+}
+
+}  // namespace linfuse::cuda::prefill

@@ -1,0 +1,97 @@
+#include "cuda/prefill/run.h"
+
+#include "core/int8_layout.h"
+#include "cuda/prefill/inputs.h"
+#include "cuda/prefill/tensor_map.h"
+
+namespace linfuse::cuda::prefill {
+namespace {
+
+/// The tokens whose x stays in L2 while W goes by.
+constexpr int kBandTokens = 2048;
+/// What the driver keeps of a multiprocessor's shared memory for each block.
+constexpr int kReservedBytes = 1024;
+
+bool is_int8(const Problem& problem) { return problem.weight.format == Format::kInt8; }
+
+bool can_box(const Problem& problem, const Rows& rows) {
+  return rows.dtype == problem.x.dtype && problem.columns() % 8 == 0 &&
+         can_map(rows, problem.columns());
+}
+
+void map_operands(GemmParams& params) {
+  const Problem& problem = params.problem;
+  const Geometry& geometry = params.geometry;
+  params.x = map_of(problem.x, {problem.tokens, problem.k},
+                    {geometry.tokens / geometry.sharers(), kStageInputs});
+  const std::int64_t inputs = is_int8(problem) ? int8_row_bytes(problem.k) : problem.k;
+  std::int64_t first_row = 0;
+  for (int part = 0; part < problem.weight.part_count; ++part) {
+    const std::int64_t end_row = problem.weight.parts[part].end_row;
+    params.weights[part] = map_of(rows_of_part(problem, part), {end_row - first_row, inputs},
+                                  {geometry.rows() / 2, kStageInputs});
+    first_row = end_row;
+  }
+
+  const bool has_residual = problem.residual.data != nullptr;
+  params.boxed_output =
+      can_box(problem, problem.out) && (!has_residual || can_box(problem, problem.residual));
+  if (!params.boxed_output) return;
+  const Extent matrix{problem.tokens, problem.columns()};
+  const Extent box{kTokenStep, problem.gated() ? kGroupRows / 2 : kGroupRows};
+  params.out = map_of(problem.out, matrix, box);
+  if (has_residual) params.residual = map_of(problem.residual, matrix, box);
+}
+
+}  // namespace
+
+Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling)
+    : geometry{tiling.tile_tokens, tiling.tile_rows / kGroupRows,
+               is_int8(problem) ? kStageInputs : kInputRowBytes},
+      k_stages(static_cast<int>(ceil_div(problem.k, kStageInputs))),
+      token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
+  const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
+  if (tiling.k_splits > 1) {
+    geometry.pairing = Pairing::kSplitK;
+  } else if (row_tiles > 1 && device.processors > 1) {
+    geometry.pairing = Pairing::kSharedInputs;
+  }
+  strips = ceil_div(row_tiles, geometry.sharers());
+
+  int room = device.max_shared_bytes - geometry.shared_bytes(0);
+  const bool beside_shrink = problem.has_adapters() && problem.tokens <= kMaxModestTokens &&
+                             geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups;
+  if (beside_shrink) room -= kModestShrinkBytes + kReservedBytes;
+  stages = std::min(room / geometry.stage_bytes(), kMaxStages);
+}
+
+Rows rows_of_part(const Problem& problem, int part) {
+  const WeightData::Part& data = problem.weight.parts[part];
+  const DType dtype = is_int8(problem) ? DType::kInt8 : problem.x.dtype;
+  return {const_cast<std::byte*>(data.data), data.stride_bytes / size_of(dtype), dtype};
+}
+
+void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling, void* scratch,
+         Stream stream) {
+  const DeviceScope scope(problem.device.index);
+  ScratchCarver carver(scratch);
+  const Inputs inputs(problem, carver);
+  const Schedule schedule(problem, device, tiling);
+  const Geometry& geometry = schedule.geometry;
+  int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
+  GemmParams params{.problem = inputs.prepare(problem, device, stream),
+                    .shrunk = inputs.shrunk(),
+                    .geometry = geometry,
+                    .stages = schedule.stages,
+                    .k_stages = schedule.k_stages,
+                    .token_tiles = schedule.token_tiles,
+                    .strips = schedule.strips,
+                    .band_tiles = ceil_div(schedule.token_tiles, bands)};
+  map_operands(params);
+  launch_gemm_of_format(params,
+                        {dim3(tiling.workers), (geometry.groups + 1) * kGroupThreads,
+                         geometry.shared_bytes(schedule.stages), true, geometry.blocks()},
+                        stream);
+}
+
+}  // namespace linfuse::cuda::prefill

@@ -1,0 +1,29 @@
+// From a tiling to the launches of the wgmma kernel.
+#pragma once
+
+#include "core/kernel.h"
+#include "cuda/prefill/gemm.h"
+
+namespace linfuse::cuda::prefill {
+
+/// A tiling worked out in full.
+struct Schedule {
+  Geometry geometry;
+  int stages = 0;
+  int k_stages = 0;
+  int token_tiles = 0;
+  int strips = 0;
+
+  Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
+
+  /// What all blocks together go through, one at a time each.
+  [[nodiscard]] int block_tiles() const { return token_tiles * strips * geometry.blocks(); }
+};
+
+/// A part of W as the copy engine reads it.
+Rows rows_of_part(const Problem& problem, int part);
+
+void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling, void* scratch,
+         Stream stream);
+
+}  // namespace linfuse::cuda::prefill

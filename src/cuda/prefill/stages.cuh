@@ -1,0 +1,82 @@
+// The ring of stages. Unlike cuda/ring.cuh's, a stage may be filled and read by two blocks, and is
+// released after the reader has moved on.
+#pragma once
+
+#include "cuda/prefill/gemm.h"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/warp.cuh"
+
+namespace linfuse::cuda::prefill {
+
+/// The compiler cannot see through a shuffle, so it keeps the value and does not work it out again
+/// in every round of a loop.
+__device__ __forceinline__ std::uint32_t kept(std::uint32_t uniform) {
+  return __shfl_sync(kAllLanes, uniform, 0);
+}
+
+/// One warp's place in the ring.
+class Stages {
+ public:
+  __device__ __forceinline__ Stages(const GemmParams& params, Header& header)
+      : header_(kept(shared_address(&header))),
+        stage_bytes_(kept(params.geometry.stage_bytes())),
+        count_(params.stages) {
+    const Geometry& geometry = params.geometry;
+    const int loader = geometry.splits_k() ? blockIdx.x : lane_index();
+    const SharedAddress barriers = in_block(loader & (geometry.blocks() - 1), header_ + kEmpty);
+ released_ = __shfl_sync(kAllLanes, lane_index() < geometry.sharers() ? barriers : 0, lane_index());
+  }
+
+  /// The loader waits until the math warps of every block that it fills have released the stage.
+  __device__ __forceinline__ SharedAddress wait_until_empty() const {
+    Barrier::at(header_ + kEmpty + 8 * index_).wait(parity_ ^ 1);
+    return address();
+  }
+
+  /// A math warp waits until all of the stage has landed.
+  __device__ __forceinline__ SharedAddress wait_until_full() const {
+    full().wait(parity_);
+    return address();
+  }
+
+  /// A whole math warp tells each loader that it is done with stage `index`.
+  __device__ __forceinline__ void release(int index) const {
+    arrive_in_cluster(released_ + 8 * index, released_ != 0 );
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (++index_ == count_) {
+      index_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+  __device__ __forceinline__ void skip(unsigned stages) {
+    parity_ ^= (index_ + stages) / count_ % 2;
+    index_ = (index_ + stages) % count_;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int index() const { return index_; }
+  [[nodiscard]] __device__ __forceinline__ Barrier full() const {
+    return Barrier::at(header_ + offsetof(Header, full) + 8 * index_);
+  }
+  [[nodiscard]] __device__ __forceinline__ int& adapter_steps() const {
+    return static_cast<Header*>(__cvta_shared_to_generic(header_))->adapter_steps[index_];
+  }
+  [[nodiscard]] __device__ __forceinline__ SharedAddress address() const {
+    return header_ + sizeof(Header) + index_ * stage_bytes_;
+  }
+
+ private:
+  static constexpr SharedAddress kEmpty = offsetof(Header, empty);
+
+  SharedAddress header_;
+  int stage_bytes_;
+  int count_;
+  /// The `empty` barriers that this lane arrives on, or 0.
+  SharedAddress released_;
+  int index_ = 0;
+  std::uint32_t parity_ = 0;
+};
+
+}  // namespace linfuse::cuda::prefill

@@ -1,0 +1,57 @@
+#include "cuda/prefill/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include "core/check.h"
+#include "cuda/runtime.h"
+
+namespace linfuse::cuda::prefill {
+namespace {
+
+constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;
+
+/// From the runtime, as linking the driver would keep the library from loading without one.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault),
+        "finding cuTensorMapEncodeTiled");
+#else
+  check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
+        "finding cuTensorMapEncodeTiled");
+#endif
+  if (function == nullptr) throw DeviceError("the CUDA driver lacks cuTensorMapEncodeTiled");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+}  // namespace
+
+bool can_map(const Rows& rows, std::int64_t columns) {
+  return rows.aligned_to(16) && rows.stride >= columns && rows.stride_bytes() < kStrideLimit;
+}
+
+CUtensorMap map_of(const Rows& rows, Extent matrix, Extent box) {
+  static const auto encode = find_encoder();
+  const int element = size_of(rows.dtype);
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.columns),
+                              static_cast<cuuint64_t>(matrix.rows)};
+  const auto stride = static_cast<cuuint64_t>(rows.stride_bytes());
+  const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.columns),
+                                  static_cast<cuuint32_t>(box.rows)};
+  const cuuint32_t steps[] = {1, 1};
+  auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+      rows.data, sizes, &stride, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box.columns * element == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+      promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw DeviceError(concat("CUDA failed with error ", static_cast<int>(status),
+                             " while describing a matrix of ", matrix.rows, " by ", matrix.columns));
+  }
+  return map;
+}
+
+}  // namespace linfuse::cuda::prefill

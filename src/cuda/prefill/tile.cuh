@@ -1,0 +1,95 @@
+// Which tiles a block computes, and where their rows lie.
+#pragma once
+
+#include "cuda/prefill/gemm.h"
+
+namespace linfuse::cuda::prefill {
+
+__device__ __forceinline__ int rank_in_pair() { return blockIdx.x % 2; }
+
+/// A tile's rows of W are two boxes: gate rows and up rows if W is stacked, otherwise neighbours.
+class Tile {
+ public:
+  __device__ __forceinline__ Tile(const GemmParams& params, unsigned index) : params_(params) {
+    const Geometry& geometry = params.geometry;
+    const unsigned band_size = params.band_tiles * params.strips;
+    const unsigned band_start = index / band_size * params.band_tiles;
+    const unsigned band_tiles = min(params.band_tiles, params.token_tiles - band_start);
+    first_token = (band_start + index % band_size % band_tiles) * geometry.tokens;
+    const int strip = index % band_size / band_tiles;
+    index_ = geometry.shares_inputs() ? 2 * strip + rank_in_pair() : strip;
+
+    const int half = (params.k_stages + 1) / 2;
+    first_stage = geometry.splits_k() && rank_in_pair() == 1 ? half : 0;
+    end_stage = geometry.splits_k() && rank_in_pair() == 0 ? half : params.k_stages;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int box_rows() const {
+    return params_.geometry.rows() / 2;
+  }
+
+  /// The row of W at the top of `box`.
+  [[nodiscard]] __device__ __forceinline__ int first_row(int box) const {
+    return first_row_of(index_, box);
+  }
+
+  /// The row of W at `place` among the tile's rows. It may lie past the end of W.
+  [[nodiscard]] __device__ __forceinline__ int row(int place) const {
+    return place < box_rows() ? first_row(0) + place : first_row(1) + place - box_rows();
+  }
+
+  /// Whether this tile, or one that shares its stages, has any row from `begin` to `end`.
+  [[nodiscard]] __device__ __forceinline__ bool strip_meets(int begin, int end) const {
+    const int sharers = params_.geometry.sharers();
+    const int first = index_ & -sharers;
+    const auto meets = [&](int box) {
+      return first_row_of(first, box) < end &&
+             begin < first_row_of(first + sharers - 1, box) + box_rows();
+    };
+    return meets(0) || meets(1);
+  }
+
+  /// The first output column of a warp's 16 rows, or of its 8 pairs of rows.
+  [[nodiscard]] __device__ __forceinline__ int first_column(int warp) const {
+    return (index_ * params_.geometry.rows() + 16 * warp) >> (params_.problem.gated() ? 1 : 0);
+  }
+
+  int first_token;
+  int first_stage;
+  int end_stage;
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ int first_row_of(int index, int box) const {
+    if (params_.problem.gate != Gate::kStacked) return (2 * index + box) * box_rows();
+    return index * box_rows() + box * (static_cast<int>(params_.problem.n) / 2);
+  }
+
+  const GemmParams& params_;
+  int index_;
+};
+
+/// The blocks of a pair count as one.
+__device__ __forceinline__ int first_tile(const GemmParams& params) {
+  return blockIdx.x >> (params.geometry.blocks() - 1);
+}
+
+__device__ __forceinline__ int next_tile(const GemmParams& params, int index) {
+  return index + (gridDim.x >> (params.geometry.blocks() - 1));
+}
+
+/// The place among a tile's rows of row `index` of a warp's fragments. Rows g and g + 8 meet in one
+/// thread, so they get a gate row and its up row.
+__device__ __forceinline__ int place_of(const GemmParams& params, int warp, int index) {
+  if (params.problem.gate == Gate::kNone) return 16 * warp + index;
+  if (params.problem.gate == Gate::kInterleaved) return 16 * warp + index % 8 * 2 + index / 8;
+  return index / 8 * (params.geometry.rows() / 2) + 8 * warp + index % 8;
+}
+
+/// Where a row's 16-byte `piece` lies in a box that the copy engine swizzles.
+template <int kRowBytes>
+__device__ __forceinline__ int swizzled(int row, int piece) {
+  const int offset = row * kRowBytes;
+  return offset + (piece ^ (offset >> 7 & (kRowBytes / 16 - 1))) * 16;
+}
+
+}  // namespace linfuse::cuda::prefill

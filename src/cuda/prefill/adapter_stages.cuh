@@ -6,7 +6,7 @@
 #include "cuda/prefill/ids.cuh"
 #include "cuda/prefill/stages.cuh"
 #include "cuda/prefill/tile.cuh"
-#include "cuda/ptx/tensor_copy.cuh"
+
 
 namespace linfuse::cuda::prefill {
 
@@ -37,44 +37,27 @@ __device__ __forceinline__ void list_ids(const GemmParams& params, const Tile& t
   __syncwarp();
 }
 
-/// The same warp starts the tile's rows of B on their way, a lane for each adapter.
-__device__ __forceinline__ void prefetch_b(const GemmParams& params, const Tile& tile,
-                                           const Header& header) {
-  const AdapterData& adapters = params.problem.adapters;
-  for (int slice = 0; slice < adapters.slices; ++slice) {
-    const SliceRows rows(adapters, slice);
-    if (!tile.strip_meets(rows.begin, rows.end)) continue;
-    for (int known = lane_index(); known < header.distinct_count; known += 32) {
-      const SliceEntry entry = entry_of(adapters, header.distinct_ids[known], slice);
-      for (int box = 0; box < 2 && entry.b != nullptr; ++box) {
-        const int begin = max(tile.first_row(box), rows.begin);
-        const int end = min(tile.first_row(box) + tile.box_rows(), rows.end);
-        for (int plane = 0; begin < end && plane * kPlaneRanks < entry.rank; ++plane) {
-          prefetch_run_to_l2(rows.in_plane(entry.b, plane, begin), 16 * (end - begin));
-        }
-      }
-    }
-  }
-}
-
 /// The loader warpgroup's copies for one tile. A stage has as many planes as fit a row of weights.
+/// The warps take turns with the stages, as one warp alone is slower than the tensor cores.
 template <int kRowBytes>
 class AdapterLoader {
   static constexpr int kPlanes = kRowBytes / 16;
-  static constexpr int kPlaneThreads = kGroupThreads / kPlanes;
-
-  /// A plane without `b` holds zeros, and one whose `id` is kUnused matches no token.
-  struct Plane {
-    const std::byte* b;
-    int id;
-    int index;
-  };
+  static constexpr int kPlaneLanes = 32 / kPlanes;
+  /// Matches no token.
   static constexpr int kUnused = -2;
+
+  /// Up to 32 of the tile's adapters, a lane each, with their planes numbered through.
+  struct Batch {
+    int id;
+    const std::byte* b;
+    int first_plane;
+    int end_plane;
+  };
 
  public:
   __device__ __forceinline__ AdapterLoader(const GemmParams& params, const Tile& tile,
-                                           Header& header, Stages& stages)
-      : params_(params), tile_(tile), header_(header), stages_(stages) {}
+                                           Header& header, Stages& stages, int warp)
+      : params_(params), tile_(tile), header_(header), stages_(stages), wait_(warp) {}
 
   /// Blocks that share x also share their ring's pace, so they visit the same slices.
   __device__ __forceinline__ void load() {
@@ -83,107 +66,121 @@ class AdapterLoader {
       const SliceRows rows(adapters, slice);
       if (!tile_.strip_meets(rows.begin, rows.end)) continue;
       for (int first = 0; first < header_.distinct_count; first += 32) {
-        load_adapters(first, slice, rows);
+        load_batch(look_up(first + lane_index(), slice), slice, rows);
       }
     }
-    stages_.wait_until_empty();
-    post(0);
+    if (takes_turn()) {
+      stages_.wait_until_empty();
+      post(0);
+    }
+    stages_.advance();
   }
 
  private:
-  /// Up to 32 adapters, of which each lane of every warp looks up one.
-  __device__ __forceinline__ void load_adapters(int first, int slice, const SliceRows& rows) {
-    const int known = first + lane_index();
+  __device__ __forceinline__ Batch look_up(int known, int slice) const {
     const int id = known < header_.distinct_count ? header_.distinct_ids[known] : kUnused;
     const SliceEntry entry =
         id != kUnused ? entry_of(params_.problem.adapters, id, slice) : SliceEntry{.rank = 0};
     const int planes = ceil_div(entry.rank, kPlaneRanks);
     const int end = inclusive_sum(planes);
-    const int total = __shfl_sync(kAllLanes, end, 31);
+    return {id, entry.b, end - planes, end};
+  }
 
-    // Blocks that split K take turns.
-    const int turns = params_.geometry.splits_k() ? 2 : 1;
-    for (int start = rank_in_pair() % turns * kPlanes; start < total; start += turns * kPlanes) {
+  __device__ __forceinline__ void load_batch(const Batch& batch, int slice, const SliceRows& rows) {
+    const int total = __shfl_sync(kAllLanes, batch.end_plane, 31);
+    const int blocks = params_.geometry.splits_k() ? 2 : 1;  // that take every other stage
+    for (int start = (rank_in_pair() & (blocks - 1)) * kPlanes; start < total;
+         start += blocks * kPlanes, stages_.advance()) {
+      if (!takes_turn()) continue;
       const int mine = start + column();
-      int owner = 0;  // the number of adapters that end by this thread's plane
+      int owner = 0;  // the number of adapters that end by this lane's plane
 #pragma unroll
-      for (int part = 0; part < 32 / kPlaneThreads; ++part) {
-        const int plane = __shfl_sync(kAllLanes, mine, part * kPlaneThreads);
-        const int ended = __popc(__ballot_sync(kAllLanes, end <= plane));
-        if (plane == mine) owner = ended;
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        const int ended = __popc(__ballot_sync(kAllLanes, batch.end_plane <= start + plane));
+        if (plane == column()) owner = ended;
       }
-      Plane plane{reinterpret_cast<const std::byte*>(
-                      __shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(entry.b), owner)),
-                  __shfl_sync(kAllLanes, id, owner),
-                  mine - __shfl_sync(kAllLanes, end - planes, owner)};
-      if (mine >= total) plane = {nullptr, kUnused, 0};
+      const auto b = __shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(batch.b), owner);
+      const int id = __shfl_sync(kAllLanes, batch.id, owner);
+      const int plane = mine - __shfl_sync(kAllLanes, batch.first_plane, owner);
 
       const SharedAddress stage = stages_.wait_until_empty();
-      copy_b(stage, plane, rows);
-      copy_shrunk(stage + params_.geometry.weight_bytes(), plane, slice);
+      copy_b(stage, mine < total ? reinterpret_cast<const std::byte*>(b) : nullptr, plane, rows);
+      copy_shrunk(stage + params_.geometry.weight_bytes(), mine < total ? id : kUnused, plane,
+                  slice);
       hold_for_copies(stages_.full());
-      post(ceil_div(min(total - start, kPlanes), 2));
+      post(min(total - start, kPlanes));
     }
   }
 
-  __device__ __forceinline__ void copy_b(SharedAddress boxes, const Plane& plane,
+  /// Planes keep their layout, 16 bytes a row. One without `b` holds zeros.
+  __device__ __forceinline__ void copy_b(SharedAddress planes, const std::byte* b, int plane,
                                          const SliceRows& rows) const {
-    SharedAddress destination = boxes + swizzled<kRowBytes>(first_place(), column());
-#pragma unroll
+    SharedAddress destination = planes + (column() * params_.geometry.rows() + first_place()) * 16;
+    const unsigned width = b != nullptr ? rows.end - rows.begin : 0;
+#pragma unroll 1
     for (int box = 0; box < 2; ++box) {
-      int row = tile_.first_row(box) + first_place();
-      const std::byte* source = rows.in_plane(plane.b, plane.index, row);
+      const int row = tile_.first_row(box) + first_place();
+      const std::byte* source = rows.in_plane(b, plane, row);
+      unsigned in_slice = row - rows.begin;
 #pragma unroll 1
       for (int done = 0; done < tile_.box_rows(); done += 32) {
 #pragma unroll
-        for (int i = 0; i < 32 / kPlaneThreads; ++i) {
-          copy_async(destination, source, 1, plane.b == nullptr || !rows.has(row));
-          destination += kPlaneThreads * kRowBytes;
-          source += kPlaneThreads * 16;
-          row += kPlaneThreads;
+        for (int i = 0; i < 32; i += kPlaneLanes) {
+          copy_async(destination + 16 * i, source + 16 * i, 1, in_slice + i >= width);
         }
+        destination += 32 * 16;
+        source += 32 * 16;
+        in_slice += 32;
       }
     }
   }
 
-  __device__ __forceinline__ void copy_shrunk(SharedAddress box, const Plane& plane,
+  __device__ __forceinline__ void copy_shrunk(SharedAddress box, int id, int plane,
                                               int slice) const {
+    constexpr int kRounds = 32 / kPlaneLanes;
     const Shrunk& shrunk = params_.shrunk;
-    SharedAddress destination = box + swizzled<kInputRowBytes>(first_place(), column());
     const std::uint16_t* source =
-        shrunk.at(tile_.first_token + first_place(), slice, plane.index * kPlaneRanks);
-    // Four ids at a time, as a copy keeps the next load from starting early.
+        shrunk.at(tile_.first_token + first_place(), slice, plane * kPlaneRanks);
 #pragma unroll 1
-    for (int first = first_place(); first < params_.geometry.tokens; first += 4 * kPlaneThreads) {
-      int ids[4];
+    for (int first = first_place(); first < params_.geometry.tokens; first += 32) {
+      // All the ids first, as a copy keeps later loads from starting.
+      bool others[kRounds];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ids[i] = header_.token_ids[first + i * kPlaneThreads];
+      for (int i = 0; i < kRounds; ++i) others[i] = header_.token_ids[first + i * kPlaneLanes] != id;
+      const bool whole = first + kTokenStep < params_.geometry.tokens;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        copy_async(destination, source, first + i * kPlaneThreads < params_.geometry.tokens,
-                   ids[i] != plane.id);
-        destination += kPlaneThreads * kInputRowBytes;
-        source += kPlaneThreads * shrunk.token_stride;
+      for (int i = 0; i < kRounds; ++i) {
+        const int offset = i * kPlaneLanes;
+        const SharedAddress destination = box + (first - first_place() + offset / 8 * 8) * kInputRowBytes +
+                                          swizzled<kInputRowBytes>(first_place() + offset % 8, column());
+        copy_async(destination, source, offset < kTokenStep || whole, others[i]);
+        source += kPlaneLanes * shrunk.token_stride;
       }
     }
   }
 
-  __device__ __forceinline__ void post(int steps) {
-    sync_loaders();  // the one arrival waits until every thread holds the barrier for its copies
-    if (threadIdx.x == 0) {
-      stages_.adapter_steps() = steps;
+  __device__ __forceinline__ void post(int planes) const {
+    __syncwarp();  // the one arrival waits until every lane holds the barrier for its copies
+    if (lane_index() == 0) {
+      stages_.adapter_planes() = planes;
       stages_.full().arrive();
     }
-    stages_.advance();
   }
 
-  __device__ __forceinline__ static int column() { return threadIdx.x / kPlaneThreads; }
-  __device__ __forceinline__ static int first_place() { return threadIdx.x % kPlaneThreads; }
+  /// A warp's turns are at most a lap of the ring apart, or it could mistake a barrier's phase.
+  __device__ __forceinline__ bool takes_turn() {
+    static_assert(kGroupThreads / 32 <= kMinStages);
+    return wait_-- % (kGroupThreads / 32) == 0;
+  }
+
+  __device__ __forceinline__ static int column() { return lane_index() / kPlaneLanes; }
+  __device__ __forceinline__ static int first_place() { return lane_index() % kPlaneLanes; }
 
   const GemmParams& params_;
   const Tile& tile_;
   Header& header_;
   Stages& stages_;
+  unsigned wait_;
 };
 
 }  // namespace linfuse::cuda::prefill

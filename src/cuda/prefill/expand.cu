@@ -20,6 +20,8 @@ struct ExpandParams {
   Shrunk shrunk;
   /// Whether the output is of x's type, in whole and aligned vectors of 8.
   bool vectors;
+ /// Of each warp, while the shrink runs.
+ int prefetched_tasks;
 };
 
 template <class T>
@@ -93,8 +95,8 @@ class Task {
     // Column c of tile i is the task's 32 (i / 4) + 8 (c / 2) + 2 (i % 4) + c % 2.
     const int first_row = first_column_ + lane_index() / 8 * 8 + lane_index() / 4 % 2;
     const bool inside = rows.has(first_column_) && rows.has(first_column_ + kTaskColumns - 1);
-#pragma unroll 1
-    for (int first = 0; first < entry.rank; first += 16) {
+#pragma unroll 2
+ for (int first = 0; first < entry.rank; first += 16) {
       const int rank = first + lane_index() % 4 * 4;
       const bool has_plane = rank / kPlaneRanks * kPlaneRanks < entry.rank;
       const auto* source = reinterpret_cast<const uint2*>(
@@ -172,23 +174,23 @@ __global__ void __launch_bounds__(kWindowTokens, kWhole ? kBlocksPerProcessor : 
     __syncthreads();
     router.route(routing, problem.adapters, id, kGroupShift);
 
-    // Neighbouring warps take neighbouring columns.
-    const unsigned chunks = ceil_div(static_cast<int>(problem.n), kTaskColumns);
+    // Neighbouring warps take the same columns, so that groups with one adapter share its B in L1.
+    const int chunks = ceil_div(static_cast<int>(problem.n), kTaskColumns);
+    const unsigned groups = max(routing.group_count, 1);
     const unsigned warps = gridDim.x * kWindowWarps;
+    const unsigned first = blockIdx.x * kWindowWarps + warp_index();
+    const unsigned first_chunk = routing.group_count > 0 ? first / groups : chunks;
     const auto for_each_task = [&](int limit, const auto& visit) {
-      const unsigned first = blockIdx.x * kWindowWarps + warp_index();
-      const unsigned group_step = warps / chunks;
-      const unsigned chunk_step = warps % chunks;
-      unsigned chunk = first % chunks;
+      unsigned group = first % groups;
 #pragma unroll 1
-      for (int group = first / chunks; group < routing.group_count && limit > 0; --limit) {
+      for (int chunk = first_chunk; chunk < chunks && limit > 0; --limit) {
         visit(Task<T>(params, routing, routing.groups[group], chunk * kTaskColumns));
-        chunk += chunk_step;
-        group += group_step + (chunk >= chunks ? 1 : 0);
-        chunk -= chunk >= chunks ? chunks : 0;
+        group += warps % groups;
+        chunk += warps / groups + (group >= groups ? 1 : 0);
+        group -= group >= groups ? groups : 0;
       }
     };
-    for_each_task(4, [](const Task<T>& task) { task.prefetch(); });
+    for_each_task(params.prefetched_tasks, [](const Task<T>& task) { task.prefetch(); });
     wait_for_predecessor();
     for_each_task(INT_MAX, [](Task<T> task) { task.template run<kWhole>(); });
   }
@@ -202,7 +204,8 @@ void launch_expand(const Problem& problem, const Shrunk& shrunk, const DeviceInf
   params.vectors =
       problem.out.dtype == problem.x.dtype && problem.out.aligned_to(16) && problem.n % 8 == 0;
   const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
-  int per_processor = windows > 1 ? kBlocksPerProcessor : 2;
+  params.prefetched_tasks = windows > 1 ? 0 : 4;
+  int per_processor = kBlocksPerProcessor;
   const int blocks = std::max(per_processor * device.processors / windows, 1);
   const bool half = problem.x.dtype == DType::kFloat16;
   const auto kernel = params.vectors

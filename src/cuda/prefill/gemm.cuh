@@ -49,7 +49,7 @@ __device__ __forceinline__ void multiply_tile(Sums<kTokens>& sums, const GemmPar
     sum = fmaf(sum, rows.scales[i / 2 % 2], rows.biases[i / 2 % 2]);
   }
   pin(sums);
-  if (params.problem.has_adapters()) mainloop.multiply_adapters();
+  if (params.problem.has_adapters()) mainloop.multiply_adapters(params.geometry.rows());
   pin(sums);
 }
 
@@ -91,8 +91,9 @@ __device__ __forceinline__ void set_up(const GemmParams& params, Header& header,
     if (params.boxed_output) prefetch_map(params.out);
   }
   if (geometry.blocks() > 1) cluster_arrive();
-  __syncthreads();                            // all wait for the barriers of this block,
-  if (geometry.blocks() > 1) cluster_wait();  // and of the other
+  __syncthreads();  // all wait for the barriers of this block
+  // Blocks that split K need each other's only at the end.
+  if (geometry.shares_inputs()) cluster_wait();
 }
 
 struct Registers {

@@ -18,6 +18,7 @@ inline constexpr int kGroupRows = 64;
 inline constexpr int kMaxGroups = 3;
 inline constexpr int kStageInputs = 64;
 inline constexpr int kInputRowBytes = 2 * kStageInputs;
+inline constexpr int kMinStages = 4;
 inline constexpr int kMaxStages = 16;
 
 /// A tile's tokens are a multiple of this.
@@ -41,8 +42,8 @@ struct alignas(1024) Header {
   /// By warpgroup: the residual, and the other half of a split K, have landed in its staging area.
   std::uint64_t residual_landed[kMaxGroups];
   std::uint64_t sums_landed[kMaxGroups];
-  /// By stage of the ring: its steps of 16 ranks, if it holds adapters. 0 ends a tile.
-  int adapter_steps[kMaxStages];
+  /// By stage of the ring: its planes of B, if it holds adapters. 0 ends a tile.
+  int adapter_planes[kMaxStages];
   int token_ids[kWideTokens];
   int distinct_ids[kWideTokens];
   int distinct_count;
@@ -78,6 +79,19 @@ struct Geometry {
   }
 };
 
+/// Division by a multiplication, for the way to a block's first copy.
+struct Divisor {
+  explicit Divisor(int divisor) : value(divisor), reciprocal(UINT64_MAX / divisor) {}
+
+  [[nodiscard]] LINFUSE_SHARED unsigned divide(unsigned dividend) const {
+    const std::uint64_t next = dividend + 1;
+    return (next * (reciprocal >> 32) + (next * (reciprocal & UINT32_MAX) >> 32)) >> 32;
+  }
+
+  unsigned value;
+  std::uint64_t reciprocal;
+};
+
 struct GemmParams {
   CUtensorMap x;
   CUtensorMap out;       ///< only if `boxed_output`
@@ -92,7 +106,9 @@ struct GemmParams {
   /// A cluster's rows of W are one strip.
   int strips = 0;
   /// Clusters go through the strips once for each band of this many token tiles, which stays in L2.
-  int band_tiles = 0;
+  Divisor band_tiles;
+ Divisor last_band_tiles;
+ Divisor band_size;  ///< in tiles
   /// Whether the copy engine can write the output and read the residual.
   bool boxed_output = false;
 

@@ -5,6 +5,7 @@
 #include "cuda/formats/format.cuh"
 #include "cuda/prefill/adapter_stages.cuh"
 #include "cuda/ptx/overlap.cuh"
+#include "cuda/ptx/tensor_copy.cuh"
 
 namespace linfuse::cuda::prefill {
 
@@ -82,13 +83,11 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
       stages.skip(tile.end_stage - tile.first_stage);
     }
     if (!adapted) continue;
- if (warp == 1) {
-      list_ids(params, tile, header);
-      prefetch_b(params, tile, header);
-    }
+ if (warp == 1) list_ids(params, tile, header);
     sync_loaders();  // all wait for the list, and for the first warp to reach this stage
     wait_for_predecessor();
-    AdapterLoader<kInputRowBytes / F::kSteps>(params, tile, header, stages).load();
+    AdapterLoader<kInputRowBytes / F::kSteps>(params, tile, header, stages, warp).load();
+    sync_loaders();  // the next list, and the next stages, wait for every warp's copies
  }
 
   // The other block's math warps arrive on this one's barriers, which must outlive that.

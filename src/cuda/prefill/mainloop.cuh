@@ -9,7 +9,7 @@
 
 namespace linfuse::cuda::prefill {
 
-/// One thread's sums, by 8 tokens, in the layout of ptx/mma.cuh. A narrower tile uses the first.
+/// One thread's sums, by 8 tokens, in the layout of ptx/mma.cuh. 
 template <int kMaxTokens>
 using Sums = float[kMaxTokens / 8][4];
 
@@ -43,7 +43,8 @@ class Mainloop {
                                       Sums<kTokens>& sums, int place)
       : stages_(stages),
         sums_(sums),
-        offset_(swizzled<kRowBytes>(place, lane_index() / 16)),
+        place_(place),
+ offset_(swizzled<kRowBytes>(place, lane_index() / 16)),
  weight_bytes_(kept(params.geometry.weight_bytes())) {}
 
   __device__ __forceinline__ void multiply_base(const F& format, int count) {
@@ -69,6 +70,8 @@ class Mainloop {
       wgmma_commit();
     };
 
+    // No product is in flight from one round to the next, or ptxas would keep its registers
+    // throughout the kernel, once for each width.
     read_next_stage();
     convert_half(0);
 #pragma unroll 1
@@ -86,26 +89,31 @@ class Mainloop {
     } while (--count > 0);
   }
 
-  /// The other warpgroup keeps the tensor cores busy while this one waits for a stage's end.
-  __device__ __forceinline__ void multiply_adapters() {
-    int steps;
+  /// Four planes of B at a time.
+  __device__ __forceinline__ void multiply_adapters(int rows) {
+    int planes;
 #pragma unroll 1
     do {
       const SharedAddress stage = stages_.wait_until_full();
-      steps = __shfl_sync(kAllLanes, stages_.adapter_steps(), 0);
+      planes = __shfl_sync(kAllLanes, stages_.adapter_planes(), 0);
       fence_async_proxy();
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        std::uint32_t b[4];
-        load_matrices(b, stage + (offset_ ^ 32 * step));
+#pragma unroll
+      for (int first = 0; first < kRowBytes / 16; first += 4) {
+        if (first >= planes) break;
+        std::uint32_t b[2][4];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          load_matrices(b[i], stage + ((first + 2 * i + lane_index() / 16) * rows + place_) * 16);
+        }
         wgmma_fence();
-        multiply(b, stage, step);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) multiply(b[i], stage, first / 2 + i);
         wgmma_commit();
         wgmma_wait<0>();
       }
       stages_.release(stages_.index());
       stages_.advance();
-    } while (steps > 0);
+    } while (planes > 0);
   }
 
  private:
@@ -124,7 +132,8 @@ class Mainloop {
 
   Stages& stages_;
   Sums<kTokens>& sums_;
-  int offset_;
+  int place_;
+ int offset_;
  int weight_bytes_;
 };
 

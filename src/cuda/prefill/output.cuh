@@ -44,6 +44,7 @@ class Output {
     const Barrier landed(header_.sums_landed[group()]);
     const SharedAddress mine = staging() + threadIdx.x % kGroupThreads * 16;
     const int owner = group() % 2;
+ cluster_wait();  // for the other block to have set up its barriers
     if (owner != rank_in_pair()) {
       const SharedAddress there = in_block(owner, mine);
       const SharedAddress barrier = in_block(owner, landed.address());

@@ -1,4 +1,5 @@
 // The wgmma kernel's offer: the tiling that a model of its time likes best.
+#include <cmath>
 #include <limits>
 
 #include "cuda/kernels.h"
@@ -30,13 +31,36 @@ int workers_of(const Schedule& schedule, const DeviceInfo& device) {
   return blocks * ceil_div(clusters, ceil_div(clusters, device.processors / blocks));
 }
 
+/// Fitted to an H100, and good to about 10%. It only has to rank tilings.
 double microseconds(const Problem& problem, const DeviceInfo& device, const Schedule& schedule) {
+  constexpr double kCyclesPerUs = 1755;
+  constexpr double kMemoryBytesPerUs = 3.1e6;
+  constexpr double kL2BytesPerUs = 12.5e6;
   const Geometry& geometry = schedule.geometry;
+  const double tokens = geometry.tokens;
   const int rounds = ceil_div(schedule.block_tiles(), device.processors);
   const double stages = geometry.splits_k() ? schedule.k_stages / 2.0 : schedule.k_stages;
-  const double cycles = std::max({2.0 * geometry.groups * geometry.tokens + 30, 250.0, geometry.stage_bytes() / 60.0});
-  (void)problem;
-  return rounds * (stages * cycles / 1700 + (geometry.splits_k() ? 1.5 : 0.8));
+
+  // A stage takes one warpgroup's latency, or the time that all hold the tensor cores.
+  const double cycles = std::max({250 + 0.6 * tokens, geometry.groups * (165 + 0.42 * tokens),
+                                  geometry.groups * 2 * tokens});
+  const double weight_bytes =
+      static_cast<double>(problem.n) * schedule.k_stages * geometry.weight_row_bytes;
+  const double limits[] = {rounds * stages * cycles / kCyclesPerUs, weight_bytes / kMemoryBytesPerUs,
+                           schedule.block_tiles() * stages * geometry.stage_bytes() / kL2BytesPerUs};
+  // Limits that are close to each other cost more than either.
+  double sum = 0;
+  for (const double limit : limits) sum += std::pow(limit, 8);
+  const double output = geometry.groups * tokens / 256 * (geometry.splits_k() ? 3.5 : 1.5);
+  const bool waits_for_shrink = problem.has_adapters() && !schedule.beside_shrink;
+  return std::pow(sum, 1.0 / 8) + rounds * output + (waits_for_shrink ? 4 : 0);
+}
+
+/// Where nothing is fused, cuBLASLt measures up to 12% faster.
+bool is_plain_product(const Problem& problem) {
+  return problem.weight.format == Format::kDense && !problem.has_adapters() &&
+ problem.bias.data == nullptr && problem.activation == Activation::kNone && !problem.gated() && problem.residual.data == nullptr && problem.weight.part_count == 1 && can_map(problem.x, problem.k) &&
+         can_map(problem.out, problem.n);
 }
 
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
@@ -44,7 +68,7 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](Tiling tiling) {
     const Schedule schedule(problem, device, tiling);
-    if (tiling.k_splits > schedule.k_stages) return;
+    if (tiling.k_splits > schedule.k_stages || schedule.stages < kMinStages) return;
     const double time = microseconds(problem, device, schedule);
     if (time >= least) return;
     least = time;
@@ -73,7 +97,8 @@ Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (!fits_parts(problem, kGroupRows)) return refuse("needs parts in multiples of 32 rows");
   ScratchCarver carver;
   const Inputs inputs(problem, carver);
-  return {.tiling = best_tiling(problem, device), .scratch_bytes = carver.bytes()};
+  return {.deferral = is_plain_product(problem) ? "leaves a plain dense product to cuBLASLt" : nullptr,
+ .tiling = best_tiling(problem, device), .scratch_bytes = carver.bytes()};
 }
 
 }  // namespace

@@ -51,15 +51,17 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
       k_stages(static_cast<int>(ceil_div(problem.k, kStageInputs))),
       token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
   const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
+  // Sharing x saves L2 bandwidth, which only wide tiles lack, and makes a block slower to start.
+  bool shares = row_tiles > 1 && geometry.tokens > kNarrowTokens;
   if (tiling.k_splits > 1) {
     geometry.pairing = Pairing::kSplitK;
-  } else if (row_tiles > 1 && device.processors > 1) {
+  } else if (shares) {
     geometry.pairing = Pairing::kSharedInputs;
   }
   strips = ceil_div(row_tiles, geometry.sharers());
 
   int room = device.max_shared_bytes - geometry.shared_bytes(0);
-  const bool beside_shrink = problem.has_adapters() && problem.tokens <= kMaxModestTokens &&
+  beside_shrink = problem.has_adapters() && problem.tokens <= kMaxModestTokens &&
                              geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups;
   if (beside_shrink) room -= kModestShrinkBytes + kReservedBytes;
   stages = std::min(room / geometry.stage_bytes(), kMaxStages);
@@ -79,6 +81,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
   const Schedule schedule(problem, device, tiling);
   const Geometry& geometry = schedule.geometry;
   int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
+  const int band_tiles = ceil_div(schedule.token_tiles, bands);
   GemmParams params{.problem = inputs.prepare(problem, device, stream),
                     .shrunk = inputs.shrunk(),
                     .geometry = geometry,
@@ -86,7 +89,9 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
                     .k_stages = schedule.k_stages,
                     .token_tiles = schedule.token_tiles,
                     .strips = schedule.strips,
-                    .band_tiles = ceil_div(schedule.token_tiles, bands)};
+                    .band_tiles = Divisor(band_tiles),
+ .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
+ .band_size = Divisor(band_tiles * schedule.strips)};
   map_operands(params);
   launch_gemm_of_format(params,
                         {dim3(tiling.workers), (geometry.groups + 1) * kGroupThreads,

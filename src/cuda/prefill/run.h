@@ -13,6 +13,8 @@ struct Schedule {
   int k_stages = 0;
   int token_tiles = 0;
   int strips = 0;
+  /// Whether a block leaves room for one of the shrink, so that the two overlap.
+  bool beside_shrink = false;
 
   Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
 

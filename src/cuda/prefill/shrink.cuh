@@ -1,8 +1,7 @@
 // One item of the shrink: a group's tokens times a few units, each 16 ranks of one slice.
 //
-// Every warp of a cluster takes its own steps of 32 inputs. A thread copies just the 16 bytes of
-// each row that make its own fragments, as K may be permuted if x and A agree. So shared memory
-// serves as a deep queue of registers, and the loop has no barriers.
+// The blocks of a cluster take turns with steps of 256 inputs. In a step, each warp copies one row
+// of every 8, and multiplies 32 inputs of all rows.
 #pragma once
 
 #include "cuda/float4.cuh"
@@ -15,9 +14,9 @@
 namespace linfuse::cuda::prefill {
 
 inline constexpr int kUnitRanks = 16;
-inline constexpr int kShrinkStepInputs = 32;
-/// A slot holds 16 bytes for each thread.
-inline constexpr int kSlotBytes = 16 * kWindowTokens;
+inline constexpr int kSlotRowBytes = 512;
+/// A slot holds one step of 8 rows.
+inline constexpr int kSlotBytes = 8 * kSlotRowBytes;
 inline constexpr int kMaxShrinkCluster = 8;
 
 struct ShrinkParams {
@@ -40,6 +39,7 @@ struct alignas(128) ShrinkHeader {
 template <class T, int kUnits, int kTokenTiles>
 class ShrinkItem {
   static constexpr int kTiles = kUnits * kTokenTiles;
+ static constexpr int kMaxDepth = 8;
 
   /// Units go through the slices first, then the ranks.
   struct Unit {
@@ -65,16 +65,7 @@ class ShrinkItem {
   /// `turn` counts the cluster's items.
   __device__ __forceinline__ void run(int turn) {
     find_rows();
-    const int depth = params_.slots / (2 * units_ + token_tiles_);
-    if (depth >= 8) {
-      multiply<8>();
-    } else if (depth >= 4) {
-      multiply<4>();
-    } else if (depth == 3) {
-      multiply<3>();
-    } else {
-      multiply<2>();
-    }
+    multiply();
     cluster_wait();  // until every block has set up, or has read its inbox for the item before
 send_sums();
 finish(turn);
@@ -83,14 +74,15 @@ cluster_arrive();
   }
 
  private:
+  /// A row that does not exist keeps what its slot held, which reaches no sum that is used.
   __device__ __forceinline__ void find_rows() {
     const Problem& problem = params_.problem;
-    const int row = lane_index() / 4;
+    const int row = threadIdx.x / 32;
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       if (u >= units_) break;
       const Unit unit = unit_at(u);
-      a_[u] = unit.entry.a + (unit.first_rank + row) * a_row_bytes();
+      a_[u] = unit.entry.a + std::int64_t{unit.first_rank + row} * a_row_bytes();
       if (unit.entry.a != nullptr) {
         present_ |= (row < unit.ranks() ? 1 : 0) << 2 * u | (row + 8 < unit.ranks() ? 2 : 0) << 2 * u;
       }
@@ -102,70 +94,95 @@ cluster_arrive();
     }
   }
 
-  template <int kDepth>
   __device__ __forceinline__ void multiply() {
-    const int step_bytes = (2 * kShrinkStepInputs * kWindowWarps) << params_.cluster_shift;
-    const int row_bytes = static_cast<int>(a_row_bytes());
-    const int first = 2 * kShrinkStepInputs * (rank_in_cluster() * kWindowWarps + warp_index());
-    const int queue_step = (2 * units_ + token_tiles_) * kSlotBytes;
-
-    // The first rounds only copy, and the last only multiply.
+    const int step_slots = 2 * units_ + token_tiles_;
+    const int stride = kSlotRowBytes << params_.cluster_shift;
+    const int first = kSlotRowBytes * rank_in_cluster();
+    int depth = 0;
+    int ahead = first;
+#pragma unroll 1
+    for (; depth < kMaxDepth && (depth + 1) * step_slots <= params_.slots && ahead < a_row_bytes(); ++depth, ahead += stride) {
+      copy_step(depth * step_slots, ahead);
+    }
     int place = 0;
 #pragma unroll 1
-    for (int offset = first; offset - (kDepth - 1) * step_bytes < row_bytes; offset += step_bytes) {
-      if (offset < row_bytes) copy_step(place * queue_step, offset + lane_index() % 4 * 16);
-      commit_copies();
-      place = place + 1 == kDepth ? 0 : place + 1;
-      if (offset - (kDepth - 1) * step_bytes < first) continue;
-      wait_for_copy_groups<kDepth - 1>();
-      multiply_step(place * queue_step);
+    for (int offset = first; offset < a_row_bytes(); offset += stride, ahead += stride) {
+      wait_for_all_groups_but<kMaxDepth - 1>(depth - 1);
+      __syncthreads();  // all wait for every warp's rows
+      multiply_step(place * step_slots);
+      __syncthreads();  // and until all have read them
+      if (ahead < a_row_bytes()) {
+        copy_step(place * step_slots, ahead);
+      } else {
+        commit_copies();
+      }
+      place = place + 1 == depth ? 0 : place + 1;
     }
   }
 
-  __device__ __forceinline__ void copy_step(int place, int offset) const {
-    SharedAddress slot = shared_address(my_slots()) + place;
-    const unsigned present = offset < a_row_bytes() ? present_ : 0;
+  template <int kMost>
+  __device__ __forceinline__ static void wait_for_all_groups_but(int pending) {
+    if constexpr (kMost > 0) {
+      if (pending < kMost) return wait_for_all_groups_but<kMost - 1>(pending);
+    }
+    wait_for_copy_groups<kMost>();
+  }
+
+  __device__ __forceinline__ void copy_step(int first_slot, int step_offset) const {
+    SharedAddress slot = piece_at(first_slot, threadIdx.x / 32, lane_index());
+    const int offset = step_offset + 16 * lane_index();
+    const bool past_end = offset >= a_row_bytes();
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      if (u >= units_) break;
+      const std::byte* upper = a_[u] + offset;
+      copy_async(slot + 2 * u * kSlotBytes, upper, present_ & 1 << 2 * u, past_end);
+      copy_async(slot + (2 * u + 1) * kSlotBytes, upper + std::int64_t{8} * a_row_bytes(),
+                 present_ & 2 << 2 * u, past_end);
+    }
+    slot += 2 * units_ * kSlotBytes;
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
-      if (t >= token_tiles_) break;
-      copy_async(slot, x_[t] + offset, 1, (present & 1 << (2 * kUnits + t)) == 0);
-      slot += kSlotBytes;
+      copy_async(slot + t * kSlotBytes, x_[t] + offset, present_ & 1 << (2 * kUnits + t), past_end);
+    }
+    commit_copies();
+  }
+
+  __device__ __forceinline__ void multiply_step(int first_slot) {
+    const int lane = lane_index();
+    const int first_piece = threadIdx.x / 32 * 4;
+    std::uint32_t x[kTokenTiles][4];
+#pragma unroll
+    for (int t = 0; t < kTokenTiles; ++t) {
+      const int slot = first_slot + 2 * units_ + min(t, token_tiles_ - 1);
+      load_matrices(x[t], piece_at(slot, lane % 8, first_piece + lane / 8));
     }
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       if (u >= units_) break;
-      copy_async(slot, a_[u] + offset, 1, (present & 1 << 2 * u) == 0);
-      copy_async(slot + kSlotBytes, a_[u] + 8 * a_row_bytes() + offset, 1,
-                 (present & 2 << 2 * u) == 0);
-      slot += 2 * kSlotBytes;
+      std::uint32_t a[2][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        load_matrices(a[half], piece_at(first_slot + 2 * u + lane / 8 % 2, lane % 8,
+                                        first_piece + 2 * half + lane / 16));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kTokenTiles; ++i) {
+        const int t = i % kTokenTiles;
+        const int half = i / kTokenTiles;
+        mma<T>(sums_[u][t].values, a[half], x[t][2 * half], x[t][2 * half + 1]);
+      }
     }
   }
 
-  __device__ __forceinline__ void multiply_step(int place) {
-    const auto* slot = reinterpret_cast<const uint4*>(my_slots() + place);
-    uint4 x[kTokenTiles] = {};
-#pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) {
-      if (t < token_tiles_) x[t] = slot[t * kWindowTokens];
-    }
-    slot += token_tiles_ * kWindowTokens;
-#pragma unroll
-    for (int u = 0; u < kUnits; ++u) {
-      if (u >= units_) break;
-      const uint4 upper = slot[2 * u * kWindowTokens];
-      const uint4 lower = slot[(2 * u + 1) * kWindowTokens];
-      const std::uint32_t a[2][4] = {{upper.x, lower.x, upper.y, lower.y},
-                                     {upper.z, lower.z, upper.w, lower.w}};
-#pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) mma<T>(sums_[u][t].values, a[0], x[t].x, x[t].y);
-#pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) mma<T>(sums_[u][t].values, a[1], x[t].z, x[t].w);
-    }
+  /// Swizzled, to spread the rows of an `ldmatrix` over all banks.
+  [[nodiscard]] __device__ __forceinline__ SharedAddress piece_at(int slot, int row, int piece) const {
+    return shared_address(&header_ + 1) + slot * kSlotBytes + row * kSlotRowBytes + (piece ^ row) * 16;
   }
 
   /// Adds up the block's warps, and sends each `mma` tile to the block that finishes it.
   __device__ __forceinline__ void send_sums() const {
-    auto* slots = reinterpret_cast<float*>(my_slots());
+    float* slots = reinterpret_cast<float*>(&header_ + 1) + 4 * threadIdx.x;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if (tile >= tiles()) break;
@@ -227,12 +244,10 @@ cluster_arrive();
   [[nodiscard]] __device__ __forceinline__ int rank_in_cluster() const {
     return blockIdx.x % (1U << params_.cluster_shift);
   }
-  [[nodiscard]] __device__ __forceinline__ std::int64_t a_row_bytes() const {
+  [[nodiscard]] __device__ __forceinline__ int a_row_bytes() const {
     return (static_cast<int>(params_.problem.k) + 7) / 8U * 16;
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* my_slots() const {
-    return reinterpret_cast<std::byte*>(&header_ + 1) + 16 * threadIdx.x;
-  }
+  
 
   const ShrinkParams& params_;
   Header& header_;
@@ -242,7 +257,7 @@ cluster_arrive();
   int token_tiles_;
   const std::byte* a_[kUnits] = {};
   const std::byte* x_[kTokenTiles];
-  /// Which of this thread's rows exist: two of each unit, then one of each tile of tokens.
+  /// Which of this warp's rows exist: two of each unit, then one of each tile of tokens.
   unsigned present_ = 0;
   Float4 sums_[kUnits][kTokenTiles] = {};
 };

@@ -60,8 +60,8 @@ class Stages {
   [[nodiscard]] __device__ __forceinline__ Barrier full() const {
     return Barrier::at(header_ + offsetof(Header, full) + 8 * index_);
   }
-  [[nodiscard]] __device__ __forceinline__ int& adapter_steps() const {
-    return static_cast<Header*>(__cvta_shared_to_generic(header_))->adapter_steps[index_];
+  [[nodiscard]] __device__ __forceinline__ int& adapter_planes() const {
+    return static_cast<Header*>(__cvta_shared_to_generic(header_))->adapter_planes[index_];
   }
   [[nodiscard]] __device__ __forceinline__ SharedAddress address() const {
     return header_ + sizeof(Header) + index_ * stage_bytes_;

@@ -12,11 +12,13 @@ class Tile {
  public:
   __device__ __forceinline__ Tile(const GemmParams& params, unsigned index) : params_(params) {
     const Geometry& geometry = params.geometry;
-    const unsigned band_size = params.band_tiles * params.strips;
-    const unsigned band_start = index / band_size * params.band_tiles;
-    const unsigned band_tiles = min(params.band_tiles, params.token_tiles - band_start);
-    first_token = (band_start + index % band_size % band_tiles) * geometry.tokens;
-    const int strip = index % band_size / band_tiles;
+    const unsigned band = params.band_size.divide(index);
+    const unsigned in_band = index - band * params.band_size.value;
+    const unsigned band_start = band * params.band_tiles.value;
+    const bool is_last = band_start + params.band_tiles.value > params.token_tiles;
+    const Divisor tiles = is_last ? params.last_band_tiles : params.band_tiles;
+    const int strip = tiles.divide(in_band);
+    first_token = (band_start + in_band - strip * tiles.value) * geometry.tokens;
     index_ = geometry.shares_inputs() ? 2 * strip + rank_in_pair() : strip;
 
     const int half = (params.k_stages + 1) / 2;

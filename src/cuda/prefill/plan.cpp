@@ -43,15 +43,17 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
 
   // A stage takes one warpgroup's latency, or the time that all hold the tensor cores.
   const double cycles = std::max({250 + 0.6 * tokens, geometry.groups * (165 + 0.42 * tokens),
-                                  geometry.groups * 2 * tokens});
-  const double weight_bytes =
-      static_cast<double>(problem.n) * schedule.k_stages * geometry.weight_row_bytes;
+                                  geometry.groups * (2 * tokens + 14)});
+  // Weights stream a little slower when several blocks want them.
+const double weight_bytes =
+      static_cast<double>(problem.n) * schedule.k_stages * geometry.weight_row_bytes * (schedule.token_tiles > 1 ? 1.1 : 1);
   const double limits[] = {rounds * stages * cycles / kCyclesPerUs, weight_bytes / kMemoryBytesPerUs,
                            schedule.block_tiles() * stages * geometry.stage_bytes() / kL2BytesPerUs};
   // Limits that are close to each other cost more than either.
   double sum = 0;
   for (const double limit : limits) sum += std::pow(limit, 8);
-  const double output = geometry.groups * tokens / 256 * (geometry.splits_k() ? 3.5 : 1.5);
+  const double area = geometry.groups * tokens / 256;
+ const double output = 0.4 + (geometry.splits_k() ? 0.8 + 2 * area : 1.2 * area);
   const bool waits_for_shrink = problem.has_adapters() && !schedule.beside_shrink;
   return std::pow(sum, 1.0 / 8) + rounds * output + (waits_for_shrink ? 4 : 0);
 }

@@ -62,7 +62,7 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
 
   int room = device.max_shared_bytes - geometry.shared_bytes(0);
   beside_shrink = problem.has_adapters() && problem.tokens <= kMaxModestTokens &&
-                             geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups;
+                             geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups && block_tiles() <= device.processors;
   if (beside_shrink) room -= kModestShrinkBytes + kReservedBytes;
   stages = std::min(room / geometry.stage_bytes(), kMaxStages);
 }

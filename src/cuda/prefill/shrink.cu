@@ -7,6 +7,9 @@
 namespace linfuse::cuda::prefill {
 namespace {
 
+/// Before the expand, two blocks can share a multiprocessor.
+constexpr int kLoneShrinkBytes = 104 << 10;
+
 /// The modest kernel fits beside the narrow GEMM. The other reads x fewer times.
 struct ShrinkShape {
   int units;
@@ -15,11 +18,34 @@ struct ShrinkShape {
 };
 
 constexpr ShrinkShape shape_of(bool modest) {
-  return modest ? ShrinkShape{2, 2, 96} : ShrinkShape{4, 4, 200};
+  return modest ? ShrinkShape{3, 2, 96} : ShrinkShape{4, 4, 200};
 }
 
 template <class T, bool kModest>
 using ItemOf = ShrinkItem<T, shape_of(kModest).units, shape_of(kModest).token_tiles>;
+
+struct Division {
+  int team_shift;
+  int item_units;
+  int items;
+};
+
+/// The largest teams that can finish in one round, and then the smallest items.
+template <bool kModest>
+__device__ __forceinline__ Division divide(const ShrinkParams& params, int groups, int units) {
+  constexpr ShrinkShape kShape = shape_of(kModest);
+  Division division{};
+#pragma unroll 1
+  for (int shift = params.cluster_shift; shift >= 0; --shift) {
+#pragma unroll
+    for (int item_units = 1; item_units <= kShape.units; ++item_units) {
+      if (2 * (2 * item_units + kShape.token_tiles) > params.slots) break;  // two steps must fit
+      division = {shift, item_units, groups * ceil_div(units, item_units)};
+      if (division.items <= gridDim.x >> shift) return division;
+    }
+  }
+  return division;
+}
 
 template <class T, bool kModest>
 __global__ void __maxnreg__(shape_of(kModest).registers)
@@ -43,24 +69,15 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     const int id = id_of(params.problem, std::int64_t{blockIdx.y} * kWindowTokens + threadIdx.x);
     router.route(routing, adapters, id, params.group_shift);
 
-    // Items take more units only while there are more of them than clusters.
-    const int clusters = gridDim.x >> params.cluster_shift;
     const int groups = routing.group_count;
     const int units = adapters.slices * ceil_div(routing.largest_rank, kUnitRanks);
-    int item_units = 1;
-    int items = groups * units;
-#pragma unroll
-    for (int more = 2; more <= shape_of(kModest).units; ++more) {
-      if (items <= clusters) break;
-      item_units = more;
-      items = groups * ceil_div(units, more);
-    }
-
+    const Division division = divide<kModest>(params, groups, units);
+    const int teams = gridDim.x >> division.team_shift;
     int turn = 0;
-    for (unsigned item = blockIdx.x >> params.cluster_shift; item < items; item += clusters) {
-      const int first_unit = item / groups * item_units;
+    for (unsigned item = blockIdx.x >> division.team_shift; item < division.items; item += teams) {
+      const int first_unit = item / groups * division.item_units;
       Item(params, header, routing.groups[item % groups], first_unit,
-           min(item_units, units - first_unit))
+           min(division.item_units, units - first_unit), division.team_shift)
           .run(turn++);
     }
   }
@@ -79,17 +96,14 @@ void launch_shrink(const Problem& problem, const Shrunk& shrunk, const DeviceInf
                    Stream stream) {
   const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
   bool modest = problem.tokens <= kMaxModestTokens;
-  ShrinkParams params{problem, shrunk, 4, 2};
+  ShrinkParams params{.problem = problem, .shrunk = shrunk, .group_shift = 5, .cluster_shift = 1};
   int blocks = device.processors;
-  int shared_bytes = kModestShrinkBytes;
-  if (!modest) {
-    // Long runs of one adapter should fill the card, in groups as large as that allows.
-    const auto fits = [&](int tokens) { return problem.tokens <= tokens * device.processors; };
-    params.group_shift = fits(8) ? 4 : 5;
-    params.cluster_shift = fits(16) ? 1 : 0;
-    shared_bytes = device.max_shared_bytes;
-  } else if (!problem.has_base()) {
-    shared_bytes = 80 << 10;
+  int shared_bytes = device.max_shared_bytes;
+  if (modest) {
+    // Clusters of more than two double up on some multiprocessors, where a GEMM would have to wait.
+    params.group_shift = 4;
+    params.cluster_shift = problem.has_base() ? 1 : 3;
+    shared_bytes = problem.has_base() ? kModestShrinkBytes : kLoneShrinkBytes;
   }
   const int cluster = 1 << params.cluster_shift;
   const int clusters = std::max(blocks / cluster / windows, 1);

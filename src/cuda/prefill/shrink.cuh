@@ -1,7 +1,7 @@
 // One item of the shrink: a group's tokens times a few units, each 16 ranks of one slice.
 //
-// The blocks of a cluster take turns with steps of 256 inputs. In a step, each warp copies one row
-// of every 8, and multiplies 32 inputs of all rows.
+// A team of blocks, all or part of a cluster, takes turns with steps of 256 inputs. In a step, each
+// warp copies one row of every 8, and multiplies 32 inputs of all rows.
 #pragma once
 
 #include "cuda/float4.cuh"
@@ -31,7 +31,7 @@ struct ShrinkParams {
 template <int kTiles>
 struct alignas(128) ShrinkHeader {
   Routing routing;
-  /// The sums of each block of the cluster, for the `mma` tiles that this one finishes.
+  /// The sums of each block of the team, for the `mma` tiles that this one finishes.
   std::uint64_t landed;
   Float4 inbox[kTiles < kMaxShrinkCluster ? kMaxShrinkCluster : kTiles][32];
 };
@@ -54,15 +54,16 @@ class ShrinkItem {
   using Header = ShrinkHeader<kTiles>;
 
   __device__ __forceinline__ ShrinkItem(const ShrinkParams& params, Header& header, Group group,
-                                        int first_unit, int units)
+                                        int first_unit, int units, int team_shift)
       : params_(params),
         header_(header),
         group_(group),
         first_unit_(first_unit),
         units_(units),
+ team_shift_(team_shift),
         token_tiles_(ceil_div(int{group.count}, 8)) {}
 
-  /// `turn` counts the cluster's items.
+  /// `turn` counts the team's items.
   __device__ __forceinline__ void run(int turn) {
     find_rows();
     multiply();
@@ -96,8 +97,8 @@ cluster_arrive();
 
   __device__ __forceinline__ void multiply() {
     const int step_slots = 2 * units_ + token_tiles_;
-    const int stride = kSlotRowBytes << params_.cluster_shift;
-    const int first = kSlotRowBytes * rank_in_cluster();
+    const int stride = kSlotRowBytes << team_shift_;
+    const int first = kSlotRowBytes * rank_in_team();
     int depth = 0;
     int ahead = first;
 #pragma unroll 1
@@ -189,28 +190,28 @@ cluster_arrive();
       sums_[tile / kTokenTiles][tile % kTokenTiles].store(slots + tile * kSlotBytes / 4);
     }
     __syncthreads();  // a tile's warp waits for all the others' sums
-    const int shift = params_.cluster_shift;
+    const int first_of_team = blockIdx.x % (1U << params_.cluster_shift) - rank_in_team();
     for (int tile = warp_index(); tile < tiles(); tile += kWindowWarps) {
       const float* first = reinterpret_cast<const float*>(&header_ + 1) + tile * kSlotBytes / 4 + 4 * lane_index();
       Float4 total = Float4::at(first);
 #pragma unroll
       for (int warp = 1; warp < kWindowWarps; ++warp) total += Float4::at(first + warp * 128);
-      const int owner = tile % (1U << shift);
-      const Float4& place = header_.inbox[tile - owner + rank_in_cluster()][lane_index()];
-      send(in_block(owner, shared_address(&place)), total.values,
-           in_block(owner, shared_address(&header_.landed)));
+      const int owner = tile % (1U << team_shift_);
+      const Float4& place = header_.inbox[tile - owner + rank_in_team()][lane_index()];
+      send(in_block(first_of_team + owner, shared_address(&place)), total.values,
+           in_block(first_of_team + owner, shared_address(&header_.landed)));
     }
   }
 
   __device__ __forceinline__ void finish(int turn) const {
-    const int blocks = 1 << params_.cluster_shift;
-    const int owned = (tiles() - rank_in_cluster() + blocks - 1) >> params_.cluster_shift;
+    const int blocks = 1 << team_shift_;
+    const int owned = (tiles() - rank_in_team() + blocks - 1) >> team_shift_;
     const Barrier landed(header_.landed);
     if (threadIdx.x == 0) arrive_expecting(landed, owned * blocks * 32 * sizeof(Float4));
     for (int index = warp_index(); index < owned; index += kWindowWarps) {
-      const int tile = index * blocks + rank_in_cluster();
+      const int tile = index * blocks + rank_in_team();
       const Unit unit = unit_at(tile / kTokenTiles);
-      landed.wait(turn % 2);  // for every block of the cluster
+      landed.wait(turn % 2);  // for every block of the team
       Float4 total = {};
       for (int block = 0; block < blocks; ++block) {
         total += header_.inbox[index * blocks + block][lane_index()];
@@ -241,8 +242,8 @@ cluster_arrive();
   }
 
   [[nodiscard]] __device__ __forceinline__ int tiles() const { return units_ * kTokenTiles; }
-  [[nodiscard]] __device__ __forceinline__ int rank_in_cluster() const {
-    return blockIdx.x % (1U << params_.cluster_shift);
+  [[nodiscard]] __device__ __forceinline__ int rank_in_team() const {
+    return blockIdx.x % (1U << team_shift_);
   }
   [[nodiscard]] __device__ __forceinline__ int a_row_bytes() const {
     return (static_cast<int>(params_.problem.k) + 7) / 8U * 16;
@@ -254,6 +255,7 @@ cluster_arrive();
   Group group_;
   int first_unit_;
   int units_;
+ int team_shift_;
   int token_tiles_;
   const std::byte* a_[kUnits] = {};
   const std::byte* x_[kTokenTiles];

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kWindowTokens, kBlocksPerProcessor)
     __shared__ Router router;
     const AdapterData& adapters = params.problem.adapters;
     release_successor();
-    const int id = id_of(params.problem, std::int64_t{blockIdx.y} * kWindowTokens + threadIdx.x);
+    const int id = id_of_thread(params.problem, params.windows);
     router.clear(routing);
     __syncthreads();
     router.route(routing, adapters, id, kExpandGroupShift);
@@ -50,10 +50,11 @@ __global__ void __launch_bounds__(kWindowTokens, kBlocksPerProcessor)
 
 void launch_expand(const Problem& problem, const Shrunk& shrunk, const DeviceInfo& device,
                    Stream stream) {
-  ExpandParams params{problem, shrunk,
+  ExpandParams params{problem, shrunk, Windows(problem),
                       problem.out.dtype == problem.x.dtype && problem.out.aligned_to(16)};
-  const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
-  int per_processor = kBlocksPerProcessor;
+  const int windows = params.windows.count;
+  // A second block starts only after the shrink, which a short call cannot make up for.
+  int per_processor = problem.tokens <= kMaxModestTokens ? 1 : kBlocksPerProcessor;
   const int blocks = std::max(per_processor * device.processors / windows, 1);
   launch(problem.x.dtype == DType::kFloat16 ? expand_kernel<Half> : expand_kernel<BFloat16>,
          {dim3(blocks, windows), kWindowTokens, 0, true}, params, stream);

@@ -19,6 +19,7 @@ inline constexpr int kChunkColumns = 64;
 struct ExpandParams {
   Problem problem;
   Shrunk shrunk;
+ Windows windows;
   /// Whether the output is of x's type, with rows aligned to 16 bytes.
   bool aligned;
 };
@@ -40,7 +41,7 @@ class ExpandRun {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int member = lane_index() / 4 + 8 * half;
-      const std::int64_t token = std::int64_t{blockIdx.y} * kWindowTokens +
+      const std::int64_t token = first_token_of(params.windows) +
                                  routing.tokens[group.first + min(member, group.count - 1)];
       has_token_[half] = member < group.count;
       out_[half] = params.problem.out.row(token);
@@ -51,7 +52,10 @@ class ExpandRun {
   __device__ __forceinline__ void run(int begin, int end) const {
     if (entry_.rank == 0) return;
     const bool vectors = params_.aligned && (begin | end) % 8 == 0;
-    if (vectors) prefetch(begin, end);
+    if (vectors) {
+ prefetch_output(begin, end);
+ prefetch_b(begin, end);
+ }
     wait_for_predecessor();
     std::uint32_t first_ranks[4];
     load_shrunk(first_ranks, 0);
@@ -77,7 +81,11 @@ class ExpandRun {
       };
       uint4 before[2][2];
       for_each_vector([&](int half, int v, const uint4& vector) { before[half][v] = vector; });
-      if ((chunk - begin) % kPrefetchColumns == 0) prefetch(chunk + kPrefetchColumns, end);
+      if ((chunk - begin) % kPrefetchColumns == 0) {
+ prefetch_output(chunk + kPrefetchColumns, end);
+ // A single step's B arrives together with the output.
+ if (b_ranks_ > 16) prefetch_b(chunk + kPrefetchColumns, end);
+ }
       Sums sums = {};
       multiply<true>(sums, first_ranks, chunk, end);
       for_each_vector([&](int half, int v, uint4& vector) {
@@ -158,12 +166,16 @@ class ExpandRun {
   }
 
   /// Registers alone cannot keep enough loads in flight.
-  __device__ __forceinline__ void prefetch(int first, int end) const {
+  __device__ __forceinline__ void prefetch_output(int first, int end) const {
     const int lane = lane_index();
     const int column = first + lane % 2 * kChunkColumns;
     const bool lower = lane % 4 >= 2;
     if (column < end) prefetch_to_l2((lower ? out_[1] : out_[0]) + 2 * column);
-    const int row = first + lane % 16 * 8;
+    }
+
+ __device__ __forceinline__ void prefetch_b(int first, int end) const {
+ const int lane = lane_index();
+ const int row = first + lane % 16 * 8;
     const std::byte* line = b_ + lane / 16 * plane_bytes_ + std::int64_t{row} * 16;
 #pragma unroll 1
     for (int rank = lane / 16 * kPlaneRanks; rank < b_ranks_ && row < end; rank += 16) {

@@ -78,17 +78,22 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
 
 __device__ __forceinline__ void set_up(const GemmParams& params, Header& header, int warp) {
   const Geometry& geometry = params.geometry;
-  const int lane = lane_index();
-  if (warp == 0 && lane < params.stages) {
-    Barrier(header.full[lane]).init(1);
-    Barrier(header.empty[lane]).init(4 * geometry.groups * geometry.sharers());
-  } else if (warp == 1 && lane < kMaxGroups) {
-    Barrier(header.residual_landed[lane]).init(1);
-    Barrier(header.sums_landed[lane]).init(1);
-  } else if (warp == 2 && lane == 0) {
-    prefetch_map(params.weights[0]);
-    prefetch_map(params.x);
-    if (params.boxed_output) prefetch_map(params.out);
+  // A warp sets up barriers one after another, so all share the work.
+  if (elect_one()) {
+    if (warp == 0) {
+      prefetch_map(params.weights[0]);
+      prefetch_map(params.last_x);
+      prefetch_map(params.x);
+      if (params.boxed_output) prefetch_map(params.out);
+    } else if (warp <= geometry.groups) {
+      Barrier(header.residual_landed[warp - 1]).init(1);
+      Barrier(header.sums_landed[warp - 1]).init(1);
+    }
+#pragma unroll 1
+    for (int stage = warp; stage < params.stages; stage += blockDim.x / 32) {
+      Barrier(header.full[stage]).init(1);
+      Barrier(header.empty[stage]).init(4 * geometry.groups * geometry.sharers());
+    }
   }
   if (geometry.blocks() > 1) cluster_arrive();
   __syncthreads();  // all wait for the barriers of this block

@@ -17,6 +17,7 @@ struct WeightBox {
   __device__ __forceinline__ WeightBox(const GemmParams& params, int first_row)
       : map(params.weights), row(first_row) {
     const WeightData& weight = params.problem.weight;
+ if (first_row >= static_cast<int>(params.problem.n)) row = first_row = 0;  // quicker than zeros
 #pragma unroll 1
     for (int part = 0; part + 1 < weight.part_count; ++part) {
       if (first_row < weight.parts[part].end_row) break;
@@ -32,8 +33,12 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
                                           Stages& stages, bool waits) {
   const Geometry& geometry = params.geometry;
   const WeightBox boxes[2] = {{params, tile.first_row(0)}, {params, tile.first_row(1)}};
+  const bool is_last = tile.first_token + geometry.tokens >= static_cast<int>(params.problem.tokens);
+  const CUtensorMap& x = is_last ? params.last_x : params.x;
+  const int box_tokens = is_last ? params.last_box_tokens : geometry.box_tokens();
+  const int bytes = kept(geometry.weight_bytes() + box_tokens * geometry.sharers() * kInputRowBytes);
   const auto load_weights = [&](const Stages& at, int stage) {
-    arrive_expecting(at.full(), geometry.stage_bytes());
+    arrive_expecting(at.full(), bytes);
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
       load_box(at.address() + box * (geometry.weight_bytes() / 2), *boxes[box].map, boxes[box].row,
@@ -43,14 +48,16 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
 
   int weights_loaded = tile.first_stage;
   if (waits) {
-    const int early = F::kPrivate ? min(tile.first_stage + params.stages, tile.end_stage) : 0;
+    // Any more would hold up x in the blocks that start last.
+ const int early = F::kPrivate ? min(tile.first_stage + kMinStages, tile.end_stage) : 0;
+#pragma unroll 1
     for (Stages ahead = stages; weights_loaded < early; ++weights_loaded, ahead.advance()) {
       if (elect_one()) load_weights(ahead, weights_loaded);
     }
     wait_for_predecessor();
   }
 
-  const int my_tokens = geometry.shares_inputs() ? rank_in_pair() * geometry.tokens / 2 : 0;
+  const int my_tokens = geometry.shares_inputs() ? rank_in_pair() * box_tokens : 0;
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, stages.advance()) {
     const SharedAddress inputs =
@@ -59,9 +66,9 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
       if (stage >= weights_loaded) load_weights(stages, stage);
       const int token = tile.first_token + my_tokens;
       if (geometry.shares_inputs()) {
-        load_box_for_pair(inputs, params.x, token, stage * kStageInputs, stages.full());
+        load_box_for_pair(inputs, x, token, stage * kStageInputs, stages.full());
       } else {
-        load_box(inputs, params.x, token, stage * kStageInputs, stages.full());
+        load_box(inputs, x, token, stage * kStageInputs, stages.full());
       }
     }
   }

@@ -38,7 +38,9 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
   constexpr double kL2BytesPerUs = 12.5e6;
   const Geometry& geometry = schedule.geometry;
   const double tokens = geometry.tokens;
-  const int rounds = ceil_div(schedule.block_tiles(), device.processors);
+  // A last round that leaves multiprocessors idle runs at a higher clock.
+  const double load = static_cast<double>(schedule.block_tiles()) / device.processors;
+  const double rounds = 0.8 * std::ceil(load) + 0.2 * std::max(load, 1.0);
   const double stages = geometry.splits_k() ? schedule.k_stages / 2.0 : schedule.k_stages;
 
   // A stage takes one warpgroup's latency, or the time that all hold the tensor cores.
@@ -55,7 +57,8 @@ const double weight_bytes =
   const double area = geometry.groups * tokens / 256;
  const double output = 0.4 + (geometry.splits_k() ? 0.8 + 2 * area : 1.2 * area);
   const bool waits_for_shrink = problem.has_adapters() && !schedule.beside_shrink;
-  return std::pow(sum, 1.0 / 8) + rounds * output + (waits_for_shrink ? 4 : 0);
+  const bool starved = schedule.beside_shrink && schedule.stages < 6;
+ return std::pow(sum, 1.0 / 8) * (starved ? 1.12 : 1) + rounds * output + (waits_for_shrink ? 4 : 0);
 }
 
 /// Where nothing is fused, cuBLASLt measures up to 12% faster.

@@ -3,13 +3,19 @@
 #pragma once
 
 #include "cuda/prefill/ids.cuh"
+#include "cuda/prefill/shrunk.h"
 #include "cuda/warp.cuh"
 
 namespace linfuse::cuda::prefill {
 
-/// A block has a thread for each.
-inline constexpr int kWindowTokens = 256;
+/// A block has a thread for each token that a window can have.
 inline constexpr int kWindowWarps = kWindowTokens / 32;
+
+__device__ __forceinline__ int first_token_of(Windows windows) { return blockIdx.y * windows.tokens; }
+
+__device__ __forceinline__ int id_of_thread(const Problem& problem, Windows windows) {
+  return threadIdx.x < windows.tokens ? id_of(problem, first_token_of(windows) + threadIdx.x) : kNoAdapter;
+}
 
 struct Group {
   int id;

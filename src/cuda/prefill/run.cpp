@@ -22,8 +22,11 @@ bool can_box(const Problem& problem, const Rows& rows) {
 void map_operands(GemmParams& params) {
   const Problem& problem = params.problem;
   const Geometry& geometry = params.geometry;
-  params.x = map_of(problem.x, {problem.tokens, problem.k},
-                    {geometry.tokens / geometry.sharers(), kStageInputs});
+  const auto last_tokens = static_cast<int>((problem.tokens - 1) % geometry.tokens + 1);
+  // The second half of a shared box starts where the swizzle does, at a multiple of 8 rows.
+  params.last_box_tokens = geometry.shares_inputs() ? round_up(last_tokens, 16) / 2 : last_tokens;
+  params.x = map_of(problem.x, {problem.tokens, problem.k}, {geometry.box_tokens(), kStageInputs});
+  params.last_x = map_of(problem.x, {problem.tokens, problem.k}, {params.last_box_tokens, kStageInputs});
   const std::int64_t inputs = is_int8(problem) ? int8_row_bytes(problem.k) : problem.k;
   std::int64_t first_row = 0;
   for (int part = 0; part < problem.weight.part_count; ++part) {

@@ -7,6 +7,8 @@
 namespace linfuse::cuda::prefill {
 namespace {
 
+/// Left for a block of the expand to do its routing meanwhile.
+constexpr int kExpandBytes = 12 << 10;
 /// Before the expand, two blocks can share a multiprocessor.
 constexpr int kLoneShrinkBytes = 104 << 10;
 
@@ -18,7 +20,7 @@ struct ShrinkShape {
 };
 
 constexpr ShrinkShape shape_of(bool modest) {
-  return modest ? ShrinkShape{3, 2, 96} : ShrinkShape{4, 4, 200};
+  return modest ? ShrinkShape{3, 2, 96} : ShrinkShape{4, 4, 168};
 }
 
 template <class T, bool kModest>
@@ -66,7 +68,7 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     // In this order, the next kernel may read the caller's tensors as soon as it starts.
     wait_for_predecessor();
     release_successor();
-    const int id = id_of(params.problem, std::int64_t{blockIdx.y} * kWindowTokens + threadIdx.x);
+    const int id = id_of_thread(params.problem, params.windows);
     router.route(routing, adapters, id, params.group_shift);
 
     const int groups = routing.group_count;
@@ -94,11 +96,11 @@ void launch_as(ShrinkParams params, LaunchShape shape, Stream stream) {
 
 void launch_shrink(const Problem& problem, const Shrunk& shrunk, const DeviceInfo& device,
                    Stream stream) {
-  const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
+  const Windows windows(problem);
   bool modest = problem.tokens <= kMaxModestTokens;
-  ShrinkParams params{.problem = problem, .shrunk = shrunk, .group_shift = 5, .cluster_shift = 1};
+  ShrinkParams params{.problem = problem, .shrunk = shrunk, .windows = windows, .group_shift = 5, .cluster_shift = 1};
   int blocks = device.processors;
-  int shared_bytes = device.max_shared_bytes;
+  int shared_bytes = device.max_shared_bytes - kExpandBytes;
   if (modest) {
     // Clusters of more than two double up on some multiprocessors, where a GEMM would have to wait.
     params.group_shift = 4;
@@ -106,8 +108,8 @@ void launch_shrink(const Problem& problem, const Shrunk& shrunk, const DeviceInf
     shared_bytes = problem.has_base() ? kModestShrinkBytes : kLoneShrinkBytes;
   }
   const int cluster = 1 << params.cluster_shift;
-  const int clusters = std::max(blocks / cluster / windows, 1);
-  const LaunchShape shape{dim3(clusters * cluster, windows), kWindowTokens, shared_bytes, true,
+  const int clusters = std::max(blocks / cluster / windows.count, 1);
+  const LaunchShape shape{dim3(clusters * cluster, windows.count), kWindowTokens, shared_bytes, true,
                           cluster};
   const bool half = problem.x.dtype == DType::kFloat16;
   const auto launch = modest ? (half ? launch_as<Half, true> : launch_as<BFloat16, true>)

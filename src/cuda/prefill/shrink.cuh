@@ -22,6 +22,7 @@ inline constexpr int kMaxShrinkCluster = 8;
 struct ShrinkParams {
   Problem problem;
   Shrunk shrunk;
+ Windows windows;
   int group_shift;
   int cluster_shift;
   int slots;
@@ -237,7 +238,7 @@ cluster_arrive();
   }
 
   [[nodiscard]] __device__ __forceinline__ std::int64_t token_at(int member) const {
-    return std::int64_t{blockIdx.y} * kWindowTokens +
+    return first_token_of(params_.windows) +
            header_.routing.tokens[group_.first + min(member, group_.count - 1)];
   }
 

@@ -20,6 +20,19 @@ struct Shrunk {
   }
 };
 
+inline constexpr int kWindowTokens = 256;
+
+/// The shrink and the expand group tokens within windows. Each has as many blocks, so they are of
+/// about equal size.
+struct Windows {
+  int count;
+  int tokens;
+
+  explicit Windows(const Problem& problem)
+      : count(static_cast<int>(ceil_div(problem.tokens, kWindowTokens))),
+        tokens(static_cast<int>(round_up(ceil_div(problem.tokens, count), 16))) {}
+};
+
 /// What a block of the shrink takes of a multiprocessor, if it is to leave room for a GEMM.
 inline constexpr int kModestShrinkBytes = 56 << 10;
 /// Above this, the shrink takes whole multiprocessors.

@@ -10,19 +10,37 @@ namespace linfuse::cuda {
 
 /// Where a row's 16-byte `piece` lies. A box is panels of 128 bytes a row, swizzled as `wgmma` and
 /// TMA do it, which also spreads the 8 rows of an `ldmatrix` over all banks.
-template <int kRows>
-__device__ __forceinline__ int box_offset(int row, int piece) {
-  return (piece / 8 * kRows + row) * 128 + ((piece ^ row) & 7) * 16;
+__device__ __forceinline__ int box_offset(int rows, int row, int piece) {
+  return (static_cast<unsigned>(piece) / 8 * rows + row) * 128 + ((piece ^ row) & 7) * 16;
 }
 
-/// One thread's share of copying successive boxes, left to right, out of the same rows.
+/// One thread's share of filling the first `rows` rows of a box of `box_rows`, for rows whose
+/// `row_start(row)` is quick to find. It copies box `index` along them; past `row_bytes`, a
+/// multiple of 16, they read as zeros.
+template <int kRowBytes, int kThreads, class RowStart>
+__device__ __forceinline__ void copy_box(SharedAddress box, int box_rows, int rows, int index,
+                                         int row_bytes, const RowStart& row_start) {
+  constexpr int kPieces = kRowBytes / 16 < kThreads ? kRowBytes / 16 : kThreads;
+  const int piece = threadIdx.x % kPieces;
+  const unsigned offset = index * kRowBytes + 16 * piece;
+#pragma unroll 4
+  for (int row = threadIdx.x % kThreads / kPieces; row < rows; row += kThreads / kPieces) {
+    const SharedAddress destination = box + box_offset(box_rows, row, piece);
+    const std::byte* source = row_start(row) + offset;
+#pragma unroll
+    for (int sweep = 0; sweep < kRowBytes; sweep += 16 * kPieces) {
+      copy_async(destination + sweep * box_rows, source + sweep, 1, offset + sweep >= row_bytes);
+    }
+  }
+}
+
+/// Like `copy_box`, for rows that are slow to find: it remembers where each starts.
 template <int kRows, int kRowBytes, int kThreads>
 class BoxCopier {
-  /// Of one row, that the threads copy at a time.
-  static constexpr int kPieces = kRowBytes / 16 < 32 ? kRowBytes / 16 : 32;
+  static constexpr int kPieces = kRowBytes / 16;
   static constexpr int kRowsPerPass = kThreads / kPieces;
   static constexpr int kPasses = kRows / kRowsPerPass;
-  static_assert(kThreads % kPieces == 0 && kRows % kRowsPerPass == 0);
+  static_assert(32 % kPieces == 0 && kRows % kRowsPerPass == 0);
 
  public:
   /// `row_start(row)` is null for a row that does not exist, which keeps whatever the box held.
@@ -45,17 +63,12 @@ class BoxCopier {
     }
   }
 
-  __device__ __forceinline__ void copy(SharedAddress box, int index) const {
+  __device__ __forceinline__ void copy(SharedAddress box, int box_rows, int index) const {
     const unsigned offset = index * kRowBytes;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const SharedAddress destination =
-          box + box_offset<kRows>(first_row_ + pass * kRowsPerPass, piece_);
-#pragma unroll
-      for (int sweep = 0; sweep < kRowBytes; sweep += 16 * kPieces) {
-        copy_async(destination + sweep * kRows, rows_[pass] + offset + sweep, present_ & 1U << pass,
-                   offset + sweep + 16 * piece_ >= row_bytes_);
-      }
+      copy_async(box + box_offset(box_rows, first_row_ + pass * kRowsPerPass, piece_),
+                 rows_[pass] + offset, present_ & 1U << pass, offset + 16 * piece_ >= row_bytes_);
     }
   }
 

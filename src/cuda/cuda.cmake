@@ -31,6 +31,7 @@ add_library(linfuse_cuda OBJECT
   src/cuda/decode/launch_fp16.cu
   src/cuda/decode/plan.cpp
   src/cuda/decode/run.cpp
+  src/cuda/decode/sizes.cpp
   src/cuda/lora/finish.cu
   src/cuda/plain/convert.cu
   src/cuda/plain/layer.cu

@@ -1,7 +1,6 @@
 #include "cuda/runtime.h"
 
 #include <map>
-#include <set>
 #include <utility>
 
 #include "core/check.h"
@@ -31,18 +30,32 @@ DeviceInfo read_device(int index) {
           .max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
 }
 
-/// Lifts a kernel's shared memory to the device's limit, once. One carve-out for all of our kernels
-/// lets them share a multiprocessor.
-void allow_shared_memory(const void* kernel, int index, const DeviceInfo& device) {
-  thread_local std::set<std::pair<const void*, int>> done;
-  if (done.contains({kernel, index})) return;
+/// Lifts a kernel's shared memory to the device's limit. One carve-out for all of our kernels lets
+/// them share a multiprocessor.
+void allow_shared_memory(const void* kernel, int index) {
+  constexpr const char* kAction = "raising a kernel's shared memory";
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             device.max_shared_bytes),
-        "raising a kernel's shared memory");
+                             query_device(index).max_shared_bytes),
+        kAction);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
-        "raising a kernel's shared memory");
-  done.insert({kernel, index});
+        kAction);
+}
+
+/// Readies a kernel for the current device, once, and returns whether its code there has the waits
+/// of an overlapped launch. Code compiled from an older card's PTX has none.
+bool prepare(const void* kernel, bool uses_shared_memory) {
+  thread_local std::map<std::pair<const void*, int>, bool> prepared;
+  int index = 0;
+  check(cudaGetDevice(&index), "finding the current device");
+  auto found = prepared.find({kernel, index});
+  if (found == prepared.end()) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    if (uses_shared_memory) allow_shared_memory(kernel, index);
+    found = prepared.insert({{kernel, index}, attributes.ptxVersion >= kOverlapCapability}).first;
+  }
+  return found->second;
 }
 
 }  // namespace
@@ -88,20 +101,15 @@ void copy(void* destination, const void* source, std::size_t bytes, int index, S
 
 void launch_erased(const void* kernel, const LaunchShape& shape, const void* params,
                    Stream stream) {
-  int index = 0;
-  check(cudaGetDevice(&index), "finding the current device");
-  const DeviceInfo device = query_device(index);
-  if (shape.shared_bytes > 0) allow_shared_memory(kernel, index, device);
-
+  const bool can_overlap = prepare(kernel, shape.shared_bytes > 0);
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = shape.grid,
-      .blockDim = dim3(shape.threads),
-      .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
-      .stream = static_cast<cudaStream_t>(stream),
-      .attrs = &overlap,
-      .numAttrs = shape.overlap && device.capability >= kOverlapCapability ? 1U : 0U};
+  const cudaLaunchConfig_t config{.gridDim = shape.grid,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(stream),
+                                  .attrs = &overlap,
+                                  .numAttrs = shape.overlap && can_overlap ? 1U : 0U};
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }

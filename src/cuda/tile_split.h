@@ -10,6 +10,8 @@ namespace linfuse::cuda {
 /// the output. A paired tile holds the gate and up rows of some output columns; in any other, a
 /// column is a row.
 struct TileSplit {
+  static constexpr int kRowStep = 8;
+
   int count = 0;
   bool paired = false;
   int columns = 0;
@@ -20,7 +22,7 @@ struct TileSplit {
   /// Into `wanted` tiles, or as many as there are steps.
   static TileSplit evenly(const Problem& problem, bool paired, int wanted) {
     const auto columns = static_cast<int>(paired ? problem.n / 2 : problem.n);
-    const int step = paired ? 4 : 8;
+    const int step = paired ? kRowStep / 2 : kRowStep;
     const int steps = ceil_div(columns, step);
     const int count = std::min(wanted, steps);
     return {count, paired, columns, step, steps / count * step, steps % count};

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/describe.h"
+#include "cuda/decode/sizes.h"
 #include "dispatch/kernel_list.h"
 #include "linfuse/info.h"
 #include "support/refusal.h"
@@ -127,6 +128,52 @@ TEST(Planner, RefusesAnUnknownKernelAndOneOfAnotherDevice) {
   EXPECT_EQ(refusal_of([&] { choose(kCheckLinear, on_gpu, kDevices[2], "cpu_reference"); }),
             "linear: kernel 'cpu_reference' cannot run this call: runs on the CPU");
 }
+
+#ifdef LINFUSE_WITH_CUDA
+
+constexpr std::array kGpus{kDevices[2], kDevices[3], kDevices[4]};
+
+TEST(CudaPlanner, DecodeSizesGetADecodeKernelWhoseRingFits) {
+  for (const DeviceInfo& gpu : kGpus) {
+    for (const int tokens : {1, 8, 9, 16, 17, 32}) {
+      for (const auto [k, n] : {std::array{8, 1}, {576, 960}, {4096, 28672}, {14336, 4096}}) {
+        SCOPED_TRACE(concat("sm_", gpu.capability, ' ', tokens, 'x', k, 'x', n));
+        const Problem problem = problem_of(gpu.type, DType::kFloat16, tokens, k, n, true);
+        const auto [kernel, tiling, scratch_bytes] = choose(kCheckLinear, problem, gpu);
+        ASSERT_TRUE(kernel->name.starts_with("cuda_decode")) << kernel->name;
+        const auto geometry =
+            kernel->name.ends_with("wide") ? cuda::decode::kWide : cuda::decode::deep(tokens);
+        const auto shared = cuda::decode::plan_shared(problem, gpu, geometry, tiling);
+        EXPECT_LE(tiling.tile_rows, geometry.rows());
+        EXPECT_GE(shared.stages, 2);
+        EXPECT_LE(shared.bytes(), gpu.max_shared_bytes);
+      }
+    }
+  }
+}
+
+TEST(CudaPlanner, OneTokenWithoutAdaptersIsOneLaunchWithNoScratch) {
+  const Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 1, 4096, 4096, false);
+  EXPECT_EQ(choose(kCheckLinear, problem, kGpus[0]).scratch_bytes, 0U);
+}
+
+TEST(CudaPlanner, ANarrowLayerSplitsKToFillTheCard) {
+  const Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 16, 65536, 128, false);
+  for (const DeviceInfo& gpu : kGpus)
+    EXPECT_GT(choose(kCheckLinear, problem, gpu).tiling.k_splits, 1);
+}
+
+TEST(CudaPlanner, OlderCardsAndFloat32GoToCublasLt) {
+  const auto kernel_for = [](DType dtype, int tokens, const DeviceInfo& gpu) {
+    return choose(kCheckLinear, problem_of(gpu.type, dtype, tokens, 4096, 4096, true), gpu)
+        .kernel->name;
+  };
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 33, kGpus[1]), "cuda_cublaslt");
+  EXPECT_EQ(kernel_for(DType::kFloat16, 4096, kGpus[2]), "cuda_cublaslt");
+  EXPECT_EQ(kernel_for(DType::kFloat32, 1, kGpus[0]), "cuda_cublaslt");
+}
+
+#endif
 
 }  // namespace
 }  // namespace linfuse::test

@@ -9,41 +9,46 @@
 
 namespace linfuse::cuda::decode {
 
-/// Streams `stages` of some rows into the box at `box_offset` of successive ring stages. Rows
-/// that linfuse does not own wait for the previous kernel.
-template <int kRows, int kRowBytes, int kCopyThreads, class RowStart>
-__device__ __forceinline__ void stream_rows(Ring& ring, int box_offset, StageRange stages,
-                                            int row_bytes, bool owned, const RowStart& row_start) {
-  const BoxCopier<kRows, kRowBytes, kCopyThreads> copier(threadIdx.x % kCopyThreads, row_start,
-                                                         row_bytes);
-  if (!owned) wait_for_predecessor();
+/// Has `copy(stage, index)` fill its part of successive stages.
+template <class Copy>
+__device__ __forceinline__ void fill(Ring& ring, StageRange stages, const Copy& copy) {
+#pragma unroll 1
   for (int index = stages.begin; index < stages.end; ++index) {
-    copier.copy(ring.wait_until_empty() + box_offset, index);
+    copy(ring.wait_until_empty(), index);
     ring.full().arrive_after_copies();
     ring.advance();
   }
 }
+
+inline constexpr int kItemRowBytes = kShrink.row_bytes();
 
 template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ void copy_weights(const StreamParams& params, const Header& header,
                                              Ring ring) {
   const Problem& problem = params.problem;
   for_each_tile<kGeometry>(params, [&](const BaseTile& tile) {
-    stream_rows<kGeometry.rows(), kGeometry.row_bytes(), kWeightThreads>(
-        ring, 0, tile.stages, params.row_bytes, F::kPrivate, [&](int index) {
+    const BoxCopier<kGeometry.rows(), kGeometry.row_bytes(), kWeightThreads> copier(
+        threadIdx.x % kWeightThreads,
+        [&](int index) {
           return tile.rows.exists(index) ? problem.weight.row(tile.rows.row(index)) : nullptr;
-        });
+        },
+        params.row_bytes);
+    if (!F::kPrivate) wait_for_predecessor();
+    fill(ring, tile.stages, [&](SharedAddress stage, int index) {
+      copier.copy(stage, params.shared.tile.weight_rows, index);
+    });
   });
   if (problem.has_adapters()) {
-    Barrier(header.routed).wait(0);
     const int a_bytes = 2 * static_cast<int>(a_stride(problem.k));
-    for_each_item(params, header.routing, [&](const ShrinkItem& item) {
-      const SliceEntry entry = item.group.slices[item.slice];
-      stream_rows<lora::kUnitRanks, Geometry{kShrink}.row_bytes(), kWeightThreads>(
-          ring, 0, item.stages, a_bytes, true, [&](int index) {
-            const std::int64_t r = item.first_rank + index;
-            return r < entry.rank ? entry.a + r * a_bytes : nullptr;
-          });
+    for_each_item(params, header, [&](const ShrinkItem& item) {
+      const SliceEntry& entry = item.group.slices[item.slice];
+      const std::byte* a = entry.a + std::int64_t{item.first_rank} * a_bytes;
+      const int rows = min(entry.rank - item.first_rank, lora::kUnitRanks);
+      fill(ring, item.stages, [&](SharedAddress stage, int index) {
+        copy_box<kItemRowBytes, kWeightThreads>(
+            stage, lora::kUnitRanks, rows, index, a_bytes,
+            [&](int row) { return a + std::int64_t{row} * a_bytes; });
+      });
     });
   }
   wait_for_copies();
@@ -54,23 +59,27 @@ __device__ __forceinline__ void copy_inputs(const StreamParams& params, const He
                                             Ring ring) {
   const Problem& problem = params.problem;
   const int x_bytes = 2 * round_up(static_cast<int>(problem.k), 8);
-  const auto x_row = [&](std::int64_t token) {
-    return static_cast<const std::byte*>(problem.x.data) + 2 * token * problem.x.stride;
-  };
+  const std::int64_t stride = 2 * problem.x.stride;
+  const std::byte* x = static_cast<const std::byte*>(problem.x.data) + window_start() * stride;
   for_each_tile<kGeometry>(params, [&](const BaseTile& tile) {
-    stream_rows<kGeometry.tokens(), 2 * kGeometry.inputs(F::kSteps), kInputThreads>(
-        ring, kGeometry.weight_bytes(), tile.stages, x_bytes, false,
-        [&](int token) { return token < problem.tokens ? x_row(token) : nullptr; });
+    const StageLayout& layout = params.shared.tile;
+    wait_for_predecessor();
+    fill(ring, tile.stages, [&](SharedAddress stage, int index) {
+      copy_box<2 * kGeometry.inputs(F::kSteps), kInputThreads>(
+          stage + layout.input_offset, layout.input_rows, problem.tokens, index, x_bytes,
+          [&](int token) { return x + token * stride; });
+    });
   });
   if (problem.has_adapters()) {
-    Barrier(header.routed).wait(0);
-    for_each_item(params, header.routing, [&](const ShrinkItem& item) {
-      constexpr Geometry kItem = kShrink;
-      stream_rows<kItem.tokens(), kItem.row_bytes(), kInputThreads>(
-          ring, kItem.weight_bytes(), item.stages, x_bytes, false, [&](int index) {
-            return index < item.group.count ? x_row(window_start() + item.group.tokens[index])
-                                            : nullptr;
-          });
+    for_each_item(params, header, [&](const ShrinkItem& item) {
+      const StageLayout& layout = params.shared.item;
+      const std::uint64_t tokens = *reinterpret_cast<const std::uint64_t*>(item.group.tokens);
+      const int count = item.group.count;
+      fill(ring, item.stages, [&](SharedAddress stage, int index) {
+        copy_box<kItemRowBytes, kInputThreads>(
+            stage + layout.input_offset, layout.input_rows, count, index, x_bytes,
+            [&](int member) { return x + (tokens >> (8 * member) & 0xFF) * stride; });
+      });
     });
   }
   wait_for_copies();

@@ -28,26 +28,28 @@ struct Geometry {
   }
   [[nodiscard]] LINFUSE_SHARED constexpr int tokens() const { return 8 * token_tiles; }
   [[nodiscard]] LINFUSE_SHARED constexpr int row_bytes() const { return warp_bytes * k_warps; }
-  [[nodiscard]] LINFUSE_SHARED constexpr int weight_bytes() const { return rows() * row_bytes(); }
   /// `steps` is the format's: products of 16 inputs per 32 bytes of weights.
   [[nodiscard]] LINFUSE_SHARED constexpr int inputs(int steps) const {
     return row_bytes() / 2 * steps;
   }
-  [[nodiscard]] LINFUSE_SHARED constexpr int stage_bytes(int steps) const {
-    return weight_bytes() + tokens() * inputs(steps) * 2;
-  }
+  /// A tile's sums pass through its last stage, in rows that spread a fragment over all banks.
+  [[nodiscard]] LINFUSE_SHARED constexpr int sums_pitch() const { return rows() + 4; }
+  [[nodiscard]] constexpr int sums_bytes() const { return k_warps * tokens() * sums_pitch() * 4; }
   constexpr bool operator==(const Geometry&) const = default;
 };
 
 /// Few rows and a long stretch of K, so that a block can own all of K and still fill the card.
 /// Every block then reads all of x, which is cheap only for few tokens.
-LINFUSE_SHARED constexpr Geometry deep(int tokens) { return {2, kMathWarps, 128, tokens / 8}; }
+LINFUSE_SHARED constexpr Geometry deep(std::int64_t tokens) {
+  return {2, kMathWarps, 128, tokens <= 8 ? 1 : tokens <= 16 ? 2 : 4};
+}
 /// Many rows share each piece of x. Narrow layers then split K between blocks.
-LINFUSE_SHARED constexpr Geometry wide(int tokens) { return {2, 1, 128, tokens / 8}; }
+inline constexpr Geometry kWide{2, 1, 128, 4};
 /// 16 ranks of one adapter's A, and the tokens of one group.
 inline constexpr Geometry kShrink{1, kMathWarps, 256, 1};
 
-inline constexpr int kMaxStages = 6;
+inline constexpr int kMaxTokens = lora::kWindowTokens;
+inline constexpr int kMaxStages = 12;
 
 /// The start of a block's shared memory. The stages follow.
 struct alignas(1024) Header {
@@ -55,9 +57,19 @@ struct alignas(1024) Header {
   std::uint64_t empty[kMaxStages];
   std::uint64_t routed;
   lora::Routing routing;
+  std::uint64_t table[400];  ///< room for the table of a pool of 32 slots and 4 slices
+};
+
+/// A stage holds only the rows that a call can fill, so that more stages fit.
+struct StageLayout {
+  int weight_rows;
+  int input_rows;
+  int input_offset;
 };
 
 struct SharedPlan {
+  StageLayout tile;
+  StageLayout item;
   int stage_bytes;
   int stages;
 

@@ -20,33 +20,74 @@ __device__ __forceinline__ int first_row_of(int warp) {
   return warp / kGeometry.k_warps * kGeometry.row_tiles * 16;
 }
 
+/// One lane's `ldmatrix` rows within a stage. A row past the end of a box reads the last one again.
+template <WeightFormat F, Geometry kGeometry>
+class StageReader {
+ public:
+  /// Of 32 bytes of weights each, per warp and stage.
+  static constexpr int kLoads = kGeometry.warp_bytes / 32;
+
+  __device__ __forceinline__ StageReader(const StageLayout& layout, int warp) : layout_(layout) {
+    const int lane = lane_index();
+    const int first_piece = warp % kGeometry.k_warps * 2 * kLoads;
+#pragma unroll
+    for (int r = 0; r < kGeometry.row_tiles; ++r) {
+      const int row =
+          min(first_row_of<kGeometry>(warp) + 16 * r + lane % 16, layout.weight_rows - 1);
+      weights_[r] = box_offset(layout.weight_rows, row, first_piece + lane / 16);
+    }
+#pragma unroll
+    for (int t = 0; t < kGeometry.token_tiles; ++t) {
+      const int row = min(8 * t + lane % 8, layout.input_rows - 1);
+      inputs_[t] = layout.input_offset +
+                   box_offset(layout.input_rows, row, first_piece * F::kSteps + lane / 8);
+    }
+  }
+
+  __device__ __forceinline__ void read_weights(std::uint32_t (&packed)[kGeometry.row_tiles][4],
+                                               SharedAddress stage, int load) const {
+#pragma unroll
+    for (int r = 0; r < kGeometry.row_tiles; ++r) {
+      load_matrices(packed[r], stage + moved(weights_[r], layout_.weight_rows, 2 * load));
+    }
+  }
+
+  /// The inputs of `step` and the one after it.
+  __device__ __forceinline__ void read_inputs(std::uint32_t (&x)[kGeometry.token_tiles][4],
+                                              SharedAddress stage, int step) const {
+#pragma unroll
+    for (int t = 0; t < kGeometry.token_tiles; ++t) {
+      load_matrices(x[t], stage + moved(inputs_[t], layout_.input_rows, 2 * step));
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ SharedAddress inputs(SharedAddress stage) const {
+    return stage + layout_.input_offset;
+  }
+
+ private:
+  /// `offset`, some `pieces` further along its row.
+  __device__ __forceinline__ static int moved(int offset, int rows, int pieces) {
+    return (offset ^ pieces % 8 * 16) + pieces / 8 * rows * 128;
+  }
+
+  const StageLayout& layout_;
+  int weights_[kGeometry.row_tiles];
+  int inputs_[kGeometry.token_tiles];
+};
+
 template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ void multiply_by_warp(Sums<kGeometry>& sums, SharedAddress stage,
-                                                 int warp,
+                                                 const StageReader<F, kGeometry>& reader,
                                                  const F (&formats)[kGeometry.row_tiles]) {
-  constexpr int kWarpPieces = kGeometry.warp_bytes / 16;
-  const int lane = lane_index();
-  const int first_piece = warp % kGeometry.k_warps * kWarpPieces;
-  const int weight_row = first_row_of<kGeometry>(warp) + lane % 16;
-  const SharedAddress inputs = stage + kGeometry.weight_bytes();
-
-  // One ldmatrix of x serves two steps, and one of the weights serves F::kSteps.
   std::uint32_t x[kGeometry.token_tiles][4];
   std::uint32_t packed[kGeometry.row_tiles][4];
 #pragma unroll
-  for (int step = 0; step < kWarpPieces / 2 * F::kSteps; ++step) {
-#pragma unroll
-    for (int t = 0; t < kGeometry.token_tiles; ++t) {
-      if (step % 2 != 0) break;
-      const int piece = first_piece * F::kSteps + 2 * step + lane / 8;
-      load_matrices(x[t], inputs + box_offset<kGeometry.tokens()>(8 * t + lane % 8, piece));
-    }
+  for (int step = 0; step < StageReader<F, kGeometry>::kLoads * F::kSteps; ++step) {
+    if (step % 2 == 0) reader.read_inputs(x, stage, step);
+    if (step % F::kSteps == 0) reader.read_weights(packed, stage, step / F::kSteps);
 #pragma unroll
     for (int r = 0; r < kGeometry.row_tiles; ++r) {
-      if (step % F::kSteps == 0) {
-        const int piece = first_piece + 2 * step / F::kSteps + lane / 16;
-        load_matrices(packed[r], stage + box_offset<kGeometry.rows()>(weight_row + 16 * r, piece));
-      }
       std::uint32_t a[4];
       formats[r].fragment(a, packed[r], step % F::kSteps);
 #pragma unroll
@@ -57,29 +98,18 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kGeometry>& sums, SharedAd
   }
 }
 
-/// Where all warps share x, `wgmma` multiplies while they convert the next weights. With `mma`, a
-/// warp does one or the other, which at 32 tokens is no faster than the memory.
+/// Where all warps share x, `wgmma` multiplies while they convert the next weights.
 template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry>& sums, SharedAddress stage,
-                                                      int warp,
+                                                      const StageReader<F, kGeometry>& reader,
                                                       const F (&formats)[kGeometry.row_tiles]) {
-  constexpr int kLoads = kGeometry.warp_bytes / 32;
-  const int lane = lane_index();
-  const int weight_row = first_row_of<kGeometry>(warp) + lane % 16;
-  const std::uint64_t inputs = box_descriptor(stage + kGeometry.weight_bytes());
+  constexpr int kLoads = StageReader<F, kGeometry>::kLoads;
+  const std::uint64_t inputs = box_descriptor(reader.inputs(stage));
   std::uint32_t packed[kLoads][kGeometry.row_tiles][4];
-  const auto read_weights = [&](int load) {
-#pragma unroll
-    for (int r = 0; r < kGeometry.row_tiles; ++r) {
-      load_matrices(packed[load][r], stage + box_offset<kGeometry.rows()>(weight_row + 16 * r,
-                                                                          2 * load + lane / 16));
-    }
-  };
-  fence_async_proxy();
-  read_weights(0);
+  reader.read_weights(packed[0], stage, 0);
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) {
-    if (load + 1 < kLoads) read_weights(load + 1);
+    if (load + 1 < kLoads) reader.read_weights(packed[load + 1], stage, load + 1);
     std::uint32_t a[F::kSteps][kGeometry.row_tiles][4];
 #pragma unroll
     for (int i = 0; i < F::kSteps * kGeometry.row_tiles; ++i) {
@@ -92,7 +122,7 @@ __device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry>& sums, Sha
       const int r = i % kGeometry.row_tiles;
       const int piece = 2 * (load * F::kSteps + i / kGeometry.row_tiles);
       wgmma<typename F::Element>(sums[r], a[i / kGeometry.row_tiles][r],
-                                 inputs + box_offset<kGeometry.tokens()>(0, piece) / 16);
+                                 inputs + box_offset(kGeometry.tokens(), 0, piece) / 16);
     }
     wgmma_commit();
     wgmma_wait<1>();
@@ -104,14 +134,17 @@ __device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry>& sums, Sha
 /// Keeps the last stage, and returns it.
 template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ SharedAddress multiply(Sums<kGeometry>& sums, Ring& ring,
-                                                  StageRange stages, int warp,
+                                                  const StageLayout& layout, StageRange stages,
+                                                  int warp,
                                                   const F (&formats)[kGeometry.row_tiles]) {
+  const StageReader<F, kGeometry> reader(layout, warp);
   for (int index = stages.begin;;) {
     const SharedAddress stage = ring.wait_until_full();
     if constexpr (kHasWgmma && kGeometry.k_warps == 1) {
-      multiply_by_warpgroup<F, kGeometry>(sums, stage, warp, formats);
+      fence_async_proxy();
+      multiply_by_warpgroup<F, kGeometry>(sums, stage, reader, formats);
     } else {
-      multiply_by_warp<F, kGeometry>(sums, stage, warp, formats);
+      multiply_by_warp<F, kGeometry>(sums, stage, reader, formats);
     }
     if (++index == stages.end) return stage;
     ring.release();
@@ -123,9 +156,8 @@ __device__ __forceinline__ SharedAddress multiply(Sums<kGeometry>& sums, Ring& r
 /// of neighbouring rows, and lets any thread add up, in order, the warps that split K.
 template <Geometry kGeometry>
 class StagedSums {
-  static constexpr int kPitch = kGeometry.rows() + 4;  // spreads a fragment over all banks
+  static constexpr int kPitch = kGeometry.sums_pitch();
   static constexpr int kWarpFloats = kGeometry.tokens() * kPitch;
-  static_assert(kGeometry.k_warps * kWarpFloats * 4 <= kGeometry.stage_bytes(1));
 
  public:
   __device__ __forceinline__ StagedSums(const Sums<kGeometry>& sums, SharedAddress stage, int warp)

@@ -70,7 +70,8 @@ __device__ __forceinline__ void compute_tile(const StreamParams& params, const B
   }
 
   Sums<kGeometry> sums = {};
-  const SharedAddress stage = multiply<F, kGeometry>(sums, ring, tile.stages, warp, formats);
+  const SharedAddress stage =
+      multiply<F, kGeometry>(sums, ring, params.shared.tile, tile.stages, warp, formats);
 #pragma unroll
   for (int r = 0; r < kGeometry.row_tiles; ++r) {
 #pragma unroll
@@ -95,7 +96,8 @@ __device__ __forceinline__ void compute_item(const StreamParams& params, const S
                                              Ring& ring, int warp) {
   const Dense<T> formats[1] = {};
   Sums<kShrink> sums = {};
-  const SharedAddress stage = multiply<Dense<T>, kShrink>(sums, ring, item.stages, warp, formats);
+  const SharedAddress stage =
+      multiply<Dense<T>, kShrink>(sums, ring, params.shared.item, item.stages, warp, formats);
   const StagedSums<kShrink> staged(sums, stage, warp);
   const int ranks = item.group.slices[item.slice].rank - item.first_rank;
   for_each_quad<lora::kUnitRanks>(item.group.count, [&](int member, int r) {
@@ -119,8 +121,7 @@ __device__ __forceinline__ void multiply_all(const StreamParams& params, const H
     release_kept_stage();
   });
   if (!params.problem.has_adapters()) return;
-  Barrier(header.routed).wait(0);
-  for_each_item(params, header.routing, [&](const ShrinkItem& item) {
+  for_each_item(params, header, [&](const ShrinkItem& item) {
     compute_item<typename F::Element>(params, item, ring, warp);
     release_kept_stage();
   });

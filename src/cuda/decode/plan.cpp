@@ -1,56 +1,77 @@
 // The decode kernels' entries in the kernel list, and the cost model that tiles them.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "cuda/decode/run.h"
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
+#include "cuda/tile_split.h"
 
 namespace linfuse::cuda {
 namespace decode {
 namespace {
 
-constexpr int kMaxDeepTokens = 16;
-constexpr int kMaxWideTokens = 32;
 constexpr int kMaxSplits = 16;
 
-// Rates per multiprocessor, measured on an H100. Only their ratios matter.
+// Per multiprocessor, measured on an H100. On other cards they only have to rank tilings.
 constexpr double kMemoryBytesPerUs = 24'500;
-constexpr double kL2BytesPerUs = 42'000;
-constexpr double kStageUs = 0.25;
-constexpr double kTileUs = 0.2;
-constexpr double kFinishUs = 1.2;
+constexpr double kL2BytesPerUs = 60'000;
+/// From the release of a stage until it is full again.
+constexpr double kRefillUs = 1.3;
+/// To convert and multiply a stage, per product of 16 inputs in 32 bytes: at 8 tokens, and at 32.
+constexpr double kFewTokensStepUs = 0.15;
+constexpr double kManyTokensStepUs = 0.35;
+constexpr double kWideStepUs = 0.22;
+constexpr double kTileUs = 0.4;
+constexpr double kFinishUs = 1.8;
+/// Wide stages take only 128 bytes of a row at a time, which DRAM serves more slowly.
+constexpr double kWideMemoryFactor = 1.03;
+constexpr double kWideStartUs = 0.6;
 
-Geometry deep_for(const Problem& problem) { return deep(problem.tokens <= 8 ? 8 : 16); }
-Geometry wide_for(const Problem& problem) { return wide(problem.tokens <= 16 ? 16 : 32); }
+Geometry deep_for(const Problem& problem) { return deep(problem.tokens); }
+Geometry wide_for(const Problem& /*problem*/) { return kWide; }
 
 struct Estimate {
   Tiling tiling;
   double microseconds = std::numeric_limits<double>::infinity();
 };
 
-/// The smallest tiles that take no more rounds than full ones.
+double stage_us(const Problem& problem, const DeviceInfo& device, Geometry geometry,
+                const Tiling& tiling) {
+  const int steps = steps_of(problem);
+  const double step_us = geometry == kWide ? kWideStepUs
+                                           : std::lerp(kFewTokensStepUs, kManyTokensStepUs,
+                                                       (geometry.token_tiles - 1) / 3.0);
+  const auto bytes =
+      static_cast<double>(geometry.row_bytes() * (tiling.tile_rows + problem.tokens * steps));
+  const int stages = plan_shared(problem, device, geometry, tiling).stages;
+  return std::max({steps * step_us, bytes / kL2BytesPerUs, kRefillUs / stages});
+}
+
+/// Takes the smallest tiles that need no more rounds than full ones.
 Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geometry, int splits) {
   const int blocks = device.processors;
   const std::int64_t rounds = ceil_div(ceil_div(problem.n, geometry.rows()) * splits, blocks);
-  // A multiple of 8 rows fills whole sectors of the output, and pairs up for a gate.
-  const auto rows = static_cast<int>(round_up(ceil_div(problem.n, rounds * blocks / splits), 8));
-  const int all_stages = k_stages(problem, geometry);
-  const int stages = ceil_div(all_stages, splits);
+  const auto rows = static_cast<int>(
+      round_up(ceil_div(problem.n, rounds * blocks / splits), TileSplit::kRowStep));
+  const Tiling tiling{geometry.tokens(), rows, splits, blocks};
+  const bool wide = geometry == kWide;
 
-  const auto tokens = static_cast<double>(problem.tokens);
-  const double stage_bytes = geometry.row_bytes() * (rows + tokens * steps_of(problem));
-  const double weight_bytes = static_cast<double>(problem.n) * all_stages * geometry.row_bytes();
-  const double busiest = static_cast<double>(rounds) *
-                         (stages * std::max(kStageUs, stage_bytes / kL2BytesPerUs) + kTileUs);
-  // The slower of memory and the busiest block sets the time, and the other still shows a little.
-  const double memory = weight_bytes / blocks / kMemoryBytesPerUs;
-  double time = std::max(memory, busiest) + 0.1 * std::min(memory, busiest);
+  const double busiest =
+      static_cast<double>(rounds) *
+      (ceil_div(k_stages(problem, geometry), splits) * stage_us(problem, device, geometry, tiling) +
+       kTileUs);
+  const double memory = static_cast<double>(problem.n) * row_bytes(problem) / blocks /
+                        kMemoryBytesPerUs * (wide ? kWideMemoryFactor : 1);
+  // The longer of the two sets the time, and they hinder each other when they are close.
+  double time =
+      std::sqrt(std::hypot(memory * memory, busiest * busiest)) + (wide ? kWideStartUs : 0);
   if (needs_finish(problem, splits)) {
-    const double product_bytes = 4 * tokens * static_cast<double>(problem.n) * splits;
-    time += kFinishUs + 2 * product_bytes / blocks / kL2BytesPerUs;
+    const auto product_bytes = static_cast<double>(4 * problem.tokens * problem.n * splits);
+    time += kFinishUs + 3 * product_bytes / blocks / kL2BytesPerUs;  // written, kept and read
   }
-  return {{geometry.tokens(), rows, splits, blocks}, time};
+  return {tiling, time};
 }
 
 Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry geometry) {
@@ -60,12 +81,15 @@ Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry 
     if ((splits - 1) * ceil_div(stages, splits) >= stages) continue;  // the last would be empty
     const Estimate candidate = estimate(problem, device, geometry, splits);
     if (candidate.microseconds < best.microseconds) best = candidate;
+    // With tiles for four rounds, more splits only add traffic.
+    if (ceil_div(problem.n, geometry.rows()) * splits >= 4 * std::int64_t{device.processors}) break;
   }
   return best;
 }
 
 const char* refusal(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return "needs a base weight";
+  if (problem.tokens > kMaxTokens) return "takes at most 32 tokens";
   if (problem.weight.format == Format::kDense && problem.k % 8 != 0) {
     return "needs dense weights with K a multiple of 8";
   }
@@ -79,7 +103,6 @@ const char* refusal(const Problem& problem, const DeviceInfo& device) {
 }
 
 Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
-  if (problem.tokens > kMaxDeepTokens) return refuse("takes at most 16 tokens");
   if (const char* reason = refusal(problem, device)) return refuse(reason);
   const Estimate mine = best_tiling(problem, device, deep_for(problem));
   const bool slower =
@@ -90,7 +113,6 @@ Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
 }
 
 Offer offer_wide(const Problem& problem, const DeviceInfo& device) {
-  if (problem.tokens > kMaxWideTokens) return refuse("takes at most 32 tokens");
   if (const char* reason = refusal(problem, device)) return refuse(reason);
   const Tiling tiling = best_tiling(problem, device, wide_for(problem)).tiling;
   return {.tiling = tiling, .scratch_bytes = scratch_bytes(problem, device, tiling)};

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/int8_layout.h"
 #include "cuda/decode/stream.h"
 #include "cuda/plain/convert.h"
 
@@ -19,20 +18,8 @@ int tile_count(const Problem& problem, const Tiling& tiling) {
   return static_cast<int>(rounds * tiling.workers / tiling.k_splits);
 }
 
-int row_bytes(const Problem& problem) {
-  return static_cast<int>(problem.weight.format == Format::kInt8 ? int8_row_bytes(problem.k)
-                                                                 : 2 * problem.k);
-}
-
 int windows_of(const Problem& problem) {
   return static_cast<int>(ceil_div(problem.tokens, lora::kWindowTokens));
-}
-
-SharedPlan plan_shared(const Problem& problem, Geometry geometry, const DeviceInfo& device) {
-  const int stage_bytes = std::max(geometry.stage_bytes(steps_of(problem)),
-                                   problem.has_adapters() ? kShrink.stage_bytes(1) : 0);
-  const int room = lora::half_shared_bytes(device) - static_cast<int>(sizeof(Header));
-  return {stage_bytes, std::min(room / stage_bytes, kMaxStages)};
 }
 
 lora::Products carve_products(const Problem& problem, int k_splits, ScratchCarver& carver) {
@@ -59,16 +46,6 @@ const char* unsupported(const Problem& problem, const DeviceInfo& device) {
     return "lacks the shared memory for this pool's max_rank";
   }
   return nullptr;
-}
-
-int steps_of(const Problem& problem) { return problem.weight.format == Format::kInt8 ? 2 : 1; }
-
-int k_stages(const Problem& problem, Geometry geometry) {
-  return ceil_div(row_bytes(problem), geometry.row_bytes());
-}
-
-bool needs_finish(const Problem& problem, int k_splits) {
-  return problem.has_adapters() || k_splits > 1;
 }
 
 LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver) {
@@ -102,10 +79,11 @@ void shrink_and_finish(const Problem& problem, const DeviceInfo& device, const L
                         .k_splits = 1,
                         .shrunk = scratch.shrunk()};
     params.problem.weight = {};
-    params.shared = plan_shared(params.problem, deep(8), device);
-    launch_stream(params, deep(8), params.shrunk.blocks, stream);
+    params.shared = plan_shared(params.problem, device, deep(1), {});
+    launch_stream(params, deep(1), params.shrunk.blocks, stream);
   }
-  lora::launch_finish(problem, products, scratch.shrunk(), device, stream);
+  lora::launch_finish(problem, products, scratch.shrunk(), device,
+                      finish_shared_bytes(device, kWide), stream);
 }
 
 std::size_t scratch_bytes(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
@@ -122,7 +100,7 @@ void run(const Problem& problem, const DeviceInfo& device, Geometry geometry, co
   const bool finish = needs_finish(problem, tiling.k_splits);
   const StreamParams params{
       .problem = lora.with_aligned_input(problem, stream),
-      .shared = plan_shared(problem, geometry, device),
+      .shared = plan_shared(problem, device, geometry, tiling),
       .tiles = TileSplit::evenly(problem, problem.gated() && !finish, tile_count(problem, tiling)),
       .k_splits = tiling.k_splits,
       .split_stages = ceil_div(k_stages(problem, geometry), tiling.k_splits),
@@ -130,7 +108,9 @@ void run(const Problem& problem, const DeviceInfo& device, Geometry geometry, co
       .products = carve_products(problem, tiling.k_splits, carver),
       .shrunk = lora.shrunk()};
   launch_stream(params, geometry, tiling.workers, stream);
-  if (finish) lora::launch_finish(problem, params.products, params.shrunk, device, stream);
+  if (finish)
+    lora::launch_finish(problem, params.products, params.shrunk, device,
+                        finish_shared_bytes(device, geometry), stream);
 }
 
 }  // namespace linfuse::cuda::decode

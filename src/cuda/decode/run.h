@@ -3,22 +3,13 @@
 
 #include "core/kernel.h"
 #include "core/scratch.h"
-#include "cuda/decode/geometry.h"
+#include "cuda/decode/sizes.h"
 #include "cuda/lora/finish.h"
 
 namespace linfuse::cuda::decode {
 
 /// Why the stream and finish kernels cannot serve this problem's types and pool, or null.
 const char* unsupported(const Problem& problem, const DeviceInfo& device);
-
-/// Products of 16 inputs per 32 bytes of weights.
-int steps_of(const Problem& problem);
-
-/// Ring stages in all of K.
-int k_stages(const Problem& problem, Geometry geometry);
-
-/// Whether a second launch is needed.
-bool needs_finish(const Problem& problem, int k_splits);
 
 /// The scratch of the shrink.
 class LoraScratch {

@@ -13,7 +13,7 @@ namespace linfuse::cuda::decode {
 template <WeightFormat F, bool kDeep, int kTokens>
 __global__ void __launch_bounds__(kThreads, 2)
     stream_kernel(const __grid_constant__ StreamParams params) {
-  constexpr Geometry kGeometry = kDeep ? deep(kTokens) : wide(kTokens);
+  constexpr Geometry kGeometry = kDeep ? deep(kTokens) : kWide;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& header = *reinterpret_cast<Header*>(memory);
   const SharedPlan& shared = params.shared;
@@ -33,12 +33,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   } else if (warp < (kMathThreads + kWeightThreads + kInputThreads) / 32) {
     copy_inputs<F, kGeometry>(params, header, ring);
   } else {
-    if (params.problem.has_adapters()) lora::prefetch_table(params.problem.adapters);
+    AdapterData adapters = params.problem.adapters;
+    if (params.problem.has_adapters()) adapters = lora::fetch_table(adapters, header.table);
     // In this order, the finish kernel may read the caller's tensors as soon as it starts.
     wait_for_predecessor();
     release_successor();
     if (!params.problem.has_adapters()) return;
-    lora::route(header.routing, params.problem, window_start(), params.shrunk);
+    lora::route(header.routing, params.problem, adapters, window_start(), params.shrunk);
     Barrier(header.routed).arrive();
   }
 }
@@ -49,7 +50,7 @@ void launch_stream(const StreamParams& params, Geometry geometry, dim3 grid, Str
   with_format<T>(params.problem.weight, [&]<WeightFormat F>() {
     const auto kernel = geometry == deep(8)    ? stream_kernel<F, true, 8>
                         : geometry == deep(16) ? stream_kernel<F, true, 16>
-                        : geometry == wide(16) ? stream_kernel<F, false, 16>
+                        : geometry == deep(32) ? stream_kernel<F, true, 32>
                                                : stream_kernel<F, false, 32>;
     launch(kernel, shape, params, stream);
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/stream.h"
+#include "cuda/ptx/shared.cuh"
 #include "cuda/tile_rows.cuh"
 #include "cuda/warp.cuh"
 
@@ -48,10 +49,12 @@ __device__ __forceinline__ void for_each_tile(const StreamParams& params, const 
 
 /// Items are dealt from the last block down, as those blocks have the fewest tiles.
 template <class Visit>
-__device__ __forceinline__ void for_each_item(const StreamParams& params,
-                                              const lora::Routing& routing, const Visit& visit) {
+__device__ __forceinline__ void for_each_item(const StreamParams& params, const Header& header,
+                                              const Visit& visit) {
+  Barrier(header.routed).wait(0);
+  const lora::Routing& routing = header.routing;
   const unsigned chunks = routing.chunks;
-  const int chunk_stages = ceil_div<unsigned>(params.shrunk.k_stages, chunks);
+  const int chunk_stages = routing.chunk_stages;
   const int lane = lane_index();
   const int first_unit = lane < routing.group_count ? routing.groups[lane].first_unit : INT32_MAX;
   for (unsigned index = gridDim.y - 1 - blockIdx.y; index < routing.units * chunks;

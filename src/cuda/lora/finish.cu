@@ -11,7 +11,7 @@
 namespace linfuse::cuda::lora {
 namespace {
 
-template <class T>
+template <class T, bool kGated>
 __global__ void __launch_bounds__(kFinishThreads, 2)
     finish_kernel(const __grid_constant__ FinishParams params) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   const bool routes = first_thread == kOutputThreads + kGatherThreads;
   release_successor();
   if (routes) {
-    route(header.routing, problem, first_token, params.shrunk);
+    route(header.routing, problem, problem.adapters, first_token, params.shrunk);
     __syncwarp();
     assign_share(header, params);
   } else if (threadIdx.x == 32) {
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   auto* shrunk = reinterpret_cast<std::uint16_t*>(shared + sizeof(FinishHeader));
   if (share.begin < share.end) {
     if (first_thread < kOutputThreads) {
-      write_outputs<T>(params, header, group, first_token, shared_address(shrunk), ring);
+      write_outputs<T, kGated>(params, header, group, first_token, shared_address(shrunk), ring);
     } else if (group.kind == GroupKind::kAdapter && routes) {
       copy_b(problem, header, group, ring);
     } else if (group.kind == GroupKind::kAdapter) {
@@ -55,31 +55,36 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   wait_for_predecessor();
 }
 
-}  // namespace
-
-int half_shared_bytes(const DeviceInfo& device) {
-  constexpr int kReservedPerBlock = 1024;
-  // Only Hopper and later overlap launches.
-  const bool overlaps = device.capability >= 90 && device.max_shared_bytes > 200 * 1024;
-  return overlaps ? (device.max_shared_bytes - kReservedPerBlock) / 2
-                  : std::min(device.max_shared_bytes, 128 * 1024);
+template <class T>
+auto kernel_for(const Problem& problem) {
+  return problem.gated() ? finish_kernel<T, true> : finish_kernel<T, false>;
 }
+
+bool holds_whole_quads(const Rows& rows, DType dtype) {
+  return rows.data == nullptr || (rows.dtype == dtype && rows.aligned_to(8));
+}
+
+}  // namespace
 
 int finish_min_shared_bytes(const Problem& problem) {
   const AdapterData& adapters = problem.adapters;
   return ring_offset(adapters.slices * round_up(adapters.max_rank, kUnitRanks)) +
-         kStripRows * column_bytes(adapters.max_rank, problem.gated());
+         kColumnStep * column_bytes(adapters.max_rank, problem.gated());
 }
 
 void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
-                   const DeviceInfo& device, Stream stream) {
+                   const DeviceInfo& device, int shared_bytes, Stream stream) {
   const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
   // A window has at most a group per token, and each group needs a block.
   const int blocks = std::max(ceil_div(device.processors, windows), kWindowTokens);
-  const int shared_bytes = std::max(half_shared_bytes(device), finish_min_shared_bytes(problem));
-  launch(problem.x.dtype == DType::kFloat16 ? finish_kernel<Half> : finish_kernel<BFloat16>,
+  shared_bytes = std::max(shared_bytes, finish_min_shared_bytes(problem));
+  const bool whole_quads = holds_whole_quads(problem.out, problem.x.dtype) &&
+                           holds_whole_quads(problem.residual, problem.x.dtype) &&
+                           !(problem.gated() && problem.residual.data != nullptr);
+  launch(problem.x.dtype == DType::kFloat16 ? kernel_for<Half>(problem)
+                                            : kernel_for<BFloat16>(problem),
          {dim3(windows, blocks), kFinishThreads, shared_bytes, true},
-         FinishParams{problem, products, shrunk, shared_bytes}, stream);
+         FinishParams{problem, products, shrunk, shared_bytes, whole_quads}, stream);
 }
 
 }  // namespace linfuse::cuda::lora

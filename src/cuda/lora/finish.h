@@ -37,16 +37,16 @@ struct FinishParams {
   Products products;  ///< absent in `add_lora`
   Shrunk shrunk;
   int shared_bytes;
+  /// Whether `out` and `residual` have the type of x, and rows aligned to four elements.
+  bool whole_quads;
 };
-
-/// Shared memory for a block that should leave room for one of the stream kernel.
-int half_shared_bytes(const DeviceInfo& device);
 
 /// The least that a block needs, whichever adapters are loaded later.
 int finish_min_shared_bytes(const Problem& problem);
 
-/// With adapters, it must directly follow the stream kernel.
+/// With adapters, it must directly follow the stream kernel. It takes more than `shared_bytes` only
+/// if it must.
 void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
-                   const DeviceInfo& device, Stream stream);
+                   const DeviceInfo& device, int shared_bytes, Stream stream);
 
 }  // namespace linfuse::cuda::lora

@@ -14,28 +14,29 @@ namespace linfuse::cuda::lora {
 __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeader& header,
                                        const Group& group, Ring ring) {
   const Share& share = header.share;
-  for (int begin = share.begin; begin < share.end;) {
-    const Pass pass = pass_from(problem, header, begin);
-    const SharedAddress stage = ring.wait_until_empty();
+  for_each_segment(problem, header, [&](const Segment& segment) {
+    for_each_pass(share, segment, [&](int first, int columns) {
+      const SharedAddress stage = ring.wait_until_empty();
 #pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      if (run == pass.run_count) break;
-      const SliceEntry entry = group.slices[pass.slices[run]];
-      const int* bounds = header.slice_bounds + pass.slices[run];
-      const BLayout layout = b_layout(DeviceType::kCuda, bounds[1] - bounds[0], entry.rank);
-      const std::byte* source = entry.b + 2 * layout.index(pass.first_rows[run] - bounds[0], 0);
-      SharedAddress destination = stage + 16 * run * share.pass_columns;
+      for (int run = 0; run < 2; ++run) {
+        if (run == segment.run_count) break;
+        const SliceEntry entry = group.slices[segment.slices[run]];
+        const int* bounds = header.slice_bounds + segment.slices[run];
+        const BLayout layout = b_layout(DeviceType::kCuda, bounds[1] - bounds[0], entry.rank);
+        const int row = segment.first_rows[run] + segment.run_rows(first) - bounds[0];
+        const std::byte* source = entry.b + 2 * layout.index(row, 0);
+        SharedAddress destination = stage + 16 * run * share.pass_columns;
 #pragma unroll 1
-      for (int r = 0; r < entry.rank; r += kFactorPadding) {
-        copy_run_async(destination, source, 16 * pass.run_rows(), ring.full());
-        source += 2 * layout.rank_stride;
-        destination += 16 * share.pass_rows;
+        for (int r = 0; r < entry.rank; r += kFactorPadding) {
+          copy_run_async(destination, source, 16 * segment.run_rows(columns), ring.full());
+          source += 2 * layout.rank_stride;
+          destination += 16 * share.pass_rows;
+        }
       }
-    }
-    arrive_after_runs(ring.full());
-    ring.advance();
-    begin = pass.end;
-  }
+      arrive_after_runs(ring.full());
+      ring.advance();
+    });
+  });
   wait_for_copies();
 }
 

@@ -1,170 +1,221 @@
-// The warps of a finish block that expand, and write the output.
+// The warps of a finish block that expand, and write the output. They run after the wait, where
+// every instruction adds to the call's time, so whatever a segment can settle is settled once.
 #pragma once
 
 #include "cuda/epilogue.cuh"
-#include "cuda/lora/finish_work.cuh"
+#include "cuda/lora/expand.cuh"
 #include "cuda/ptx/overlap.cuh"
 #include "cuda/ring.cuh"
 
 namespace linfuse::cuda::lora {
 
-/// Warps take strips of rows. Tokens are the columns of the product, so none sees another's NaN,
-/// and rows past the end of a run land in padding.
-template <class T>
-__device__ __forceinline__ void expand_run(const Share& share, const Group& group, int slice,
-                                           int rows, SharedAddress b, SharedAddress shrunk,
-                                           float* deltas) {
-  const int lane = lane_index();
-  const int planes = ceil_div(group.slices[slice].rank, kFactorPadding);
-  const float scale = group.slices[slice].scale;
-  const int pitch = share.pass_rows + kDeltaSkew;
-  const int member = lane % 4 * 2;
-  shrunk +=
-      2 * (lane % 8 * share.shrunk_pitch + group.slice_units[slice] * kUnitRanks + (lane & 8));
-  deltas += member * pitch + lane / 4;
-  for (int first = threadIdx.x / 32 * kStripRows; first < rows; first += kOutputThreads) {
-    float sums[2][4] = {};
-#pragma unroll 1
-    for (int plane = 0; plane < planes; plane += 2) {
-      std::uint32_t x[2];
-      load_matrices(x, shrunk + 16 * plane);
-      // An odd last plane is read twice; the second time it meets the zeros that pad x · Aᵀ.
-      const int row = min(plane + lane / 16, planes - 1) * share.pass_rows + first + lane % 16;
-#pragma unroll
-      for (int tile = 0; tile < 2; ++tile) {
-        std::uint32_t a[4];
-        load_matrices(a, b + 16 * (row + 16 * tile));
-        mma<T>(sums[tile], a, x[0], x[1]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (member + i % 2 < group.count) {
-        deltas[i % 2 * pitch + first + i / 2 * 8] = scale * sums[i / 4][i % 4];
-      }
-    }
-  }
-}
-
-/// One thread's four columns of one token in a pass. Their rows of W come as two quads: gate and
-/// up, or eight woven rows. Making one starts its loads, a pass ahead of their use.
+/// One thread's columns of one token in a segment: in each pass, kThreadQuads runs of four. In a
+/// gated layer the rows of W behind each run are two quads: gate and up, or eight woven rows.
+template <class T, bool kGated>
 class Outputs {
+  static constexpr int kHalves = kGated ? 2 : 1;
+  static constexpr int kSplitsAtOnce = kGated ? 1 : 3;
+  static constexpr DType kDType = std::is_same_v<T, Half> ? DType::kFloat16 : DType::kBFloat16;
+
  public:
-  __device__ __forceinline__ Outputs(const FinishParams& params, const Pass& pass, bool active,
-                                     std::int64_t token, int offset)
-      : column_(pass.begin + offset), count_(active ? pass.end - column_ : 0) {
+  __device__ __forceinline__ Outputs(const FinishParams& params, const Share& share,
+                                     const Group& group, const Segment& segment,
+                                     std::int64_t first_token)
+      : params_(params), segment_(segment), quad_step_(4 << share.threads_per_token_log2) {
     const Problem& problem = params.problem;
-    if (count_ <= 0) return;
-    if (problem.residual.data != nullptr) {
-      residual_ = Quad(problem.residual, token, column_, count_).fetch();
+    const int member = threadIdx.x >> share.threads_per_token_log2;
+    // A thread without a token starts past the end of every pass.
+    offset_ = member < group.count ? 4 * threadIdx.x - member * quad_step_ : 1 << 28;
+    token_ = first_token + group.tokens[member < group.count ? member : 0];
+    spread_ = kGated && segment.woven ? 2 : 1;
+    second_row_ = spread_ == 2 ? 4 : segment.first_rows[1] - segment.first_rows[0];
+    first_delta_ = member * (share.pass_rows + kDeltaSkew);
+    second_delta_ = spread_ == 2 ? 4 : share.pass_columns;
+    products_ = params.products.data + token_ * params.products.stride + segment.first_rows[0];
+    out_ = static_cast<T*>(problem.out.data) + token_ * problem.out.stride + segment.begin;
+    residual_ =
+        static_cast<T*>(problem.residual.data) + token_ * problem.residual.stride + segment.begin;
+    whole_ = params.whole_quads && ((segment.begin | segment.end | second_row_) & 3) == 0;
+  }
+
+  /// Starts the loads of the pass of `columns` that begins `first` columns into the segment.
+  __device__ __forceinline__ void load(int first, int columns) {
+    const Problem& problem = params_.problem;
+    // Only the stream kernel is known to release this one after its own wait.
+    if (params_.products.raw) wait_for_predecessor();
+    column_ = first + offset_;
+    count_ = columns - offset_;
+#pragma unroll
+    for (int q = 0; q < kThreadQuads; ++q) {
+      if (whole_ && count(q) > 0 && adds_residual()) {
+        residuals_[q] = *reinterpret_cast<const uint2*>(residual_ + column(q));
+      }
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) sums_[q][half] = {};
     }
     if (!problem.has_base()) return;
     wait_for_predecessor();
-    const int first = pass.first_rows[0] + (pass.woven ? 2 * offset : offset);
-    sums_[0] = base(params, token, first, pass.woven ? 2 * count_ : count_);
-    if (problem.gated()) {
-      sums_[1] = base(params, token, pass.woven ? first + 4 : pass.first_rows[1] + offset,
-                      pass.woven ? 2 * count_ - 4 : count_);
+    if (whole_) load_products();
+  }
+
+  __device__ __forceinline__ void write(const float* deltas, bool bad_id) {
+    const Problem& problem = params_.problem;
+#pragma unroll
+    for (int q = 0; q < kThreadQuads; ++q) {
+      if (count(q) <= 0) break;
+      if (!whole_ && problem.has_base()) load_ragged_products(q);
+      if (params_.products.raw) scale_and_bias(q);
+      if (deltas != nullptr) {
+        const float* mine = deltas + first_delta_ + spread_ * (offset_ + q * quad_step_);
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half)
+          sums_[q][half] += Float4::at(mine + half * second_delta_);
+      }
+      Float4 values = activate_and_gate(sums_[q]);
+      if (bad_id) values = {NAN, NAN, NAN, NAN};
+      if (!whole_) {
+        add_residual_and_store(problem, token_, segment_.begin + column(q), count(q), values);
+        continue;
+      }
+      if (adds_residual()) values += Quad::widen({residuals_[q].x, residuals_[q].y}, kDType);
+      *reinterpret_cast<uint2*>(out_ + column(q)) = {pack_pair<T>(values[0], values[1]),
+                                                     pack_pair<T>(values[2], values[3])};
     }
-  }
-
-  [[nodiscard]] __device__ __forceinline__ bool exist() const { return count_ > 0; }
-
-  __device__ __forceinline__ void add(int quad, const float* deltas) {
-    sums_[quad] += Float4::at(deltas);
-  }
-
-  __device__ __forceinline__ void write(const Problem& problem, std::int64_t token, bool woven,
-                                        bool bad_id) const {
-    const auto& [low, high] = sums_;
-    Float4 values =
-        activate(problem.activation, woven ? Float4{low[0], low[2], high[0], high[2]} : low);
-    if (problem.gated()) values *= woven ? Float4{low[1], low[3], high[1], high[3]} : high;
-    if (problem.residual.data != nullptr) values += Quad::widen(residual_, problem.residual.dtype);
-    if (bad_id) values = {NAN, NAN, NAN, NAN};
-    Quad(problem.out, token, column_, count_).store(values);
   }
 
  private:
-  /// The base product and bias of up to four rows.
-  __device__ __forceinline__ static Float4 base(const FinishParams& params, std::int64_t token,
-                                                int row, int count) {
-    const Products& products = params.products;
-    const float* source = products.data + token * products.stride + row;
-    // Rows of products are padded, so four values are always there to read.
-    const auto read = [&](const float* at) {
-      return row % 4 == 0 ? Float4::at(at) : Float4{at[0], at[1], at[2], at[3]};
-    };
-    Float4 sum = read(source);
-#pragma unroll 1
-    for (int split = 1; split < products.splits; split += 3) {
-      Float4 more[3] = {};
-#pragma unroll
-      for (int i = 0; i < 3; ++i) {
-        source += products.split_stride;
-        if (split + i < products.splits) more[i] = read(source);
-      }
-      for (const Float4& part : more) sum += part;
-    }
-    if (!products.raw) return sum;
-    const Problem& problem = params.problem;
-    if (problem.weight.scales != nullptr) {
-      sum *= Quad({const_cast<float*>(problem.weight.scales)}, 0, row, count).load();
-    }
-    if (problem.bias.data != nullptr) sum += Quad(problem.bias, 0, row, count).load();
-    return sum;
+  /// With a gate there are no registers left for it, and the host clears `whole_quads` instead.
+  [[nodiscard]] __device__ __forceinline__ bool adds_residual() const {
+    return !kGated && params_.problem.residual.data != nullptr;
   }
+
+  /// Where run `q` of this pass starts in the segment, and the pass's columns from there on.
+  [[nodiscard]] __device__ __forceinline__ int column(int q) const {
+    return column_ + q * quad_step_;
+  }
+  [[nodiscard]] __device__ __forceinline__ int count(int q) const {
+    return count_ - q * quad_step_;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int row_offset(int q, int half) const {
+    return spread_ * column(q) + half * second_row_;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_quad(const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < kThreadQuads * kHalves; ++i) {
+      if (count(i / kHalves) > 0) visit(i / kHalves, i % kHalves);
+    }
+  }
+
+  __device__ __forceinline__ void load_products() {
+    const Products& products = params_.products;
+    const float* source = products_;
+    for_each_quad(
+        [&](int q, int half) { sums_[q][half] = Float4::at(source + row_offset(q, half)); });
+#pragma unroll 1
+    for (int split = 1; split < products.splits; split += kSplitsAtOnce) {
+      Float4 more[kSplitsAtOnce][kThreadQuads][kHalves] = {};
+#pragma unroll
+      for (int i = 0; i < kSplitsAtOnce; ++i) {
+        source += products.split_stride;
+        if (split + i >= products.splits) continue;
+        for_each_quad(
+            [&](int q, int half) { more[i][q][half] = Float4::at(source + row_offset(q, half)); });
+      }
+#pragma unroll
+      for (int i = 0; i < kSplitsAtOnce * kThreadQuads * kHalves; ++i) {
+        const int q = i / kHalves % kThreadQuads;
+        sums_[q][i % kHalves] += more[i / kHalves / kThreadQuads][q][i % kHalves];
+      }
+    }
+  }
+
+  /// Rows of products are padded, so four values are always there to read.
+  __device__ __forceinline__ void load_ragged_products(int q) {
+#pragma unroll 1
+    for (int split = 0; split < params_.products.splits; ++split) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        const float* at = products_ + split * params_.products.split_stride + row_offset(q, half);
+        sums_[q][half] += {at[0], at[1], at[2], at[3]};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void scale_and_bias(int q) {
+    const Problem& problem = params_.problem;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const int row = segment_.first_rows[0] + row_offset(q, half);
+      const int rows = spread_ == 2 ? 2 * count(q) - 4 * half : count(q);
+      if (problem.weight.scales != nullptr) {
+        sums_[q][half] *= Quad({const_cast<float*>(problem.weight.scales)}, 0, row, rows).load();
+      }
+      if (problem.bias.data != nullptr) sums_[q][half] += Quad(problem.bias, 0, row, rows).load();
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Float4
+  activate_and_gate(const Float4 (&sums)[kHalves]) const {
+    const Float4& low = sums[0];
+    const Float4& high = sums[kHalves - 1];
+    const bool woven = spread_ == 2;
+    Float4 values = activate(params_.problem.activation,
+                             woven ? Float4{low[0], low[2], high[0], high[2]} : low);
+    if (kGated) values *= woven ? Float4{low[1], low[3], high[1], high[3]} : high;
+    return values;
+  }
+
+  const FinishParams& params_;
+  const Segment& segment_;
+  int quad_step_;
+  int offset_;
+  int token_;
+  int spread_;  ///< rows of a run per column
+  int second_row_;
+  int first_delta_;
+  int second_delta_;
+  const float* products_;
+  const T* residual_;
+  T* out_;
+  /// Whether every quad is complete and aligned, and `residual_` and `out_` have the right type.
+  bool whole_;
 
   int column_;
   int count_;
-  Float4 sums_[2] = {};
-  Quad::Bits residual_ = {};
+  Float4 sums_[kThreadQuads][kHalves];
+  uint2 residuals_[kThreadQuads];
 };
 
-template <class T>
+template <class T, bool kGated>
 __device__ __forceinline__ void write_outputs(const FinishParams& params, FinishHeader& header,
                                               const Group& group, std::int64_t first_token,
                                               SharedAddress shrunk, Ring ring) {
-  const Problem& problem = params.problem;
   const Share& share = header.share;
-  const int member = threadIdx.x >> share.threads_per_token_log2;
-  const int offset = 4 * (threadIdx.x - (member << share.threads_per_token_log2));
-  const bool active = member < group.count;
-  const std::int64_t token = first_token + group.tokens[active ? member : 0];
-
-  Pass pass = pass_from(problem, header, share.begin);
-  Outputs outputs(params, pass, active, token, offset);
-  for (int parity = 0;; parity ^= 1) {
-    const bool last = pass.end == share.end;
-    Pass next_pass = pass;
-    if (!last) next_pass = pass_from(problem, header, pass.end);
-    const Outputs next_outputs(params, next_pass, active && !last, token, offset);
-
-    if (group.kind == GroupKind::kAdapter) {
-      float* deltas = header.deltas[parity];
-      const SharedAddress b = ring.wait_until_full();
-      Barrier(header.gathered).wait(0);
-#pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        if (run == pass.run_count) break;
-        expand_run<T>(share, group, pass.slices[run], pass.run_rows(),
-                      b + 16 * run * share.pass_columns, shrunk, deltas + run * share.pass_columns);
+  const GroupKind kind = group.kind;
+  for_each_segment(params.problem, header, [&](const Segment& segment) {
+    Outputs<T, kGated> outputs(params, share, group, segment, first_token);
+    for_each_pass(share, segment, [&](int first, int columns) {
+      outputs.load(first, columns);
+      if (kind == GroupKind::kAdapter) {
+        const SharedAddress b = ring.wait_until_full();
+        sync_threads<1>(kOutputThreads);  // every thread has read the deltas of the pass before
+#pragma unroll 1
+        for (int run = 0; run < (kGated ? segment.run_count : 1); ++run) {
+          const int row = run * share.pass_columns;
+          expand<T>(header, group, run == 0 ? segment.slices[0] : segment.slices[1],
+                    segment.run_rows(columns), b + 16 * row, shrunk, header.deltas + row);
+        }
+        ring.release();
+        ring.advance();
+        sync_threads<1>(kOutputThreads);  // the deltas are complete
       }
-      ring.release();
-      ring.advance();
-      // The deltas are complete, and every thread is done with those of the pass before.
-      sync_threads<1>(kOutputThreads);
-      if (outputs.exist()) {
-        deltas += member * (share.pass_rows + kDeltaSkew) + (pass.woven ? 2 * offset : offset);
-        outputs.add(0, deltas);
-        if (problem.gated()) outputs.add(1, deltas + (pass.woven ? 4 : share.pass_columns));
-      }
-    }
-    if (outputs.exist()) outputs.write(problem, token, pass.woven, group.kind == GroupKind::kBadId);
-    if (last) return;
-    pass = next_pass;
-    outputs = next_outputs;
-  }
+      outputs.write(kind == GroupKind::kAdapter ? header.deltas : nullptr,
+                    kind == GroupKind::kBadId);
+    });
+  });
 }
 
 }  // namespace linfuse::cuda::lora

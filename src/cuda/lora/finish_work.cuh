@@ -6,14 +6,15 @@
 
 namespace linfuse::cuda::lora {
 
-/// Each of these threads owns four columns of one token in a pass.
 inline constexpr int kOutputThreads = 256;
+/// In a pass, each of those owns this many runs of four columns of one token.
+inline constexpr int kThreadQuads = 2;
 inline constexpr int kGatherThreads = 96;
 /// The last warp routes, and then copies B.
 inline constexpr int kFinishThreads = kOutputThreads + kGatherThreads + 32;
 inline constexpr int kMaxBStages = 6;
-/// A warp expands this many rows at a time.
-inline constexpr int kStripRows = 32;
+/// Passes are multiples of the rows of an `mma`.
+inline constexpr int kColumnStep = 16;
 /// These put the tokens of an `mma` in different banks.
 inline constexpr int kShrunkSkew = 8;
 inline constexpr int kDeltaSkew = 4;
@@ -40,8 +41,8 @@ struct alignas(128) FinishHeader {
   Routing routing;
   int slice_bounds[kMaxSlices + 1];
   Share share;
-  /// What the adapter adds, as [token][pass_rows + kDeltaSkew]. Passes alternate between the two.
-  alignas(16) float deltas[2][8 * kOutputThreads + kGroupTokens * kDeltaSkew];
+  /// What the adapter adds, as [token][pass_rows + kDeltaSkew].
+  alignas(16) float deltas[8 * kThreadQuads * kOutputThreads + kGroupTokens * kDeltaSkew];
 };
 
 LINFUSE_SHARED constexpr int ring_offset(int shrunk_ranks) {
@@ -62,9 +63,9 @@ __device__ __forceinline__ Share plan_passes(const FinishParams& params, const G
   share.ring_offset = ring_offset(group.units * kUnitRanks);
   const unsigned room = params.shared_bytes - share.ring_offset;
   const unsigned bytes = column_bytes(max(group.largest_rank, 1), gated);
-  // Three passes in flight keep the memory busy.
-  const int fitting = max(room / (3 * kStripRows * bytes), 1U) * kStripRows;
-  share.pass_columns = min(fitting, 4 << share.threads_per_token_log2);
+  // With two stages, B goes on arriving during a pass.
+  const int fitting = max(room / (2 * kColumnStep * bytes), 1U) * kColumnStep;
+  share.pass_columns = min(fitting, 4 * kThreadQuads << share.threads_per_token_log2);
   share.pass_rows = share.pass_columns * (gated ? 2 : 1);
   share.stage_bytes = share.pass_columns * bytes;
   share.stages = min(room / share.stage_bytes, kMaxBStages);
@@ -87,7 +88,7 @@ __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishP
   const bool mine = place >= 0 && place < blocks;
   if (mine) {
     const int columns = static_cast<int>(problem.columns());
-    const int width = round_up(ceil_div<unsigned>(columns, blocks), 16);
+    const int width = round_up(ceil_div<unsigned>(columns, blocks), kColumnStep);
     const int begin = min(place * width, columns);
     header.share = plan_passes(params, group, lane, begin, min(begin + width, columns));
   }
@@ -96,7 +97,7 @@ __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishP
 
 /// Columns whose rows of W lie in one run, or in a run of gate rows and a run of up rows. No run
 /// crosses from one slice into the next.
-struct Pass {
+struct Segment {
   int begin;
   int end;
   int run_count;
@@ -105,32 +106,46 @@ struct Pass {
   int first_rows[2];
   int slices[2];
 
-  [[nodiscard]] __device__ __forceinline__ int run_rows() const {
-    return (end - begin) * (woven ? 2 : 1);
+  [[nodiscard]] __device__ __forceinline__ int run_rows(int columns) const {
+    return woven ? 2 * columns : columns;
   }
 };
 
-/// The pass that starts at column `begin`, which is within the share.
-__device__ __forceinline__ Pass pass_from(const Problem& problem, const FinishHeader& header,
-                                          int begin) {
+template <class Visit>
+__device__ __forceinline__ void for_each_segment(const Problem& problem, const FinishHeader& header,
+                                                 const Visit& visit) {
   const bool interleaved = problem.gate == Gate::kInterleaved;
-  const int half = static_cast<int>(problem.n) / 2;
-  Pass pass{begin, min(begin + header.share.pass_columns, header.share.end)};
-  pass.first_rows[0] = interleaved ? 2 * begin : begin;
-  pass.first_rows[1] = interleaved ? 2 * begin + 1 : problem.gated() ? begin + half : begin;
+  const int second_row = interleaved ? 1 : problem.gated() ? static_cast<int>(problem.n) / 2 : 0;
+  const int end = header.share.end;
+  for (int begin = header.share.begin; begin < end;) {
+    Segment segment{begin, end};
 #pragma unroll
-  for (int run = 0; run < 2; ++run) {
-    int slice = 0;
+    for (int run = 0; run < 2; ++run) {
+      const int row = (interleaved ? 2 * begin : begin) + run * second_row;
+      int slice = 0;
 #pragma unroll 1
-    while (pass.first_rows[run] >= header.slice_bounds[slice + 1]) ++slice;
-    const int rows_left = header.slice_bounds[slice + 1] - pass.first_rows[run];
-    pass.end = min(pass.end, begin + (interleaved ? (rows_left + 1) / 2 : rows_left));
-    pass.slices[run] = slice;
+      while (row >= header.slice_bounds[slice + 1]) ++slice;
+      const int rows_left = header.slice_bounds[slice + 1] - row;
+      segment.end = min(segment.end, begin + (interleaved ? (rows_left + 1) / 2 : rows_left));
+      segment.first_rows[run] = row;
+      segment.slices[run] = slice;
+    }
+    // A slice that ends between a gate row and its up row leaves that column two runs of one row.
+    segment.woven = interleaved && segment.slices[0] == segment.slices[1];
+    segment.run_count = problem.gated() && !segment.woven ? 2 : 1;
+    visit(segment);
+    begin = segment.end;
   }
-  // A slice that ends between a gate row and its up row leaves that column a pass of two runs.
-  pass.woven = interleaved && pass.slices[0] == pass.slices[1];
-  pass.run_count = problem.gated() && !pass.woven ? 2 : 1;
-  return pass;
+}
+
+/// Calls `visit(first, columns)`, with `first` counted from the start of the segment.
+template <class Visit>
+__device__ __forceinline__ void for_each_pass(const Share& share, const Segment& segment,
+                                              const Visit& visit) {
+  const int columns = segment.end - segment.begin;
+  const int step = share.pass_columns;
+#pragma unroll 1
+  for (int first = 0; first < columns; first += step) visit(first, min(step, columns - first));
 }
 
 }  // namespace linfuse::cuda::lora

@@ -1,57 +1,63 @@
 #pragma once
 
 #include "cuda/lora/routing.h"
-#include "cuda/ptx/async_copy.cuh"
 #include "cuda/warp.cuh"
 
 namespace linfuse::cuda::lora {
 
-/// The pool owns its table, so a warp may fetch it ahead of the ids that will index it.
-__device__ __forceinline__ void prefetch_table(const AdapterData& adapters) {
-  const std::size_t offset = 128 * lane_index();
-  if (offset < table_bytes(adapters.slices, adapters.slots)) {
-    prefetch_to_l2(static_cast<const std::byte*>(adapters.table) + offset);
+/// The pool owns its table, so a warp may fetch it ahead of the ids that will index it. Returns
+/// `adapters` with its table in `copy`, if it fits there.
+template <int kWords>
+__device__ __forceinline__ AdapterData fetch_table(AdapterData adapters,
+                                                   std::uint64_t (&copy)[kWords]) {
+  const int words = table_bytes(adapters.slices, adapters.slots) / 8;
+  if (words > kWords) return adapters;
+#pragma unroll 4
+  for (int i = lane_index(); i < words; i += 32) {
+    copy[i] = static_cast<const std::uint64_t*>(adapters.table)[i];
   }
+  __syncwarp();
+  adapters.table = copy;
+  return adapters;
 }
 
-/// The number of K chunks that lets the busiest block finish first; each lane rates one.
-__device__ __forceinline__ int choose_chunks(int units, const Shrunk& shrunk) {
+/// Picks the number of K chunks that lets the busiest block finish first; each lane rates one.
+__device__ __forceinline__ void choose_chunks(Routing& routing, int units, const Shrunk& shrunk) {
   const unsigned chunks = lane_index() + 1;
   const unsigned stages = ceil_div<unsigned>(shrunk.k_stages, chunks);
   const unsigned rounds = ceil_div<unsigned>(units * chunks, shrunk.blocks);
   // An item's reduction costs about half a stage. No chunk may be empty.
   const unsigned cost = min(rounds * (2 * stages + 1), 1U << 24);
   const bool usable = chunks <= shrunk.max_chunks && (chunks - 1) * stages < shrunk.k_stages;
-  return __reduce_min_sync(kAllLanes, usable ? cost * 64 + chunks : ~0U) % 64;
+  if (__reduce_min_sync(kAllLanes, usable ? cost * 64 + chunks : ~0U) % 64 == chunks) {
+    routing.chunks = chunks;
+    routing.chunk_stages = stages;
+  }
 }
 
 /// Copies an adapter's entries, and returns its shrink units or kEmptySlot.
 __device__ __forceinline__ int fetch_entries(Group& group, const AdapterData& adapters, int slot) {
-  SliceEntry entries[kMaxSlices];
-#pragma unroll
-  for (int slice = 0; slice < kMaxSlices; ++slice) {
-    if (slice < adapters.slices) entries[slice] = slot_entries(adapters, slot)[slice];
-  }
+  const SliceEntry* entries = slot_entries(adapters, slot);
   int units = 0;
-  int largest_rank = 0;
-#pragma unroll
-  for (int slice = 0; slice < kMaxSlices; ++slice) {
-    if (slice >= adapters.slices) continue;
-    group.slices[slice] = entries[slice];
+  int largest_rank = kEmptySlot;
+#pragma unroll 1
+  for (int slice = 0; slice < adapters.slices; ++slice) {
+    const SliceEntry entry = entries[slice];
+    group.slices[slice] = entry;
     group.slice_units[slice] = units;
-    units += ceil_div<unsigned>(entries[slice].rank, kUnitRanks);
-    largest_rank = max(largest_rank, entries[slice].rank);
+    units += ceil_div<unsigned>(entry.rank, kUnitRanks);
+    largest_rank = max(largest_rank, entry.rank);
   }
-  group.largest_rank = largest_rank;
-  return entries[0].rank == kEmptySlot ? kEmptySlot : units;
+  group.largest_rank = max(largest_rank, 0);
+  return largest_rank == kEmptySlot ? kEmptySlot : units;
 }
 
 /// One warp groups the tokens of the window that starts at `first_token`.
 __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
-                                      std::int64_t first_token, const Shrunk& shrunk) {
+                                      const AdapterData& adapters, std::int64_t first_token,
+                                      const Shrunk& shrunk) {
   constexpr int kNoAdapter = -1;
   constexpr int kNoToken = -2;
-  const AdapterData& adapters = problem.adapters;
   const int lane = lane_index();
   const bool present = first_token + lane < problem.tokens;
   int slot = present ? kNoAdapter : kNoToken;
@@ -83,11 +89,11 @@ __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
   const int units_through = inclusive_sum(units);
   if (leads) group.first_unit = units_through - units;
   const int total = __shfl_sync(kAllLanes, units_through, 31);
-  const int chunks = total > 0 ? choose_chunks(total, shrunk) : 1;
+  if (total > 0) choose_chunks(routing, total, shrunk);
   if (lane == 0) {
     routing.group_count = __popc(leaders);
     routing.units = total;
-    routing.chunks = chunks;
+    if (total == 0) routing.chunks = 1;
   }
 }
 

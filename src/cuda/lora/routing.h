@@ -36,6 +36,7 @@ struct Routing {
   int units;
   /// Into how many pieces the shrink cuts K, to spread few units over many blocks.
   int chunks;
+  int chunk_stages;
   Group groups[kWindowTokens];
 };
 

@@ -15,7 +15,7 @@ __device__ __forceinline__ void copy_async(SharedAddress destination, const void
                                            unsigned wanted = 1, bool zeros = false) {
   asm volatile(
       "{ .reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"
-      "  @wanted cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(destination),
+      "  @wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(destination),
       "l"(source), "r"(wanted), "r"(static_cast<int>(zeros))
       : "memory");
 }
@@ -52,10 +52,6 @@ __device__ __forceinline__ void arrive_after_runs(Barrier barrier) {
 /// Waits for this thread's `copy_async` calls.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace linfuse::cuda

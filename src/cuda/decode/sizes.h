@@ -1,0 +1,28 @@
+// What a problem and a tiling come to in stages and shared memory.
+#pragma once
+
+#include "core/kernel.h"
+#include "cuda/decode/geometry.h"
+
+namespace linfuse::cuda::decode {
+
+/// Of a row of W.
+int row_bytes(const Problem& problem);
+
+/// Products of 16 inputs per 32 bytes of weights.
+int steps_of(const Problem& problem);
+
+/// Ring stages in all of K.
+int k_stages(const Problem& problem, Geometry geometry);
+
+/// Whether a second launch is needed.
+bool needs_finish(const Problem& problem, int k_splits);
+
+/// The stream kernel's ring. It has no stages if not even one fits.
+SharedPlan plan_shared(const Problem& problem, const DeviceInfo& device, Geometry geometry,
+                       const Tiling& tiling);
+
+/// What the stream kernel leaves for the finish kernel.
+int finish_shared_bytes(const DeviceInfo& device, Geometry geometry);
+
+}  // namespace linfuse::cuda::decode

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "cuda/lora/finish_work.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/shared.cuh"
+
+namespace linfuse::cuda::lora {
+
+/// The output warps write scale * B · (x · Aᵀ) for `rows` rows of one slice. Tokens are the columns
+/// of the product, so none sees another's NaN, and rows past the last land in padding.
+template <class T>
+__device__ __forceinline__ void expand(const FinishHeader& header, const Group& group, int slice,
+                                       int rows, SharedAddress b, SharedAddress shrunk,
+                                       float* deltas) {
+  constexpr int kTilesAtOnce = 4;
+  constexpr int kTileStep = 16 * (kOutputThreads / 32);
+  const int lane = lane_index();
+  const int pass_rows = header.share.pass_rows;
+  const int planes = ceil_div<unsigned>(group.slices[slice].rank, kFactorPadding);
+  const float scale = group.slices[slice].scale;
+  const int member = lane % 4 * 2;
+  const int members = group.count;
+  shrunk += 2 * (lane % 8 * header.share.shrunk_pitch + group.slice_units[slice] * kUnitRanks +
+                 (lane & 8));
+  float* const even = deltas + member * (pass_rows + kDeltaSkew) + lane / 4;
+  float* const odd = even + pass_rows + kDeltaSkew;
+  Barrier(header.gathered).wait(0);
+
+#pragma unroll 1
+  for (int first = threadIdx.x / 32 * 16; first < rows; first += kTilesAtOnce * kTileStep) {
+    float sums[kTilesAtOnce][4] = {};
+#pragma unroll 1
+    for (int plane = 0; plane < planes; plane += 2) {
+      std::uint32_t x[2];
+      std::uint32_t a[kTilesAtOnce][4];
+      load_matrices(x, shrunk + 16 * plane);
+      // An odd last plane is read twice; the second time it meets the zeros that pad x · Aᵀ.
+      const SharedAddress mine =
+          b + 16 * (min(plane + lane / 16, planes - 1) * pass_rows + first + lane % 16);
+#pragma unroll
+      for (int tile = 0; tile < kTilesAtOnce; ++tile) {
+        load_matrices(a[tile],
+                      mine + (first + tile * kTileStep < rows ? 16 * tile * kTileStep : 0));
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTilesAtOnce; ++tile) mma<T>(sums[tile], a[tile], x[0], x[1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kTilesAtOnce; ++i) {
+      const int row = first + i / 4 * kTileStep;
+      if (row < rows && member + i % 2 < members) {
+        (i % 2 == 0 ? even : odd)[row + i % 4 / 2 * 8] = scale * sums[i / 4][i % 4];
+      }
+    }
+  }
+}
+
+}  // namespace linfuse::cuda::lora

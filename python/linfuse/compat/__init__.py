@@ -1,0 +1,1 @@
+"""Other libraries' names and argument orders, over linfuse's kernels."""

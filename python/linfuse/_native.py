@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,19 +53,29 @@ def check_tensor(operation: str, argument: str, value: object) -> torch.Tensor:
 def check_float_dtype(operation: str, argument: str, dtype: torch.dtype) -> torch.dtype:
     if dtype not in FLOAT_DTYPES:
         raise ValueError(
-            f"{operation}: {argument} is {dtype}, expected float32, float16 or bfloat16"
+            f"{operation}: {argument} is {dtype!r}, expected float32, float16 or bfloat16"
         )
     return dtype
 
 
 def resolve_device(operation: str, device: torch.device | str | int) -> torch.device:
     """Returns `device` with its index filled in."""
-    device = torch.device(device)
+    expected = "expected a CPU or CUDA device"
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"{operation}: device is {device!r}, {expected}") from error
     if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{operation}: device is {device}, expected a CPU or CUDA device")
+        raise ValueError(f"{operation}: device is {device}, {expected}")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"{operation}: device is {device}, but PyTorch finds no CUDA device")
     return torch.empty(0, device=device).device
+
+
+def default_device() -> str:
+    """A GPU, if there is one and this build has kernels for it."""
+    has_kernels = any(name.startswith("cuda_") for name in kernel_names())
+    return "cuda" if has_kernels and torch.cuda.is_available() else "cpu"
 
 
 def reachable_from(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
@@ -87,18 +98,24 @@ def build_info() -> dict[str, str]:
     return dict(zip(fields[::2], fields[1::2], strict=True))
 
 
+def _refuse_some_meta(operation: str, *arguments: Any) -> None:
+    """One meta tensor sends an eager call to the fakes, which would leave real memory unwritten."""
+    values = [item for value in arguments for item in (value if type(value) is list else [value])]
+    if len({value.is_meta for value in values if isinstance(value, torch.Tensor)}) > 1:
+        raise ValueError(
+            f"{operation}: only some tensors are on the meta device, expected all on one device"
+        )
+
+
 def _fake_linear(
     x: torch.Tensor, weight: list[torch.Tensor], spec: list[int], *rest: Any
 ) -> torch.Tensor:
+    _refuse_some_meta("linear", x, weight, *rest)
     out_dtype = rest[-1]
     return x.new_empty(output_shape(x, weight, spec), dtype=out_dtype or x.dtype)
 
 
-def _fake_in_place(*_arguments: Any) -> None:
-    return None
-
-
 torch.library.register_fake("linfuse::linear", _fake_linear)
-torch.library.register_fake("linfuse::linear_out", _fake_in_place)
-torch.library.register_fake("linfuse::add_lora", _fake_in_place)
-torch.library.register_fake("linfuse::dequantize", _fake_in_place)
+torch.library.register_fake("linfuse::linear_out", partial(_refuse_some_meta, "linear"))
+torch.library.register_fake("linfuse::add_lora", partial(_refuse_some_meta, "add_lora"))
+torch.library.register_fake("linfuse::dequantize", partial(_refuse_some_meta, "dequantize"))

@@ -54,7 +54,7 @@ def linear(
         if tracked:
             raise RuntimeError(f"linear: {_NO_GRADIENTS}; use out= under torch.no_grad()")
         _native.call(_linear_out, *arguments, out)
-        return out
+        return _mark_written(out)
 
     def compute() -> Any:
         return _native.call(_linear, *arguments, out_dtype)
@@ -84,7 +84,7 @@ def add_lora(
         raise RuntimeError(f"{name}: {_NO_GRADIENTS}; call it under torch.no_grad()")
     kernel = _kernel_name(name, kernel)
     _native.call(_add_lora, y, x, adapters._table, adapters._spec, adapter_ids, kernel)
-    return y
+    return _mark_written(y)
 
 
 @dataclass(frozen=True)
@@ -174,6 +174,12 @@ def _check_pool(operation: str, adapters: object) -> None:
         raise TypeError(
             f"{operation}: adapters is a {type(adapters).__name__}, expected an AdapterPool"
         )
+    # Some PyTorch versions claim to be exporting whenever Dynamo traces.
+    if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+        raise RuntimeError(
+            f"{operation}: a call with adapters can't be exported, as the program would keep "
+            "addresses of memory that only the AdapterPool owns"
+        )
 
 
 def _kernel_name(operation: str, kernel: object) -> str:
@@ -190,6 +196,13 @@ def _check_out(out: torch.Tensor | None, out_dtype: object) -> None:
     check_tensor("linear", "out", out)
     if out_dtype is not None and out.dtype != out_dtype:
         raise ValueError(f"linear: out is {out.dtype}, expected out_dtype {out_dtype}")
+
+
+def _mark_written(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes a backward pass that saved `tensor` raise, as after any other in-place op."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor
 
 
 def _tracked(*tensors: torch.Tensor | None) -> list[torch.Tensor]:

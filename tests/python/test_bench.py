@@ -69,6 +69,12 @@ def test_filters_that_leave_nothing_are_refused(run_bench):
         run_bench(f"{TINY_CPU} --band prefill")
 
 
+def test_a_folder_given_for_the_results_is_refused_before_timing(run_bench, tmp_path):
+    (tmp_path / "results.json").mkdir()
+    with pytest.raises(ValueError, match="expected a file in an existing folder"):
+        run_bench(TINY_CPU)
+
+
 def test_the_sweep_runs_on_another_models_layer(run_bench):
     status, results = run_bench(
         "--device cpu --cold-mib 1 --sweep --layer llama-3.2-1b.o --tokens 1 2"

@@ -7,6 +7,7 @@ import torch
 from exact_layer import ExactLayer, assert_equal
 
 from linfuse import AdapterPool, add_lora, explain, linear, pack, pack_quantized
+from linfuse.nn import Linear
 
 X, W, Y = torch.ones(2, 8), torch.ones(4, 8), torch.ones(2, 4)
 A, B = torch.ones(2, 8), torch.ones(4, 2)
@@ -35,6 +36,11 @@ WRONG_VALUES = {
     "add_lora: y has shape [4, 2], expected [2, 4]": lambda: add_lora(B, X, POOL, IDS),
     "add_lora: adapter_ids has shape [1], expected one id": lambda: add_lora(Y, X, POOL, IDS[:1]),
     "add_lora: adapters is float32, expected float16": lambda: add_lora(Y, X.half(), POOL, IDS),
+    "linear: only some tensors are on the meta": lambda: linear(X, W.to("meta")),
+    "linear: only some tensors are on": lambda: linear(X, W, SCALES.to("meta"), out=Y),
+    "add_lora: only some tensors are on the meta": lambda: add_lora(Y, X, POOL, IDS.to("meta")),
+    "pack: device is 'gpu', expected a CPU or CUDA device": lambda: pack(W, device="gpu"),
+    "AdapterPool: dtype is 'float16', expected": lambda: AdapterPool(8, 4, dtype="float16"),
     "pack: format is 'int3', expected one of": lambda: pack(W, "int3"),
     "pack: group_size is 128, expected None": lambda: pack(W, "int8", group_size=128),
     "pack: weight has a NaN or an infinity in row 0": lambda: pack(W / 0, "int8"),
@@ -98,6 +104,26 @@ def test_a_forward_pass_works_with_gradients_enabled_and_backward_raises(device,
     assert_equal(y.detach(), expected)
     with pytest.raises(RuntimeError, match="linear: linfuse is for inference"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda y: linear(X, W, out=y), lambda y: add_lora(y, X, POOL, IDS)],
+    ids=["linear", "add_lora"],
+)
+def test_autograd_notices_that_a_saved_tensor_was_overwritten(write):
+    y = Y.clone()
+    loss = (torch.ones_like(y, requires_grad=True) * y).sum()
+    write(y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_layer_exports_only_without_its_pool():
+    layer = Linear(W, adapters=POOL)
+    assert torch.equal(torch.export.export(layer, (X,)).module()(X), layer(X))
+    with pytest.raises(RuntimeError, match="linear: a call with adapters can't be exported"):
+        torch.export.export(layer, (X, IDS), strict=False)
 
 
 def test_writing_in_place_is_refused_only_while_gradients_are_tracked(device):

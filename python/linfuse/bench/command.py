@@ -46,9 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = _native.resolve_device("bench", args.device or _default_device())
+    device = _native.resolve_device("bench", args.device or _native.default_device())
     chosen = _choose_cases(args, device)
-    if not args.json.parent.is_dir():
+    if args.json.is_dir() or not args.json.parent.is_dir():
         raise ValueError(f"bench: --json is {args.json}, expected a file in an existing folder")
     bench = Workbench(device, args.cold_mib * 2**20)
     if args.sweep:
@@ -71,11 +71,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"{args.kernel} refused {len(skipped)} of {len(chosen)} cases.")
     print(f"Wrote {args.json}")
     return 0 if tables["cases"] and not wrong else 1
-
-
-def _default_device() -> str:
-    has_kernels = any(name.startswith("cuda_") for name in _native.kernel_names())
-    return "cuda" if has_kernels and torch.cuda.is_available() else "cpu"
 
 
 def _choose_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:

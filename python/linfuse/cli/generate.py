@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    device = args.device or _default_device()
+    device = args.device or _native.default_device()
     dtype = _DTYPES.get(args.dtype, torch.float32 if device.startswith("cpu") else None)
     model = load_model(args.model, args.weights, adapters, dtype, device, slots=len(adapters) or 1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -133,11 +133,6 @@ def _rows(prompts: list[list[str]], adapters: dict[str, str]) -> list[_Row]:
             f"no prompt uses the adapter {unused[0]!r}; name it as in --prompt TEXT {unused[0]}"
         )
     return rows
-
-
-def _default_device() -> str:
-    has_kernels = any(name.startswith("cuda") for name in _native.kernel_names())
-    return "cuda" if has_kernels and torch.cuda.is_available() else "cpu"
 
 
 def _encode(tokenizer: Any, prompts: list[str], raw: bool) -> Any:

@@ -103,6 +103,26 @@ TEST_P(KernelOptions, ResidualIsOut) {
   suite.check();
 }
 
+// A decode call then ends in its first launch.
+TEST_P(KernelOptions, APoolThatNoTokenUses) {
+  Suite suite(backend());
+  for (const Gate gate : kGates) {
+    for (const int columns : {70, 72}) {
+      suite.vary(
+          [&](Case& c) {
+            c.gate = gate;
+            c.k = 128;
+            c.columns = columns;
+            c.ranks = {16};
+            c.ids = Ids::kAllNegative;
+            c.residual_is_out = true;
+          },
+          kLinearForms);
+    }
+  }
+  suite.check();
+}
+
 TEST_P(KernelOptions, DenseWeightInParts) {
   Suite suite(backend());
   for (const int parts : {1, 2, 3, WeightView::kMaxParts}) {

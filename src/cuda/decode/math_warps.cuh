@@ -22,13 +22,33 @@ template <Geometry kGeometry>
 __device__ __forceinline__ void write_products(const StreamParams& params, const BaseTile& tile,
                                                const StagedSums<kGeometry>& sums) {
   const Rows products = params.products.split(tile.split);
-  for_each_quad<kGeometry.rows(), 4>(params.problem.tokens, [&](int token, int index) {
-    // The rows of `products` are padded, so a last quad may be written whole.
-    if (!tile.rows.exists(index)) return;
-    sums.total(token, index)
-        .store(static_cast<float*>(products.data) + token * products.stride +
-               tile.rows.column(index));
+  const int index = threadIdx.x % (kGeometry.rows() / 4) * 4;
+  if (!tile.rows.exists(index)) return;
+  const int row = tile.rows.row(index);
+  const int count = tile.rows.columns_from(index);
+  const int spread = params.tiles.paired && params.problem.gate == Gate::kInterleaved ? 2 : 1;
+  float* const first = static_cast<float*>(products.data) + row;
+  if (count >= 4 && spread == 1 && row % 4 == 0) {
+    for_each_quad<kGeometry.rows(), 4>(params.problem.tokens, [&](int token, int /*index*/) {
+      sums.total(token, index).store(first + token * products.stride);
+    });
+    return;
+  }
+  for_each_quad<kGeometry.rows()>(params.problem.tokens, [&](int token, int /*index*/) {
+    const Float4 values = sums.total(token, index);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) first[token * products.stride + spread * i] = values[i];
+    }
   });
+}
+
+/// Whether the finish kernel has nothing to add.
+__device__ __forceinline__ bool ends_call(const StreamParams& params, const Header& header) {
+  if (params.products.data == nullptr) return true;
+  if (!params.products.only_for_adapters()) return false;
+  Barrier(header.routed).wait(0);
+  return header.routing.all_base;
 }
 
 template <bool kGated, Geometry kGeometry>
@@ -44,10 +64,9 @@ __device__ __forceinline__ void write_output(const Problem& problem, const TileR
 }
 
 template <WeightFormat F, Geometry kGeometry>
-__device__ __forceinline__ void compute_tile(const StreamParams& params, const BaseTile& tile,
-                                             Ring& ring, int warp) {
+__device__ __forceinline__ void compute_tile(const StreamParams& params, const Header& header,
+                                             const BaseTile& tile, Ring& ring, int warp) {
   const Problem& problem = params.problem;
-  const bool ends_call = params.products.data == nullptr;
   // Of rows g and g + 8 of each row tile. These loads finish during the mainloop.
   F formats[kGeometry.row_tiles];
   float scale[kGeometry.row_tiles][2];
@@ -81,7 +100,7 @@ __device__ __forceinline__ void compute_tile(const StreamParams& params, const B
     }
   }
   const StagedSums<kGeometry> staged(sums, stage, warp);
-  if (!ends_call) {
+  if (!ends_call(params, header)) {
     write_products(params, tile, staged);
   } else if (problem.gated()) {
     write_output<true>(problem, tile.rows, staged);
@@ -117,7 +136,7 @@ __device__ __forceinline__ void multiply_all(const StreamParams& params, const H
     ring.advance();
   };
   for_each_tile<kGeometry>(params, [&](const BaseTile& tile) {
-    compute_tile<F, kGeometry>(params, tile, ring, warp);
+    compute_tile<F, kGeometry>(params, header, tile, ring, warp);
     release_kept_stage();
   });
   if (!params.problem.has_adapters()) return;

@@ -22,7 +22,8 @@ constexpr double kRefillUs = 1.3;
 /// To convert and multiply a stage, per product of 16 inputs in 32 bytes: at 8 tokens, and at 32.
 constexpr double kFewTokensStepUs = 0.15;
 constexpr double kManyTokensStepUs = 0.35;
-constexpr double kWideStepUs = 0.22;
+constexpr double kWideStepUs = 0.15;
+constexpr double kWideDrainUs = 0.12;
 constexpr double kTileUs = 0.4;
 constexpr double kFinishUs = 1.8;
 /// Wide stages take only 128 bytes of a row at a time, which DRAM serves more slowly.
@@ -46,7 +47,8 @@ double stage_us(const Problem& problem, const DeviceInfo& device, Geometry geome
   const auto bytes =
       static_cast<double>(geometry.row_bytes() * (tiling.tile_rows + problem.tokens * steps));
   const int stages = plan_shared(problem, device, geometry, tiling).stages;
-  return std::max({steps * step_us, bytes / kL2BytesPerUs, kRefillUs / stages});
+  return std::max({steps * step_us + (geometry == kWide ? kWideDrainUs : 0), bytes / kL2BytesPerUs,
+                   kRefillUs / stages});
 }
 
 /// Takes the smallest tiles that need no more rounds than full ones.

@@ -97,18 +97,18 @@ void run(const Problem& problem, const DeviceInfo& device, Geometry geometry, co
          void* scratch, Stream stream) {
   ScratchCarver carver(scratch);
   const LoraScratch lora(problem, device, carver);
-  const bool finish = needs_finish(problem, tiling.k_splits);
   const StreamParams params{
       .problem = lora.with_aligned_input(problem, stream),
       .shared = plan_shared(problem, device, geometry, tiling),
-      .tiles = TileSplit::evenly(problem, problem.gated() && !finish, tile_count(problem, tiling)),
+      .tiles = TileSplit::evenly(problem, pairs_rows(problem, tiling.k_splits),
+                                 tile_count(problem, tiling)),
       .k_splits = tiling.k_splits,
       .split_stages = ceil_div(k_stages(problem, geometry), tiling.k_splits),
       .row_bytes = row_bytes(problem),
       .products = carve_products(problem, tiling.k_splits, carver),
       .shrunk = lora.shrunk()};
   launch_stream(params, geometry, tiling.workers, stream);
-  if (finish)
+  if (needs_finish(problem, tiling.k_splits))
     lora::launch_finish(problem, params.products, params.shrunk, device,
                         finish_shared_bytes(device, geometry), stream);
 }

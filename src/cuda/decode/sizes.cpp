@@ -55,9 +55,11 @@ bool needs_finish(const Problem& problem, int k_splits) {
   return problem.has_adapters() || k_splits > 1;
 }
 
+bool pairs_rows(const Problem& problem, int k_splits) { return problem.gated() && k_splits == 1; }
+
 SharedPlan plan_shared(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                        const Tiling& tiling) {
-  const bool paired = problem.gated() && !needs_finish(problem, tiling.k_splits);
+  const bool paired = pairs_rows(problem, tiling.k_splits);
   SharedPlan plan{lay_out_stage(problem, geometry, round_up(tiling.tile_rows, paired ? 16 : 8)),
                   lay_out_stage(problem, kShrink, kShrink.rows())};
   plan.stage_bytes =

@@ -18,6 +18,9 @@ int k_stages(const Problem& problem, Geometry geometry);
 /// Whether a second launch is needed.
 bool needs_finish(const Problem& problem, int k_splits);
 
+/// Whether tiles hold gate rows with their up rows, so that the stream kernel can end the call.
+bool pairs_rows(const Problem& problem, int k_splits);
+
 /// The stream kernel's ring. It has no stages if not even one fits.
 SharedPlan plan_shared(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                        const Tiling& tiling);

@@ -27,6 +27,9 @@ struct Products {
     return {carver.take<float>(splits * split_stride), stride, split_stride, splits, raw};
   }
 
+  /// Whether the stream kernel ends the call by itself if it finds that no token has an adapter.
+  [[nodiscard]] LINFUSE_SHARED bool only_for_adapters() const { return splits == 1 && !raw; }
+
   [[nodiscard]] LINFUSE_SHARED Rows split(int index) const {
     return {data + index * split_stride, stride, DType::kFloat32};
   }

@@ -78,7 +78,9 @@ __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishP
   const int lane = lane_index();
   const Group& group = header.routing.groups[lane];
   unsigned cost = 0;
-  if (lane < header.routing.group_count && (problem.has_base() || group.kind != GroupKind::kBase)) {
+  const bool base_is_done =
+      !problem.has_base() || (header.routing.all_base && params.products.only_for_adapters());
+  if (lane < header.routing.group_count && (group.kind != GroupKind::kBase || !base_is_done)) {
     cost = group.count * (2 * params.products.splits + 2) + group.largest_rank;
   }
   const unsigned spare = gridDim.y - __popc(__ballot_sync(kAllLanes, cost > 0));

@@ -75,6 +75,7 @@ __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
   if (present) group.tokens[position % kGroupTokens] = lane;
 
   int units = 0;
+  bool base = true;
   if (leads) {
     group.largest_rank = 0;
     if (slot != kNoAdapter) {
@@ -83,6 +84,7 @@ __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
     group.kind = units > 0    ? GroupKind::kAdapter
                  : units == 0 ? GroupKind::kBase
                               : GroupKind::kBadId;
+    base = units == 0;
     group.count = min(__popc(peers) - position, kGroupTokens);
     group.units = units = max(units, 0);
   }
@@ -90,7 +92,9 @@ __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
   if (leads) group.first_unit = units_through - units;
   const int total = __shfl_sync(kAllLanes, units_through, 31);
   if (total > 0) choose_chunks(routing, total, shrunk);
+  const bool all_base = __all_sync(kAllLanes, base);
   if (lane == 0) {
+    routing.all_base = all_base;
     routing.group_count = __popc(leaders);
     routing.units = total;
     if (total == 0) routing.chunks = 1;

@@ -34,6 +34,8 @@ struct Group {
 struct Routing {
   int group_count;
   int units;
+  /// Whether every token gets the base layer.
+  bool all_base;
   /// Into how many pieces the shrink cuts K, to spread few units over many blocks.
   int chunks;
   int chunk_stages;

@@ -26,6 +26,21 @@ struct TensorOwner {
   void operator()(void* /*data*/) const {}
 };
 
+/// False if each axis steps past everything that the axes of smaller strides reach.
+bool may_overlap_itself(const TensorView& tensor) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (int axis = 0; axis < tensor.axes; ++axis) {
+    if (tensor.sizes[axis] > 1) axes.emplace_back(tensor.strides[axis], tensor.sizes[axis]);
+  }
+  std::ranges::sort(axes);
+  std::int64_t reach = 0;
+  for (const auto& [stride, size] : axes) {
+    if (stride <= reach) return true;
+    reach += stride * (size - 1);
+  }
+  return false;
+}
+
 using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
 
 /// Looked up at run time, so that one binary loads under CPU-only and CUDA builds of PyTorch.
@@ -124,10 +139,9 @@ PoolView Arguments::pool(const Tensor& table, const Ints& spec) const {
 Output::Output(const Arguments& arguments, std::string_view name, const Tensor& tensor)
     : tensor_(tensor), view_(arguments.view(name, tensor)) {
   if (is_row_major(view_)) return;
-  for (int axis = 0; axis < view_.axes; ++axis) {
-    if (view_.strides[axis] == 0 && view_.sizes[axis] > 1) {
-      arguments.fail(name, "is a broadcast view, expected elements that do not overlap");
-    }
+  if (may_overlap_itself(view_)) {
+    arguments.fail(name,
+                   "is a broadcast or overlapping view, expected elements that do not overlap");
   }
   view_ = arguments.view(name, copy_.emplace(torch::stable::contiguous(tensor)));
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from linfuse import _native
 from linfuse._native import ACTIVATIONS, FORMATS, GATES, check_tensor, enum_value
@@ -49,6 +50,7 @@ def linear(
     """
     arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
     _check_out(out, out_dtype)
+    _refuse_forward_mode("linear")
     tracked = _tracked(x, *arguments[1], bias, residual, out) if torch.is_grad_enabled() else None
     if out is not None:
         if tracked:
@@ -80,6 +82,7 @@ def add_lora(
     check_tensor(name, "x", x)
     check_tensor(name, "adapter_ids", adapter_ids)
     _check_pool(name, adapters)
+    _refuse_forward_mode(name)
     if torch.is_grad_enabled() and _tracked(y, x):
         raise RuntimeError(f"{name}: {_NO_GRADIENTS}; call it under torch.no_grad()")
     kernel = _kernel_name(name, kernel)
@@ -203,6 +206,12 @@ def _mark_written(tensor: torch.Tensor) -> torch.Tensor:
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(tensor)
     return tensor
+
+
+def _refuse_forward_mode(operation: str) -> None:
+    # PyTorch would give an op without a rule a tangent of zero.
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(f"{operation}: {_NO_GRADIENTS}, in forward mode either")
 
 
 def _tracked(*tensors: torch.Tensor | None) -> list[torch.Tensor]:

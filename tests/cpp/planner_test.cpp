@@ -133,22 +133,38 @@ TEST(Planner, RefusesAnUnknownKernelAndOneOfAnotherDevice) {
 
 constexpr std::array kGpus{kDevices[2], kDevices[3], kDevices[4]};
 
+void expect_a_decode_kernel_whose_ring_fits(const Problem& problem, const DeviceInfo& gpu) {
+  SCOPED_TRACE(concat("sm_", gpu.capability, ' ', problem.tokens, 'x', problem.k, 'x', problem.n));
+  const auto [kernel, tiling, scratch_bytes] = choose(kCheckLinear, problem, gpu);
+  ASSERT_TRUE(kernel->name.starts_with("cuda_decode")) << kernel->name;
+  const auto geometry =
+      kernel->name.ends_with("wide") ? cuda::decode::kWide : cuda::decode::deep(problem.tokens);
+  const auto shared = cuda::decode::plan_shared(problem, gpu, geometry, tiling);
+  EXPECT_LE(tiling.tile_rows, geometry.rows());
+  EXPECT_GE(shared.stages, 2);
+  EXPECT_LE(shared.bytes(), gpu.max_shared_bytes);
+}
+
 TEST(CudaPlanner, DecodeSizesGetADecodeKernelWhoseRingFits) {
   for (const DeviceInfo& gpu : kGpus) {
-    for (const int tokens : {1, 8, 9, 16, 17, 32}) {
+    for (const int tokens : {1, 8, 9, 16, 17, 31, 32}) {
       for (const auto [k, n] : {std::array{8, 1}, {576, 960}, {4096, 28672}, {14336, 4096}}) {
-        SCOPED_TRACE(concat("sm_", gpu.capability, ' ', tokens, 'x', k, 'x', n));
-        const Problem problem = problem_of(gpu.type, DType::kFloat16, tokens, k, n, true);
-        const auto [kernel, tiling, scratch_bytes] = choose(kCheckLinear, problem, gpu);
-        ASSERT_TRUE(kernel->name.starts_with("cuda_decode")) << kernel->name;
-        const auto geometry =
-            kernel->name.ends_with("wide") ? cuda::decode::kWide : cuda::decode::deep(tokens);
-        const auto shared = cuda::decode::plan_shared(problem, gpu, geometry, tiling);
-        EXPECT_LE(tiling.tile_rows, geometry.rows());
-        EXPECT_GE(shared.stages, 2);
-        EXPECT_LE(shared.bytes(), gpu.max_shared_bytes);
+        for (const bool adapted : {false, true}) {
+          Problem problem = problem_of(gpu.type, DType::kFloat16, tokens, k, n, adapted);
+          expect_a_decode_kernel_whose_ring_fits(problem, gpu);
+          problem.weight.format = Format::kInt8;
+          expect_a_decode_kernel_whose_ring_fits(problem, gpu);
+        }
       }
     }
+  }
+}
+
+TEST(CudaPlanner, TheCublasLtRouteBoundsItsScratch) {
+  for (const int n : {10, 128256}) {
+    Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 655360, 16, n, true);
+    problem.adapters.max_rank = kMaxRank;
+    EXPECT_LT(choose(kCheckLinear, problem, kGpus[0], "cuda_cublaslt").scratch_bytes, 300U << 20U);
   }
 }
 

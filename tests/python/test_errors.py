@@ -31,7 +31,10 @@ WRONG_VALUES = {
     "linear: out overlaps x": lambda: linear(X, W, out=X[:, :4]),
     "linear: out is torch.float32, expected": lambda: linear(X, W, out=Y, out_dtype=torch.half),
     "linear: out is int32, expected float32": lambda: linear(X, W, out_dtype=torch.int32),
-    "linear: out is a broadcast view": lambda: linear(X, W, out=torch.ones(2, 1).expand(2, 4)),
+    "linear: out is a broadcast or": lambda: linear(X, W, out=torch.ones(2, 1).expand(2, 4)),
+    "linear: out is a broadcast or overlapping view": lambda: linear(
+        X, W, out=torch.ones(9).as_strided((2, 4), (2, 2))
+    ),
     "linear: kernel is 'fast', expected one of": lambda: explain(X, W, kernel="fast"),
     "add_lora: y has shape [4, 2], expected [2, 4]": lambda: add_lora(B, X, POOL, IDS),
     "add_lora: adapter_ids has shape [1], expected one id": lambda: add_lora(Y, X, POOL, IDS[:1]),
@@ -140,3 +143,9 @@ def test_writing_in_place_is_refused_only_while_gradients_are_tracked(device):
         assert_equal(add_lora(y, x, layer.pool, ids), layer.adapter_part(x, ids))
     with torch.inference_mode():
         assert_equal(layer.call(x, ids, out=y), layer.expected(x, ids))
+
+
+def test_forward_mode_gradients_are_refused():
+    x, w = torch.ones(2, 8), torch.ones(4, 8)
+    with pytest.raises(RuntimeError, match="computes no gradients"):
+        torch.func.jvp(lambda value: linear(value, w), (x,), (x,))

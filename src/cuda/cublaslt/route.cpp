@@ -11,8 +11,9 @@
 namespace linfuse::cuda {
 namespace {
 
-/// Longer calls go a tile of tokens at a time, so that the fp32 product stays below this.
-constexpr std::int64_t kMaxProductBytes = 256 << 20;
+/// Longer calls go a tile of tokens at a time, so that the fp32 product and x · Aᵀ stay below this.
+constexpr std::int64_t kMaxTileBytes = 256 << 20;
+constexpr std::int64_t kTokenStep = 128;
 
 /// Whether the product is the result, so that cuBLASLt can write it.
 bool is_bare(const Problem& p) {
@@ -114,8 +115,14 @@ class Route {
 Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return refuse("needs a base weight");
   if (problem.k == 0) return refuse("needs at least one input");
-  const std::int64_t fitting = is_bare(problem) ? 1 << 20 : kMaxProductBytes / (4 * problem.n);
-  const auto tile_tokens = static_cast<int>(round_up(std::min(fitting + 1, problem.tokens), 128));
+  const std::int64_t ranks =
+      std::int64_t{problem.adapters.slices} * round_up(problem.adapters.max_rank, lora::kUnitRanks);
+  const std::int64_t token_bytes = 4 * (lora::Products::stride_for(problem.n) + ranks);
+  const std::int64_t fitting =
+      is_bare(problem)
+          ? 1 << 20
+          : std::max(kMaxTileBytes / token_bytes / kTokenStep * kTokenStep, kTokenStep);
+  const auto tile_tokens = static_cast<int>(std::min(fitting, problem.tokens));
   return {.tiling = {.tile_tokens = tile_tokens},
           .scratch_bytes = Route(problem, device, tile_tokens, nullptr).scratch_bytes()};
 }

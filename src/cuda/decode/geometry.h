@@ -57,6 +57,7 @@ struct alignas(1024) Header {
   std::uint64_t empty[kMaxStages];
   std::uint64_t routed;
   lora::Routing routing;
+  lora::Chunks chunks;
   std::uint64_t table[400];  ///< room for the table of a pool of 32 slots and 4 slices
 };
 

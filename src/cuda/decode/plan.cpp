@@ -26,6 +26,8 @@ constexpr double kWideStepUs = 0.15;
 constexpr double kWideDrainUs = 0.12;
 constexpr double kTileUs = 0.4;
 constexpr double kFinishUs = 1.8;
+/// Only an unsplit call can end in its first launch when no token has an adapter.
+constexpr double kSplitUs = 0.5;
 /// Wide stages take only 128 bytes of a row at a time, which DRAM serves more slowly.
 constexpr double kWideMemoryFactor = 1.03;
 constexpr double kWideStartUs = 0.6;
@@ -67,8 +69,8 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
   const double memory = static_cast<double>(problem.n) * row_bytes(problem) / blocks /
                         kMemoryBytesPerUs * (wide ? kWideMemoryFactor : 1);
   // The longer of the two sets the time, and they hinder each other when they are close.
-  double time =
-      std::sqrt(std::hypot(memory * memory, busiest * busiest)) + (wide ? kWideStartUs : 0);
+  double time = std::sqrt(std::hypot(memory * memory, busiest * busiest)) +
+                (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
   if (needs_finish(problem, splits)) {
     const auto product_bytes = static_cast<double>(4 * problem.tokens * problem.n * splits);
     time += kFinishUs + 3 * product_bytes / blocks / kL2BytesPerUs;  // written, kept and read
@@ -109,7 +111,10 @@ Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
   const Estimate mine = best_tiling(problem, device, deep_for(problem));
   const bool slower =
       best_tiling(problem, device, wide_for(problem)).microseconds < mine.microseconds;
-  return {.deferral = slower ? "wide tiles are estimated to be faster" : nullptr,
+  const bool serial = plan_shared(problem, device, deep_for(problem), mine.tiling).stages < 2;
+  return {.deferral = serial   ? "has the shared memory for only one stage"
+                      : slower ? "wide tiles are estimated to be faster"
+                               : nullptr,
           .tiling = mine.tiling,
           .scratch_bytes = scratch_bytes(problem, device, mine.tiling)};
 }

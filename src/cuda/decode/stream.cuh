@@ -1,5 +1,5 @@
-// The stream kernel. A block takes under half of a multiprocessor, so that the next launch can sit
-// beside it and fill its own ring while this one drains.
+// The stream kernel. A block takes half of a multiprocessor's registers, so that the next launch
+// can sit beside it wherever its shared memory allows.
 #pragma once
 
 #include "cuda/decode/copy_warps.cuh"
@@ -39,7 +39,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     wait_for_predecessor();
     release_successor();
     if (!params.problem.has_adapters()) return;
-    lora::route(header.routing, params.problem, adapters, window_start(), params.shrunk);
+    lora::route(header.routing, params.problem, adapters, window_start());
+    __syncwarp();
+    const lora::Chunks chunks = lora::choose_chunks(header.routing.units, params.shrunk);
+    if (lane_index() == 0) header.chunks = chunks;
     Barrier(header.routed).arrive();
   }
 }

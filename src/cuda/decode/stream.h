@@ -1,4 +1,4 @@
-// The stream kernel: the first launch of a decode call, which reads W and every A exactly once.
+// The stream kernel: the first launch of a decode call, which multiplies x by W and by every A.
 #pragma once
 
 #include <cstdint>

@@ -53,8 +53,8 @@ __device__ __forceinline__ void for_each_item(const StreamParams& params, const 
                                               const Visit& visit) {
   Barrier(header.routed).wait(0);
   const lora::Routing& routing = header.routing;
-  const unsigned chunks = routing.chunks;
-  const int chunk_stages = routing.chunk_stages;
+  const unsigned chunks = header.chunks.count;
+  const int chunk_stages = header.chunks.stages;
   const int lane = lane_index();
   const int first_unit = lane < routing.group_count ? routing.groups[lane].first_unit : INT32_MAX;
   for (unsigned index = gridDim.y - 1 - blockIdx.y; index < routing.units * chunks;

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   const bool routes = first_thread == kOutputThreads + kGatherThreads;
   release_successor();
   if (routes) {
-    route(header.routing, problem, problem.adapters, first_token, params.shrunk);
+    touch_table(problem.adapters);
+    route(header.routing, problem, problem.adapters, first_token);
     __syncwarp();
     assign_share(header, params);
   } else if (threadIdx.x == 32) {

@@ -21,8 +21,10 @@ struct Products {
   bool raw = false;
 
   /// Rows are padded to whole cache lines, and so that a quad can be read from any of their values.
+  static std::int64_t stride_for(std::int64_t n) { return round_up(n + 8, 32); }
+
   static Products carve(const Problem& problem, int splits, bool raw, ScratchCarver& carver) {
-    const std::int64_t stride = round_up(problem.n + 8, 32);
+    const std::int64_t stride = stride_for(problem.n);
     const std::int64_t split_stride = problem.tokens * stride;
     return {carver.take<float>(splits * split_stride), stride, split_stride, splits, raw};
   }

@@ -3,6 +3,7 @@
 
 #include "cuda/float4.cuh"
 #include "cuda/lora/finish_work.cuh"
+#include "cuda/lora/routing.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/overlap.cuh"
@@ -45,7 +46,7 @@ template <class T>
 __device__ __forceinline__ void gather_shrunk(const FinishParams& params,
                                               const FinishHeader& header, const Group& group,
                                               std::int64_t first_token, std::uint16_t* shrunk) {
-  const int chunks = header.routing.chunks;
+  const int chunks = choose_chunks(header.routing.units, params.shrunk).count;
   const unsigned quads = group.units * (kUnitRanks / 4);
   for (unsigned index = threadIdx.x - kOutputThreads; index < group.count * quads;
        index += kGatherThreads) {

@@ -48,7 +48,8 @@ class Outputs {
 #pragma unroll
     for (int q = 0; q < kThreadQuads; ++q) {
       if (whole_ && count(q) > 0 && adds_residual()) {
-        residuals_[q] = *reinterpret_cast<const uint2*>(residual_ + column(q));
+        residuals_[q] = __ldcg(reinterpret_cast<const uint2*>(
+            residual_ + column(q)));  // before the wait, L1 may be stale
       }
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) sums_[q][half] = {};

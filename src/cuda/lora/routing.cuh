@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/lora/routing.h"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/warp.cuh"
 
 namespace linfuse::cuda::lora {
@@ -21,18 +22,32 @@ __device__ __forceinline__ AdapterData fetch_table(AdapterData adapters,
   return adapters;
 }
 
-/// Picks the number of K chunks that lets the busiest block finish first; each lane rates one.
-__device__ __forceinline__ void choose_chunks(Routing& routing, int units, const Shrunk& shrunk) {
+/// Starts the table's first lines toward L1, so that the ids and the entries that they name take
+/// one trip to L2 between them.
+__device__ __forceinline__ void touch_table(const AdapterData& adapters) {
+  const std::size_t offset = 128 * lane_index();
+  if (adapters.table != nullptr && offset < table_bytes(adapters.slices, adapters.slots)) {
+    touch(static_cast<const std::byte*>(adapters.table) + offset);
+  }
+}
+
+/// From L2, as this kernel may not have waited yet, and so may still find old lines in L1.
+__device__ __forceinline__ std::int64_t load_id(const Rows& ids, std::int64_t token) {
+  return ids.dtype == DType::kInt32
+             ? __ldcg(static_cast<const std::int32_t*>(ids.data) + token * ids.stride)
+             : __ldcg(static_cast<const std::int64_t*>(ids.data) + token * ids.stride);
+}
+
+/// The number of K chunks that lets the busiest block finish first; each lane rates one.
+__device__ __forceinline__ Chunks choose_chunks(int units, const Shrunk& shrunk) {
   const unsigned chunks = lane_index() + 1;
   const unsigned stages = ceil_div<unsigned>(shrunk.k_stages, chunks);
   const unsigned rounds = ceil_div<unsigned>(units * chunks, shrunk.blocks);
   // An item's reduction costs about half a stage. No chunk may be empty.
   const unsigned cost = min(rounds * (2 * stages + 1), 1U << 24);
   const bool usable = chunks <= shrunk.max_chunks && (chunks - 1) * stages < shrunk.k_stages;
-  if (__reduce_min_sync(kAllLanes, usable ? cost * 64 + chunks : ~0U) % 64 == chunks) {
-    routing.chunks = chunks;
-    routing.chunk_stages = stages;
-  }
+  const int best = __reduce_min_sync(kAllLanes, usable ? cost * 32 + lane_index() : ~0U) % 32;
+  return {best + 1, static_cast<int>(__shfl_sync(kAllLanes, stages, best))};
 }
 
 /// Copies an adapter's entries, and returns its shrink units or kEmptySlot.
@@ -54,15 +69,14 @@ __device__ __forceinline__ int fetch_entries(Group& group, const AdapterData& ad
 
 /// One warp groups the tokens of the window that starts at `first_token`.
 __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
-                                      const AdapterData& adapters, std::int64_t first_token,
-                                      const Shrunk& shrunk) {
+                                      const AdapterData& adapters, std::int64_t first_token) {
   constexpr int kNoAdapter = -1;
   constexpr int kNoToken = -2;
   const int lane = lane_index();
   const bool present = first_token + lane < problem.tokens;
   int slot = present ? kNoAdapter : kNoToken;
   if (present && problem.has_adapters()) {
-    const std::int64_t id = adapters.id(first_token + lane);
+    const std::int64_t id = load_id(adapters.ids, first_token + lane);
     slot = id < 0 ? kNoAdapter : static_cast<int>(id < adapters.slots ? id : adapters.slots);
   }
 
@@ -91,13 +105,11 @@ __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
   const int units_through = inclusive_sum(units);
   if (leads) group.first_unit = units_through - units;
   const int total = __shfl_sync(kAllLanes, units_through, 31);
-  if (total > 0) choose_chunks(routing, total, shrunk);
   const bool all_base = __all_sync(kAllLanes, base);
   if (lane == 0) {
     routing.all_base = all_base;
     routing.group_count = __popc(leaders);
     routing.units = total;
-    if (total == 0) routing.chunks = 1;
   }
 }
 

@@ -31,14 +31,17 @@ struct Group {
   SliceEntry slices[kMaxSlices];
 };
 
+/// The pieces into which the shrink cuts K, to spread few units over many blocks.
+struct Chunks {
+  int count;
+  int stages;
+};
+
 struct Routing {
   int group_count;
   int units;
   /// Whether every token gets the base layer.
   bool all_base;
-  /// Into how many pieces the shrink cuts K, to spread few units over many blocks.
-  int chunks;
-  int chunk_stages;
   Group groups[kWindowTokens];
 };
 
@@ -48,7 +51,7 @@ struct Shrunk {
   float* data;
   int max_units;
   int max_chunks;
-  /// What the choice of `Routing::chunks` weighs: blocks per window, and ring stages in all of K.
+  /// What the choice of chunks weighs: blocks per window, and ring stages in all of K.
   int blocks;
   int k_stages;
 

@@ -49,6 +49,11 @@ __device__ __forceinline__ void arrive_after_runs(Barrier barrier) {
 #endif
 }
 
+/// Loads a line into L1, and does not wait for it.
+__device__ __forceinline__ void touch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 /// Waits for this thread's `copy_async` calls.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");

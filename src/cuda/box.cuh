@@ -67,8 +67,9 @@ class BoxCopier {
     const unsigned offset = index * kRowBytes;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      copy_async(box + box_offset(box_rows, first_row_ + pass * kRowsPerPass, piece_),
-                 rows_[pass] + offset, present_ & 1U << pass, offset + 16 * piece_ >= row_bytes_);
+      copy_async<true>(box + box_offset(box_rows, first_row_ + pass * kRowsPerPass, piece_),
+                       rows_[pass] + offset, present_ & 1U << pass,
+                       offset + 16 * piece_ >= row_bytes_);
     }
   }
 

@@ -36,6 +36,18 @@ add_library(linfuse_cuda OBJECT
   src/cuda/plain/convert.cu
   src/cuda/plain/layer.cu
   src/cuda/plain/reference.cpp
+  src/cuda/prefill/add_lora.cpp
+  src/cuda/prefill/expand.cu
+  src/cuda/prefill/gemm.cu
+  src/cuda/prefill/gemm_dense_bf16.cu
+  src/cuda/prefill/gemm_dense_fp16.cu
+  src/cuda/prefill/gemm_int8_bf16.cu
+  src/cuda/prefill/gemm_int8_fp16.cu
+  src/cuda/prefill/inputs.cpp
+  src/cuda/prefill/plan.cpp
+  src/cuda/prefill/run.cpp
+  src/cuda/prefill/shrink.cu
+  src/cuda/prefill/tensor_map.cpp
   src/cuda/runtime.cpp)
 target_include_directories(linfuse_cuda PRIVATE include src)
 target_link_libraries(linfuse_cuda PRIVATE linfuse_warnings CUDA::cudart_static)
@@ -49,6 +61,10 @@ string(REPLACE ";" " " targets "${targets}")
 target_sources(linfuse PRIVATE $<TARGET_OBJECTS:linfuse_cuda>)
 target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_CUDA
   LINFUSE_CUDA_BUILD="${CUDAToolkit_VERSION} for sm ${targets}")
+# For any other target, Hopper's own kernels compile to nothing, even on an H100.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
+  target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_HOPPER)
+endif()
 # The static runtime loads the driver on first use, and we load cuBLASLt, so that a machine with
 # neither can still use the CPU.
 target_link_libraries(linfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -10,14 +10,24 @@ namespace linfuse::cuda {
 
 /// Copies 16 bytes if `wanted` is not 0; or, if `zeros`, writes that many without looking at
 /// `source`. With a branch in place of `wanted`, the compiler repeats the set-up of every copy.
-/// There is no cache hint, as ptxas 13.0 makes an illegal instruction of some copies that have one.
+/// With `kReadAhead`, L2 fetches 256 bytes at a time, which DRAM serves faster.
+/// There is no eviction hint, as ptxas 13.0 makes an illegal instruction of some copies that have
+/// one.
+template <bool kReadAhead = false>
 __device__ __forceinline__ void copy_async(SharedAddress destination, const void* source,
                                            unsigned wanted = 1, bool zeros = false) {
-  asm volatile(
-      "{ .reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"
-      "  @wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(destination),
-      "l"(source), "r"(wanted), "r"(static_cast<int>(zeros))
-      : "memory");
+#define LINFUSE_COPY(hint)                                                                       \
+  asm volatile(                                                                                  \
+      "{ .reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"         \
+      "  @wanted cp.async.cg.shared.global" hint " [%0], [%1], 16, zeros; }" ::"r"(destination), \
+      "l"(source), "r"(wanted), "r"(static_cast<int>(zeros))                                     \
+      : "memory")
+  if constexpr (kReadAhead) {
+    LINFUSE_COPY(".L2::256B");
+  } else {
+    LINFUSE_COPY("");
+  }
+#undef LINFUSE_COPY
 }
 
 /// A whole warp copies `bytes`, a multiple of 16, and then calls `arrive_after_runs`, which counts
@@ -57,6 +67,26 @@ __device__ __forceinline__ void touch(const void* address) {
 /// Waits for this thread's `copy_async` calls.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Keeps the barrier's phase open until this thread's earlier `copy_async` calls have landed.
+__device__ __forceinline__ void hold_for_copies(Barrier barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier.address()) : "memory");
+}
+
+/// Closes a group of this thread's `copy_async` calls.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits until at most `kPending` groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace linfuse::cuda

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "cuda/ptx/shared.cuh"
-#include "cuda/warp.cuh"
 
 namespace linfuse::cuda {
 
@@ -16,14 +15,14 @@ class Ring {
       : full_(full), empty_(empty), memory_(memory), stage_bytes_(stage_bytes), stages_(stages) {}
 
   /// One thread calls this, before a block-wide barrier.
-  __device__ __forceinline__ void init(int fill_arrivals, int reading_warps) const {
+  __device__ __forceinline__ void init(int fill_arrivals, int readers) const {
     for (int stage = 0; stage < stages_; ++stage) {
       Barrier(full_[stage]).init(fill_arrivals);
-      Barrier(empty_[stage]).init(reading_warps);
+      Barrier(empty_[stage]).init(readers);
     }
   }
 
-  /// A filler waits until every reading warp has released the stage.
+  /// A filler waits until every reading thread has released the stage.
   __device__ __forceinline__ SharedAddress wait_until_empty() const {
     Barrier(empty_[stage_]).wait(parity_ ^ 1);
     return stage();
@@ -37,10 +36,7 @@ class Ring {
 
   [[nodiscard]] __device__ __forceinline__ Barrier full() const { return Barrier(full_[stage_]); }
 
-  __device__ __forceinline__ void release() const {
-    __syncwarp();
-    if (lane_index() == 0) Barrier(empty_[stage_]).arrive();
-  }
+  __device__ __forceinline__ void release() const { Barrier(empty_[stage_]).arrive(); }
 
   __device__ __forceinline__ void advance() {
     if (++stage_ == stages_) {

@@ -1,6 +1,12 @@
 // A few small cases over each kernel's main paths, for tools that slow a kernel down 100 times:
 //   compute-sanitizer --tool racecheck linfuse_tests --gtest_filter='Sanitizer.*/cuda'
+#include <algorithm>
+#include <memory>
+
+#include "core/scratch.h"
+#include "dispatch/kernel_list.h"
 #include "support/device_test.h"
+#include "support/placed_layer.h"
 #include "support/suite.h"
 
 namespace linfuse::test {
@@ -56,6 +62,60 @@ TEST_P(Sanitizer, ManyTiles) {
   suite.add(bare(suite, Form::kInt8, 300, 64, 136));
   suite.add(bare(suite, Form::kLoraOnly, 300, 64, 136));
   suite.check(Takers::kReference);
+}
+
+/// Returns how many kernels took the case.
+int check_planned_for(const DeviceInfo& device, Backend& backend, const Case& c) {
+  const LayerData data(c);
+  const Expected expected = reference(c, data);
+  PlacedLayer layer(backend, c, data);
+  const Problem problem = layer.problem();
+  const std::vector<std::string_view> chosen = backend.kernels();
+  int ran = 0;
+  for (const Kernel* kernel : kernel_list()) {
+    const bool wanted = std::find(chosen.begin(), chosen.end(), kernel->name) != chosen.end();
+    if (!wanted || kernel->name.ends_with("_reference")) continue;
+    const Offer offer = kernel->offer(problem, device);
+    if (offer.refusal != nullptr) continue;
+    layer.out().restore();
+    std::size_t room = offer.scratch_bytes + ScratchCarver::kAlignment;
+    const GuardedScratch scratch(backend, room);
+    void* memory = scratch.get().data;
+    std::align(ScratchCarver::kAlignment, offer.scratch_bytes, memory, room);
+    kernel->run(problem, device, offer.tiling, memory, backend.stream());
+    EXPECT_EQ(layer.faults(layer.out().download(), expected), "") << kernel->name << " on " << c;
+    EXPECT_TRUE(scratch.guards_intact()) << kernel->name << " on " << c;
+    ++ran;
+  }
+  return ran;
+}
+
+// With few processors, small cases go round every ring and take several tiles and passes a block.
+// The second device has the shared memory of an sm_89 card.
+TEST_P(Sanitizer, FewProcessors) {
+  DeviceInfo few = query_device(backend().device());
+  few.processors = 4;
+  DeviceInfo cramped = few;
+  cramped.capability = std::min(few.capability, 89);
+  cramped.max_shared_bytes = std::min(few.max_shared_bytes, 101376);
+  Suite suite(backend());
+  int ran = 0;
+  for (const DeviceInfo& device : {few, cramped}) {
+    for (const int tokens : {2, 31, 150}) {
+      for (const Form form : kForms) {
+        Case c = bare(suite, form, tokens, 1536, 264);
+        c.ranks = {16, 200};
+        c.slices = 2;
+        ran += check_planned_for(device, backend(), c);
+      }
+    }
+    // B is several times a finish block's shared memory.
+    Case wide = bare(suite, Form::kLoraOnly, 2, 64, 4000);
+    wide.ranks = {512};
+    wide.slices = 1;
+    ran += check_planned_for(device, backend(), wide);
+  }
+  EXPECT_GT(ran, 0);
 }
 
 LINFUSE_ON_EACH_DEVICE(Sanitizer);

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Ring ring(header.full, header.empty, shared_address(memory + sizeof(Header)),
                   shared.stage_bytes, shared.stages);
   if (threadIdx.x == 0) {
-    ring.init(kWeightThreads + kInputThreads, kMathWarps);
+    ring.init(kWeightThreads + kInputThreads, kMathThreads);
     Barrier(header.routed).init(32);  // all other warps wait for the routing warp's lanes
   }
   __syncthreads();

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
     __syncwarp();
     assign_share(header, params);
   } else if (threadIdx.x == 32) {
-    Ring(header.full, header.empty, 0, 0, kMaxBStages).init(kRunArrivals, kOutputThreads / 32);
+    Ring(header.full, header.empty, 0, 0, kMaxBStages).init(kRunArrivals, kOutputThreads);
     Barrier(header.gathered).init(kGatherThreads);  // the output warps wait for x · Aᵀ
     fence_async_proxy();
   } else if (threadIdx.x <= kMaxSlices) {

@@ -4,6 +4,8 @@
 
 #include "core/check.h"
 
+#include "core/describe.h"
+
 namespace linfuse::test {
 
 PlacedLayer::PlacedLayer(Backend& backend, const Case& c, const LayerData& data)
@@ -124,6 +126,10 @@ std::optional<Plan> PlacedLayer::plan(std::string_view kernel) const {
 
 Explanation PlacedLayer::explain(std::string_view kernel) const {
   return with_args(kernel, [](const auto& args) { return linfuse::explain(args); });
+}
+
+Problem PlacedLayer::problem() const {
+  return with_args("", [](const auto& args) { return describe(args); });
 }
 
 std::string PlacedLayer::faults(const GuardedMatrix::Image& image, const Expected& expected) const {

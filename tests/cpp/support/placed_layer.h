@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/problem.h"
 #include "support/guarded.h"
 #include "support/reference.h"
 
@@ -18,6 +19,8 @@ class PlacedLayer {
   /// Nothing if `kernel` cannot run the call. An empty name leaves the choice to the planner.
   [[nodiscard]] std::optional<Plan> plan(std::string_view kernel) const;
   [[nodiscard]] Explanation explain(std::string_view kernel) const;
+  /// For tests that plan for another device than the one at hand.
+  [[nodiscard]] Problem problem() const;
   /// Empty if `image`, downloaded from `out()`, is right; otherwise, what is wrong with it.
   [[nodiscard]] std::string faults(const GuardedMatrix::Image& image,
                                    const Expected& expected) const;

@@ -33,6 +33,7 @@ struct Library {
     return reinterpret_cast<Function*>(symbol);
   }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are names
 #define LINFUSE_IMPORT(member, name) decltype(&(name)) member = find<decltype(name)>(#name)
   LINFUSE_IMPORT(create, cublasLtCreate);
   LINFUSE_IMPORT(status_text, cublasLtGetStatusString);

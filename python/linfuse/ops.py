@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from linfuse import _native
 from linfuse._native import ACTIVATIONS, FORMATS, GATES, check_tensor, enum_value
@@ -49,12 +50,13 @@ def linear(
     """
     arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
     _check_out(out, out_dtype)
+    _refuse_forward_mode("linear")
     tracked = _tracked(x, *arguments[1], bias, residual, out) if torch.is_grad_enabled() else None
     if out is not None:
         if tracked:
             raise RuntimeError(f"linear: {_NO_GRADIENTS}; use out= under torch.no_grad()")
         _native.call(_linear_out, *arguments, out)
-        return out
+        return _mark_written(out)
 
     def compute() -> Any:
         return _native.call(_linear, *arguments, out_dtype)
@@ -80,11 +82,12 @@ def add_lora(
     check_tensor(name, "x", x)
     check_tensor(name, "adapter_ids", adapter_ids)
     _check_pool(name, adapters)
+    _refuse_forward_mode(name)
     if torch.is_grad_enabled() and _tracked(y, x):
         raise RuntimeError(f"{name}: {_NO_GRADIENTS}; call it under torch.no_grad()")
     kernel = _kernel_name(name, kernel)
     _native.call(_add_lora, y, x, adapters._table, adapters._spec, adapter_ids, kernel)
-    return y
+    return _mark_written(y)
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,12 @@ def _check_pool(operation: str, adapters: object) -> None:
         raise TypeError(
             f"{operation}: adapters is a {type(adapters).__name__}, expected an AdapterPool"
         )
+    # Some PyTorch versions claim to be exporting whenever Dynamo traces.
+    if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+        raise RuntimeError(
+            f"{operation}: a call with adapters can't be exported, as the program would keep "
+            "addresses of memory that only the AdapterPool owns"
+        )
 
 
 def _kernel_name(operation: str, kernel: object) -> str:
@@ -190,6 +199,19 @@ def _check_out(out: torch.Tensor | None, out_dtype: object) -> None:
     check_tensor("linear", "out", out)
     if out_dtype is not None and out.dtype != out_dtype:
         raise ValueError(f"linear: out is {out.dtype}, expected out_dtype {out_dtype}")
+
+
+def _mark_written(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes a backward pass that saved `tensor` raise, as after any other in-place op."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
+def _refuse_forward_mode(operation: str) -> None:
+    # PyTorch would give an op without a rule a tangent of zero.
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(f"{operation}: {_NO_GRADIENTS}, in forward mode either")
 
 
 def _tracked(*tensors: torch.Tensor | None) -> list[torch.Tensor]:

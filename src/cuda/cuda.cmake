@@ -31,6 +31,7 @@ add_library(linfuse_cuda OBJECT
   src/cuda/decode/launch_fp16.cu
   src/cuda/decode/plan.cpp
   src/cuda/decode/run.cpp
+  src/cuda/decode/sizes.cpp
   src/cuda/lora/finish.cu
   src/cuda/plain/convert.cu
   src/cuda/plain/layer.cu
@@ -60,6 +61,10 @@ string(REPLACE ";" " " targets "${targets}")
 target_sources(linfuse PRIVATE $<TARGET_OBJECTS:linfuse_cuda>)
 target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_CUDA
   LINFUSE_CUDA_BUILD="${CUDAToolkit_VERSION} for sm ${targets}")
+# For any other target, Hopper's own kernels compile to nothing, even on an H100.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
+  target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_HOPPER)
+endif()
 # The static runtime loads the driver on first use, and we load cuBLASLt, so that a machine with
 # neither can still use the CPU.
 target_link_libraries(linfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

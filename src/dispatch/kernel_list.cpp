@@ -8,12 +8,24 @@
 namespace linfuse {
 
 std::span<const Kernel* const> kernel_list() {
+  // clang-format off
   static constexpr std::array kKernels{
 #ifdef LINFUSE_WITH_CUDA
-      &cuda::kDecodeDeep, &cuda::kDecodeWide, &cuda::kWgmma, &cuda::kSegmentedLora, &cuda::kLora,     &cuda::kCublasLt, &cuda::kReference,
+      &cuda::kDecodeDeep,
+      &cuda::kDecodeWide,
+#ifdef LINFUSE_WITH_HOPPER
+      &cuda::kWgmma,
+      &cuda::kSegmentedLora,
 #endif
-      &cpu::kDecode,      &cpu::kPrefill,     &cpu::kReference,
+      &cuda::kLora,
+      &cuda::kCublasLt,
+      &cuda::kReference,
+#endif
+      &cpu::kDecode,
+      &cpu::kPrefill,
+      &cpu::kReference,
   };
+  // clang-format on
   return kKernels;
 }
 

@@ -1,5 +1,5 @@
-// The stream kernel. A block takes under half of a multiprocessor, so that the next launch can sit
-// beside it and fill its own ring while this one drains.
+// The stream kernel. A block takes half of a multiprocessor's registers, so that the next launch
+// can sit beside it wherever its shared memory allows.
 #pragma once
 
 #include "cuda/decode/copy_warps.cuh"
@@ -13,14 +13,14 @@ namespace linfuse::cuda::decode {
 template <WeightFormat F, bool kDeep, int kTokens>
 __global__ void __launch_bounds__(kThreads, 2)
     stream_kernel(const __grid_constant__ StreamParams params) {
-  constexpr Geometry kGeometry = kDeep ? deep(kTokens) : wide(kTokens);
+  constexpr Geometry kGeometry = kDeep ? deep(kTokens) : kWide;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& header = *reinterpret_cast<Header*>(memory);
   const SharedPlan& shared = params.shared;
   const Ring ring(header.full, header.empty, shared_address(memory + sizeof(Header)),
                   shared.stage_bytes, shared.stages);
   if (threadIdx.x == 0) {
-    ring.init(kWeightThreads + kInputThreads, kMathWarps);
+    ring.init(kWeightThreads + kInputThreads, kMathThreads);
     Barrier(header.routed).init(32);  // all other warps wait for the routing warp's lanes
   }
   __syncthreads();
@@ -33,12 +33,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   } else if (warp < (kMathThreads + kWeightThreads + kInputThreads) / 32) {
     copy_inputs<F, kGeometry>(params, header, ring);
   } else {
-    if (params.problem.has_adapters()) lora::prefetch_table(params.problem.adapters);
+    AdapterData adapters = params.problem.adapters;
+    if (params.problem.has_adapters()) adapters = lora::fetch_table(adapters, header.table);
     // In this order, the finish kernel may read the caller's tensors as soon as it starts.
     wait_for_predecessor();
     release_successor();
     if (!params.problem.has_adapters()) return;
-    lora::route(header.routing, params.problem, window_start(), params.shrunk);
+    lora::route(header.routing, params.problem, adapters, window_start());
+    __syncwarp();
+    const lora::Chunks chunks = lora::choose_chunks(header.routing.units, params.shrunk);
+    if (lane_index() == 0) header.chunks = chunks;
     Barrier(header.routed).arrive();
   }
 }
@@ -49,7 +53,7 @@ void launch_stream(const StreamParams& params, Geometry geometry, dim3 grid, Str
   with_format<T>(params.problem.weight, [&]<WeightFormat F>() {
     const auto kernel = geometry == deep(8)    ? stream_kernel<F, true, 8>
                         : geometry == deep(16) ? stream_kernel<F, true, 16>
-                        : geometry == wide(16) ? stream_kernel<F, false, 16>
+                        : geometry == deep(32) ? stream_kernel<F, true, 32>
                                                : stream_kernel<F, false, 32>;
     launch(kernel, shape, params, stream);
   });

@@ -21,11 +21,16 @@ struct Products {
   bool raw = false;
 
   /// Rows are padded to whole cache lines, and so that a quad can be read from any of their values.
+  static std::int64_t stride_for(std::int64_t n) { return round_up(n + 8, 32); }
+
   static Products carve(const Problem& problem, int splits, bool raw, ScratchCarver& carver) {
-    const std::int64_t stride = round_up(problem.n + 8, 32);
+    const std::int64_t stride = stride_for(problem.n);
     const std::int64_t split_stride = problem.tokens * stride;
     return {carver.take<float>(splits * split_stride), stride, split_stride, splits, raw};
   }
+
+  /// Whether the stream kernel ends the call by itself if it finds that no token has an adapter.
+  [[nodiscard]] LINFUSE_SHARED bool only_for_adapters() const { return splits == 1 && !raw; }
 
   [[nodiscard]] LINFUSE_SHARED Rows split(int index) const {
     return {data + index * split_stride, stride, DType::kFloat32};
@@ -37,16 +42,16 @@ struct FinishParams {
   Products products;  ///< absent in `add_lora`
   Shrunk shrunk;
   int shared_bytes;
+  /// Whether `out` and `residual` have the type of x, and rows aligned to four elements.
+  bool whole_quads;
 };
-
-/// Shared memory for a block that should leave room for one of the stream kernel.
-int half_shared_bytes(const DeviceInfo& device);
 
 /// The least that a block needs, whichever adapters are loaded later.
 int finish_min_shared_bytes(const Problem& problem);
 
-/// With adapters, it must directly follow the stream kernel.
+/// With adapters, it must directly follow the stream kernel. It takes more than `shared_bytes` only
+/// if it must.
 void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
-                   const DeviceInfo& device, Stream stream);
+                   const DeviceInfo& device, int shared_bytes, Stream stream);
 
 }  // namespace linfuse::cuda::lora

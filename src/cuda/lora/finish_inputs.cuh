@@ -3,6 +3,7 @@
 
 #include "cuda/float4.cuh"
 #include "cuda/lora/finish_work.cuh"
+#include "cuda/lora/routing.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/overlap.cuh"
@@ -14,28 +15,29 @@ namespace linfuse::cuda::lora {
 __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeader& header,
                                        const Group& group, Ring ring) {
   const Share& share = header.share;
-  for (int begin = share.begin; begin < share.end;) {
-    const Pass pass = pass_from(problem, header, begin);
-    const SharedAddress stage = ring.wait_until_empty();
+  for_each_segment(problem, header, [&](const Segment& segment) {
+    for_each_pass(share, segment, [&](int first, int columns) {
+      const SharedAddress stage = ring.wait_until_empty();
 #pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      if (run == pass.run_count) break;
-      const SliceEntry entry = group.slices[pass.slices[run]];
-      const int* bounds = header.slice_bounds + pass.slices[run];
-      const BLayout layout = b_layout(DeviceType::kCuda, bounds[1] - bounds[0], entry.rank);
-      const std::byte* source = entry.b + 2 * layout.index(pass.first_rows[run] - bounds[0], 0);
-      SharedAddress destination = stage + 16 * run * share.pass_columns;
+      for (int run = 0; run < 2; ++run) {
+        if (run == segment.run_count) break;
+        const SliceEntry entry = group.slices[segment.slices[run]];
+        const int* bounds = header.slice_bounds + segment.slices[run];
+        const BLayout layout = b_layout(DeviceType::kCuda, bounds[1] - bounds[0], entry.rank);
+        const int row = segment.first_rows[run] + segment.run_rows(first) - bounds[0];
+        const std::byte* source = entry.b + 2 * layout.index(row, 0);
+        SharedAddress destination = stage + 16 * run * share.pass_columns;
 #pragma unroll 1
-      for (int r = 0; r < entry.rank; r += kFactorPadding) {
-        copy_run_async(destination, source, 16 * pass.run_rows(), ring.full());
-        source += 2 * layout.rank_stride;
-        destination += 16 * share.pass_rows;
+        for (int r = 0; r < entry.rank; r += kFactorPadding) {
+          copy_run_async(destination, source, 16 * segment.run_rows(columns), ring.full());
+          source += 2 * layout.rank_stride;
+          destination += 16 * share.pass_rows;
+        }
       }
-    }
-    arrive_after_runs(ring.full());
-    ring.advance();
-    begin = pass.end;
-  }
+      arrive_after_runs(ring.full());
+      ring.advance();
+    });
+  });
   wait_for_copies();
 }
 
@@ -44,7 +46,7 @@ template <class T>
 __device__ __forceinline__ void gather_shrunk(const FinishParams& params,
                                               const FinishHeader& header, const Group& group,
                                               std::int64_t first_token, std::uint16_t* shrunk) {
-  const int chunks = header.routing.chunks;
+  const int chunks = choose_chunks(header.routing.units, params.shrunk).count;
   const unsigned quads = group.units * (kUnitRanks / 4);
   for (unsigned index = threadIdx.x - kOutputThreads; index < group.count * quads;
        index += kGatherThreads) {

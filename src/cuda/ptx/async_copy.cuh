@@ -10,14 +10,24 @@ namespace linfuse::cuda {
 
 /// Copies 16 bytes if `wanted` is not 0; or, if `zeros`, writes that many without looking at
 /// `source`. With a branch in place of `wanted`, the compiler repeats the set-up of every copy.
-/// There is no cache hint, as ptxas 13.0 makes an illegal instruction of some copies that have one.
+/// With `kReadAhead`, L2 fetches 256 bytes at a time, which DRAM serves faster.
+/// There is no eviction hint, as ptxas 13.0 makes an illegal instruction of some copies that have
+/// one.
+template <bool kReadAhead = false>
 __device__ __forceinline__ void copy_async(SharedAddress destination, const void* source,
                                            unsigned wanted = 1, bool zeros = false) {
-  asm volatile(
-      "{ .reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"
-      "  @wanted cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(destination),
-      "l"(source), "r"(wanted), "r"(static_cast<int>(zeros))
-      : "memory");
+#define LINFUSE_COPY(hint)                                                                       \
+  asm volatile(                                                                                  \
+      "{ .reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"         \
+      "  @wanted cp.async.cg.shared.global" hint " [%0], [%1], 16, zeros; }" ::"r"(destination), \
+      "l"(source), "r"(wanted), "r"(static_cast<int>(zeros))                                     \
+      : "memory")
+  if constexpr (kReadAhead) {
+    LINFUSE_COPY(".L2::256B");
+  } else {
+    LINFUSE_COPY("");
+  }
+#undef LINFUSE_COPY
 }
 
 /// A whole warp copies `bytes`, a multiple of 16, and then calls `arrive_after_runs`, which counts
@@ -47,6 +57,11 @@ __device__ __forceinline__ void arrive_after_runs(Barrier barrier) {
 #else
   barrier.arrive_after_copies();
 #endif
+}
+
+/// Loads a line into L1, and does not wait for it.
+__device__ __forceinline__ void touch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 /// Waits for this thread's `copy_async` calls.

@@ -14,8 +14,8 @@ __device__ __forceinline__ SharedAddress in_block(int rank, SharedAddress addres
 
 /// Arrives on the cluster's barrier. It publishes only the `Barrier::init` calls before it.
 __device__ __forceinline__ void cluster_arrive() {
-  LINFUSE_HOPPER_ASM(
-      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+  LINFUSE_HOPPER_ASM("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::
+                         : "memory");
 }
 
 __device__ __forceinline__ void cluster_wait() {
@@ -34,8 +34,8 @@ __device__ __forceinline__ void arrive_in_cluster(SharedAddress barrier, bool wa
 __device__ __forceinline__ void send(SharedAddress destination, const float (&values)[4],
                                      SharedAddress barrier) {
   LINFUSE_HOPPER_ASM(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
-          "r"(destination),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(destination),
       "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
       : "memory");
 }

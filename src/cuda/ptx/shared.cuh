@@ -47,12 +47,12 @@ class Barrier {
       : address_(shared_address(&storage)) {}
 
   __device__ __forceinline__ static Barrier at(SharedAddress address) {
- Barrier barrier;
- barrier.address_ = address;
- return barrier;
- }
+    Barrier barrier;
+    barrier.address_ = address;
+    return barrier;
+  }
 
- __device__ __forceinline__ void init(int arrivals) const {
+  __device__ __forceinline__ void init(int arrivals) const {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_), "r"(arrivals) : "memory");
   }
 
@@ -86,9 +86,9 @@ class Barrier {
   [[nodiscard]] __device__ __forceinline__ SharedAddress address() const { return address_; }
 
  private:
- Barrier() = default;
+  Barrier() = default;
 
- SharedAddress address_;
+  SharedAddress address_;
 };
 
 /// `sync_threads` on a barrier chosen at run time.

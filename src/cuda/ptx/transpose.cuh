@@ -23,9 +23,10 @@ __device__ __forceinline__ void load_transposed(std::uint32_t (&out)[2], SharedA
 }
 
 __device__ __forceinline__ void store_transposed(SharedAddress row, const std::uint32_t (&in)[4]) {
-  LINFUSE_HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                     "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
-                     : "memory");
+  LINFUSE_HOPPER_ASM(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+      "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+      : "memory");
 }
 
 __device__ __forceinline__ void store_transposed(SharedAddress row, const std::uint32_t (&in)[2]) {

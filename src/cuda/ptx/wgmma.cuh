@@ -88,12 +88,13 @@ __device__ __forceinline__ void pin(float (&sums)[kTiles][4]) {
                     : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(x),           \
                       LINFUSE_SUMS_##tokens)
 
-#define LINFUSE_WGMMA_IF(tokens) \
+#define LINFUSE_WGMMA_IF(tokens)                                                            \
   if constexpr (kTokens == tokens && std::is_same_v<T, Half>) LINFUSE_WGMMA(tokens, "f16"); \
   if constexpr (kTokens == tokens && std::is_same_v<T, BFloat16>) LINFUSE_WGMMA(tokens, "bf16")
 
 template <class T, int kTiles>
-__device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], std::uint32_t (&a)[4], std::uint64_t x) {
+__device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], std::uint32_t (&a)[4],
+                                      std::uint64_t x) {
   constexpr int kTokens = 8 * kTiles;
   static_assert(kTokens % 16 == 0 && kTokens <= 256);
   LINFUSE_WGMMA_IF(16);

@@ -1,12 +1,11 @@
 // The expand, as more stages of a tile's K loop. Each plane of B (8 ranks of one adapter and slice)
-// takes the place of 16 bytes of the weights' rows. In x's place go the same ranks of the shrunk
+// takes the room of 16 bytes of each row of weights. In x's place go the same ranks of the shrunk
 // tokens, with zeros for those of another adapter.
 #pragma once
 
 #include "cuda/prefill/ids.cuh"
 #include "cuda/prefill/stages.cuh"
 #include "cuda/prefill/tile.cuh"
-
 
 namespace linfuse::cuda::prefill {
 
@@ -57,7 +56,7 @@ class AdapterLoader {
  public:
   __device__ __forceinline__ AdapterLoader(const GemmParams& params, const Tile& tile,
                                            Header& header, Stages& stages, int warp)
-      : params_(params), tile_(tile), header_(header), stages_(stages), wait_(warp) {}
+      : params_(params), tile_(tile), header_(header), stages_(stages), turn_(warp) {}
 
   /// Blocks that share x also share their ring's pace, so they visit the same slices.
   __device__ __forceinline__ void load() {
@@ -146,13 +145,15 @@ class AdapterLoader {
       // All the ids first, as a copy keeps later loads from starting.
       bool others[kRounds];
 #pragma unroll
-      for (int i = 0; i < kRounds; ++i) others[i] = header_.token_ids[first + i * kPlaneLanes] != id;
+      for (int i = 0; i < kRounds; ++i)
+        others[i] = header_.token_ids[first + i * kPlaneLanes] != id;
       const bool whole = first + kTokenStep < params_.geometry.tokens;
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         const int offset = i * kPlaneLanes;
-        const SharedAddress destination = box + (first - first_place() + offset / 8 * 8) * kInputRowBytes +
-                                          swizzled<kInputRowBytes>(first_place() + offset % 8, column());
+        const SharedAddress destination =
+            box + (first - first_place() + offset / 8 * 8) * kInputRowBytes +
+            swizzled<kInputRowBytes>(first_place() + offset % 8, column());
         copy_async(destination, source, offset < kTokenStep || whole, others[i]);
         source += kPlaneLanes * shrunk.token_stride;
       }
@@ -170,7 +171,7 @@ class AdapterLoader {
   /// A warp's turns are at most a lap of the ring apart, or it could mistake a barrier's phase.
   __device__ __forceinline__ bool takes_turn() {
     static_assert(kGroupThreads / 32 <= kMinStages);
-    return wait_-- % (kGroupThreads / 32) == 0;
+    return turn_-- % (kGroupThreads / 32) == 0;
   }
 
   __device__ __forceinline__ static int column() { return lane_index() / kPlaneLanes; }
@@ -180,7 +181,7 @@ class AdapterLoader {
   const Tile& tile_;
   Header& header_;
   Stages& stages_;
-  unsigned wait_;
+  unsigned turn_;
 };
 
 }  // namespace linfuse::cuda::prefill

@@ -7,20 +7,24 @@ namespace linfuse::cuda::prefill {
 namespace {
 
 constexpr int kBlocksPerProcessor = 2;
+/// A second block starts only after the shrink, which a shorter call cannot make up for.
+constexpr std::int64_t kLongCallOutputs = 3 << 20;
 
 /// The predecessor is the shrink, which has done the waiting for the caller's tensors.
 template <class T>
 __global__ void __launch_bounds__(kWindowTokens, kBlocksPerProcessor)
     expand_kernel(const __grid_constant__ ExpandParams params) {
-  if constexpr (kHasWgmma) {
+  if constexpr (!kHasWgmma) {
+    __trap();  // only sm_90a has this kernel
+  } else {
     __shared__ Routing routing;
     __shared__ Router router;
     const AdapterData& adapters = params.problem.adapters;
     release_successor();
     const int id = id_of_thread(params.problem, params.windows);
-    router.clear(routing);
+    router.clear();
     __syncthreads();
-    router.route(routing, adapters, id, kExpandGroupShift);
+    router.route(routing, id, kExpandGroupShift, [](int /*id*/) {});
 
     // Warps take equal shares of all groups' chunks. Those of a block tend to get the same columns
     // of different groups, which share B in L1 if they share an adapter.
@@ -53,8 +57,7 @@ void launch_expand(const Problem& problem, const Shrunk& shrunk, const DeviceInf
   ExpandParams params{problem, shrunk, Windows(problem),
                       problem.out.dtype == problem.x.dtype && problem.out.aligned_to(16)};
   const int windows = params.windows.count;
-  // A second block starts only after the shrink, which a short call cannot make up for.
-  int per_processor = problem.tokens <= kMaxModestTokens ? 1 : kBlocksPerProcessor;
+  const int per_processor = problem.tokens * problem.n < kLongCallOutputs ? 1 : kBlocksPerProcessor;
   const int blocks = std::max(per_processor * device.processors / windows, 1);
   launch(problem.x.dtype == DType::kFloat16 ? expand_kernel<Half> : expand_kernel<BFloat16>,
          {dim3(blocks, windows), kWindowTokens, 0, true}, params, stream);

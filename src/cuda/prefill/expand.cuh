@@ -19,7 +19,7 @@ inline constexpr int kChunkColumns = 64;
 struct ExpandParams {
   Problem problem;
   Shrunk shrunk;
- Windows windows;
+  Windows windows;
   /// Whether the output is of x's type, with rows aligned to 16 bytes.
   bool aligned;
 };
@@ -37,7 +37,8 @@ class ExpandRun {
         entry_(entry_of(params.problem.adapters, group.id, slice)),
         b_(rows.in_plane(entry_.b, 0, 0)),
         plane_bytes_(rows.in_plane(entry_.b, 1, 0) - b_),
-        b_ranks_(entry_.b != nullptr ? entry_.rank : 0) {
+        b_ranks_(entry_.b != nullptr ? entry_.rank : 0),
+        prefetches_b_(b_ranks_ > 16 || group.count < 1 << kExpandGroupShift) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int member = lane_index() / 4 + 8 * half;
@@ -45,7 +46,7 @@ class ExpandRun {
                                  routing.tokens[group.first + min(member, group.count - 1)];
       has_token_[half] = member < group.count;
       out_[half] = params.problem.out.row(token);
-      shrunk_[half] = params.shrunk.at(token, slice, lane_index() % 4 * 4);
+      shrunk_[half] = params.shrunk.at(token, slice, 0);
     }
   }
 
@@ -53,22 +54,19 @@ class ExpandRun {
     if (entry_.rank == 0) return;
     const bool vectors = params_.aligned && (begin | end) % 8 == 0;
     if (vectors) {
- prefetch_output(begin, end);
- prefetch_b(begin, end);
- }
+      prefetch_output(begin, end);
+      prefetch_b(begin, end);
+    }
     wait_for_predecessor();
-    std::uint32_t first_ranks[4];
-    load_shrunk(first_ranks, 0);
     if (vectors) {
-      add_vectors(first_ranks, begin, end);
+      add_vectors(begin, end);
     } else {
-      add_elements(first_ranks, begin, end);
+      add_elements(begin, end);
     }
   }
 
  private:
-  __device__ __forceinline__ void add_vectors(const std::uint32_t (&first_ranks)[4], int begin,
-                                              int end) const {
+  __device__ __forceinline__ void add_vectors(int begin, int end) const {
 #pragma unroll 1
     for (int chunk = begin; chunk < end; chunk += kChunkColumns) {
       const int column = chunk + lane_index() % 4 * 8;
@@ -82,12 +80,11 @@ class ExpandRun {
       uint4 before[2][2];
       for_each_vector([&](int half, int v, const uint4& vector) { before[half][v] = vector; });
       if ((chunk - begin) % kPrefetchColumns == 0) {
- prefetch_output(chunk + kPrefetchColumns, end);
- // A single step's B arrives together with the output.
- if (b_ranks_ > 16) prefetch_b(chunk + kPrefetchColumns, end);
- }
+        prefetch_output(chunk + kPrefetchColumns, end);
+        if (prefetches_b_) prefetch_b(chunk + kPrefetchColumns, end);
+      }
       Sums sums = {};
-      multiply<true>(sums, first_ranks, chunk, end);
+      multiply<true>(sums, chunk, end);
       for_each_vector([&](int half, int v, uint4& vector) {
         const auto add = [&](std::uint32_t pair, int tile) {
           const float2 old = unpack_pair<T>(pair);
@@ -101,13 +98,12 @@ class ExpandRun {
   }
 
   /// For any type and alignment.
-  __device__ __forceinline__ void add_elements(const std::uint32_t (&first_ranks)[4], int begin,
-                                               int end) const {
+  __device__ __forceinline__ void add_elements(int begin, int end) const {
     const DType dtype = params_.problem.out.dtype;
 #pragma unroll 1
     for (int chunk = begin; chunk < end; chunk += kChunkColumns) {
       Sums sums = {};
-      multiply<false>(sums, first_ranks, chunk, end);
+      multiply<false>(sums, chunk, end);
 #pragma unroll 1
       for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
@@ -127,41 +123,43 @@ class ExpandRun {
 
   /// If `kInEights`, every 8 columns of the chunk lie on one side of `end`.
   template <bool kInEights>
-  __device__ __forceinline__ void multiply(Sums& sums, const std::uint32_t (&first_ranks)[4],
-                                           int chunk, int end) const {
-    const int row = chunk + lane_index() / 8 * 8 + lane_index() / 4 % 2;
-    const int plane = lane_index() % 4 / 2;
-    const std::byte* next = b_ + plane * plane_bytes_ + std::int64_t{row} * 16 + lane_index() % 2 * 8;
-    const auto step = [&](const std::uint32_t(&a)[4], int first_rank) {
-      const auto* source = reinterpret_cast<const uint2*>(opaque(next));
-      const bool has_plane = first_rank + plane * kPlaneRanks < b_ranks_;
-      next += 2 * plane_bytes_;
-      uint2 b[kTiles] = {};
-#pragma unroll
-      for (int i = 0; i < kTiles; ++i) {
-        const bool has_row = row + first_column_of(kInEights ? i / 4 * 4 : i) < end;
-        if (has_plane && has_row) b[i] = __ldg(source + 2 * first_column_of(i));
-      }
-#pragma unroll
-      for (int i = 0; i < kTiles; ++i) mma<T>(sums[i], a, b[i].x, b[i].y);
-    };
-    step(first_ranks, 0);
+  __device__ __forceinline__ void multiply(Sums& sums, int chunk, int end) const {
+    // Each step waits for its loads, so larger ranks take twice as many at a time.
+    if (entry_.rank <= 16) return multiply_ranks<uint2, kInEights>(sums, 0, chunk, end);
 #pragma unroll 1
-    for (int first_rank = 16; first_rank < entry_.rank; first_rank += 16) {
-      std::uint32_t a[4];
-      load_shrunk(a, first_rank);
-      step(a, first_rank);
+    for (int first_rank = 0; first_rank < entry_.rank; first_rank += 32) {
+      multiply_ranks<uint4, kInEights>(sums, first_rank, chunk, end);
     }
   }
 
-  __device__ __forceinline__ void load_shrunk(std::uint32_t (&a)[4], int first_rank) const {
-    const bool has_plane = first_rank + lane_index() % 4 / 2 * kPlaneRanks < entry_.rank;
+  /// Each lane of a quad takes one `Vector` of the ranks.
+  template <class Vector, bool kInEights>
+  __device__ __forceinline__ void multiply_ranks(Sums& sums, int first_rank, int chunk,
+                                                 int end) const {
+    const unsigned rank = first_rank + lane_index() % 4 * (sizeof(Vector) / 2);
+    const int plane = rank / kPlaneRanks;
+    const int row = chunk + lane_index() / 8 * 8 + lane_index() / 4 % 2;
+    const std::byte* source =
+        opaque(b_ + plane * plane_bytes_ + std::int64_t{row} * 16 + rank % kPlaneRanks * 2);
+    Vector b[kTiles] = {};
+    Vector a[2] = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint2 ranks =
-          has_plane ? *reinterpret_cast<const uint2*>(shrunk_[half] + first_rank) : uint2{};
-      a[half] = ranks.x;
-      a[half + 2] = ranks.y;
+    for (int i = 0; i < kTiles; ++i) {
+      if (plane * kPlaneRanks < b_ranks_ &&
+          row + first_column_of(kInEights ? i / 4 * 4 : i) < end) {
+        b[i] = __ldg(reinterpret_cast<const Vector*>(source + 16 * first_column_of(i)));
+      }
+    }
+    if (plane * kPlaneRanks < entry_.rank) {
+      a[0] = *reinterpret_cast<const Vector*>(shrunk_[0] + rank);
+      a[1] = *reinterpret_cast<const Vector*>(shrunk_[1] + rank);
+    }
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      mma<T>(sums[i], {a[0].x, a[1].x, a[0].y, a[1].y}, b[i].x, b[i].y);
+      if constexpr (std::is_same_v<Vector, uint4>) {
+        mma<T>(sums[i], {a[0].z, a[1].z, a[0].w, a[1].w}, b[i].z, b[i].w);
+      }
     }
   }
 
@@ -171,11 +169,11 @@ class ExpandRun {
     const int column = first + lane % 2 * kChunkColumns;
     const bool lower = lane % 4 >= 2;
     if (column < end) prefetch_to_l2((lower ? out_[1] : out_[0]) + 2 * column);
-    }
+  }
 
- __device__ __forceinline__ void prefetch_b(int first, int end) const {
- const int lane = lane_index();
- const int row = first + lane % 16 * 8;
+  __device__ __forceinline__ void prefetch_b(int first, int end) const {
+    const int lane = lane_index();
+    const int row = first + lane % 16 * 8;
     const std::byte* line = b_ + lane / 16 * plane_bytes_ + std::int64_t{row} * 16;
 #pragma unroll 1
     for (int rank = lane / 16 * kPlaneRanks; rank < b_ranks_ && row < end; rank += 16) {
@@ -190,11 +188,13 @@ class ExpandRun {
 
   const ExpandParams& params_;
   SliceEntry entry_;
- /// Where W's row 0 would lie in the first plane.
- const std::byte* b_;
- std::int64_t plane_bytes_;
- int b_ranks_;
-  
+  /// Where W's row 0 would lie in the first plane.
+  const std::byte* b_;
+  std::int64_t plane_bytes_;
+  int b_ranks_;
+  /// A full group likely shares B with others, and a single step's arrives with the output.
+  bool prefetches_b_;
+
   // Of rows g and g + 8. One past the end of the group stands in for its last token.
   bool has_token_[2];
   std::byte* out_[2];

@@ -37,7 +37,8 @@ struct ThreadRows {
 /// A tile's sums before the activation.
 template <WeightFormat F, int kTokens>
 __device__ __forceinline__ void multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
-                                              const Tile& tile, Stages& stages, const ThreadRows<F>& rows) {
+                                              const Tile& tile, Stages& stages,
+                                              const ThreadRows<F>& rows) {
   Mainloop<F, kTokens> mainloop(params, stages, sums, rows.place);
   pin(sums);
   mainloop.multiply_base(rows.format, tile.end_stage - tile.first_stage);
@@ -69,10 +70,11 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
       Sums<kTokens> own = {};
       multiply_tile<F, kTokens>(own, params, tile, stages, rows);
 #pragma unroll
-      for (int i = 0; i < kMaxTokens / 2; ++i) sums[i / 4][i % 4] = i < kTokens / 2 ? own[i / 4][i % 4] : 0.0F;
+      for (int i = 0; i < kMaxTokens / 2; ++i)
+        sums[i / 4][i % 4] = i < kTokens / 2 ? own[i / 4][i % 4] : 0.0F;
     });
     output.write(sums, tile);
- }
+  }
   output.drain();
 }
 
@@ -116,8 +118,10 @@ constexpr Registers registers_for(int max_tokens) {
 template <WeightFormat F, int kMaxTokens>
 __global__ void __launch_bounds__(registers_for(kMaxTokens).bound, 1)
     gemm_kernel(const __grid_constant__ GemmParams params) {
-  if constexpr (kHasWgmma) {
- constexpr Registers kRegisters = registers_for(kMaxTokens);
+  if constexpr (!kHasWgmma) {
+    __trap();  // only sm_90a has this kernel
+  } else {
+    constexpr Registers kRegisters = registers_for(kMaxTokens);
     extern __shared__ __align__(1024) std::byte memory[];
     auto& header = *reinterpret_cast<Header*>(memory);
     const int warp = warp_index();

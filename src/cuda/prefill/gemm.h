@@ -64,8 +64,10 @@ struct Geometry {
   }
   /// The blocks that a stage of x goes to.
   [[nodiscard]] LINFUSE_SHARED int sharers() const { return shares_inputs() ? 2 : 1; }
-  [[nodiscard]] LINFUSE_SHARED int box_tokens() const { return shares_inputs() ? tokens / 2 : tokens; }
- [[nodiscard]] LINFUSE_SHARED int weight_bytes() const { return rows() * weight_row_bytes; }
+  [[nodiscard]] LINFUSE_SHARED int box_tokens() const {
+    return shares_inputs() ? tokens / 2 : tokens;
+  }
+  [[nodiscard]] LINFUSE_SHARED int weight_bytes() const { return rows() * weight_row_bytes; }
   [[nodiscard]] LINFUSE_SHARED int stage_bytes() const {
     return weight_bytes() + tokens * kInputRowBytes;
   }
@@ -95,9 +97,9 @@ struct Divisor {
 
 struct GemmParams {
   CUtensorMap x;
- /// The copy engine is slow to fill rows past the end with zeros, so the last tile has a box of its
- /// own size. Its other tokens get garbage, which no other token's sums see.
- CUtensorMap last_x;
+  /// The copy engine is slow to fill rows past the end with zeros, so the last tile has a box of
+  /// its own size. Its other tokens get garbage, which no other token's sums see.
+  CUtensorMap last_x;
   CUtensorMap out;       ///< only if `boxed_output`
   CUtensorMap residual;  ///< likewise
   CUtensorMap weights[WeightView::kMaxParts];
@@ -107,17 +109,17 @@ struct GemmParams {
   int stages = 0;
   int k_stages = 0;
   int token_tiles = 0;
- int last_box_tokens = 0;
+  int last_box_tokens = 0;
   /// A cluster's rows of W are one strip.
   int strips = 0;
   /// Clusters go through the strips once for each band of this many token tiles, which stays in L2.
   Divisor band_tiles;
- Divisor last_band_tiles;
- Divisor band_size;  ///< in tiles
+  Divisor last_band_tiles;
+  Divisor band_size;  ///< in tiles
   /// Whether the copy engine can write the output and read the residual.
   bool boxed_output = false;
 
- [[nodiscard]] LINFUSE_SHARED int tiles() const { return token_tiles * strips; }
+  [[nodiscard]] LINFUSE_SHARED int tiles() const { return token_tiles * strips; }
 };
 
 /// Each format has a file of its own, to compile in parallel.

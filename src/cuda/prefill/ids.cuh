@@ -37,7 +37,7 @@ struct SliceRows {
   }
   /// Where W's `row` lies in a plane of B.
   [[nodiscard]] __device__ __forceinline__ const std::byte* in_plane(const std::byte* b, int plane,
-                                                                    int row) const {
+                                                                     int row) const {
     const BLayout layout = b_layout(DeviceType::kCuda, end - begin, 0);
     return b + 2 * (plane * layout.rank_stride + std::int64_t{row - begin} * kPlaneRanks);
   }

@@ -17,7 +17,8 @@ struct WeightBox {
   __device__ __forceinline__ WeightBox(const GemmParams& params, int first_row)
       : map(params.weights), row(first_row) {
     const WeightData& weight = params.problem.weight;
- if (first_row >= static_cast<int>(params.problem.n)) row = first_row = 0;  // quicker than zeros
+    // A box past the end reads the first rows, which is quicker than zeros.
+    if (first_row >= static_cast<int>(params.problem.n)) row = first_row = 0;
 #pragma unroll 1
     for (int part = 0; part + 1 < weight.part_count; ++part) {
       if (first_row < weight.parts[part].end_row) break;
@@ -33,10 +34,12 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
                                           Stages& stages, bool waits) {
   const Geometry& geometry = params.geometry;
   const WeightBox boxes[2] = {{params, tile.first_row(0)}, {params, tile.first_row(1)}};
-  const bool is_last = tile.first_token + geometry.tokens >= static_cast<int>(params.problem.tokens);
+  const bool is_last =
+      tile.first_token + geometry.tokens >= static_cast<int>(params.problem.tokens);
   const CUtensorMap& x = is_last ? params.last_x : params.x;
   const int box_tokens = is_last ? params.last_box_tokens : geometry.box_tokens();
-  const int bytes = kept(geometry.weight_bytes() + box_tokens * geometry.sharers() * kInputRowBytes);
+  const int bytes =
+      kept(geometry.weight_bytes() + box_tokens * geometry.sharers() * kInputRowBytes);
   const auto load_weights = [&](const Stages& at, int stage) {
     arrive_expecting(at.full(), bytes);
 #pragma unroll
@@ -49,7 +52,7 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
   int weights_loaded = tile.first_stage;
   if (waits) {
     // Any more would hold up x in the blocks that start last.
- const int early = F::kPrivate ? min(tile.first_stage + kMinStages, tile.end_stage) : 0;
+    const int early = F::kPrivate ? min(tile.first_stage + kMinStages, tile.end_stage) : 0;
 #pragma unroll 1
     for (Stages ahead = stages; weights_loaded < early; ++weights_loaded, ahead.advance()) {
       if (elect_one()) load_weights(ahead, weights_loaded);
@@ -74,7 +77,8 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
   }
 }
 
-/// With adapters the predecessor is the shrink, which has done the waiting for the caller's tensors.
+/// With adapters the predecessor is the shrink, which has done the waiting for the caller's
+/// tensors.
 template <WeightFormat F>
 __device__ __forceinline__ void load_all(const GemmParams& params, Header& header, int warp) {
   const bool adapted = params.problem.has_adapters();
@@ -82,7 +86,7 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
   Stages stages(params, header);
   bool waits = !adapted;
   for (int index = first_tile(params); index < params.tiles(); index = next_tile(params, index)) {
- const Tile tile(params, index);
+    const Tile tile(params, index);
     if (warp == 0) {
       load_base<F>(params, tile, stages, waits);
       waits = false;
@@ -90,12 +94,12 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
       stages.skip(tile.end_stage - tile.first_stage);
     }
     if (!adapted) continue;
- if (warp == 1) list_ids(params, tile, header);
+    if (warp == 1) list_ids(params, tile, header);
     sync_loaders();  // all wait for the list, and for the first warp to reach this stage
     wait_for_predecessor();
     AdapterLoader<kInputRowBytes / F::kSteps>(params, tile, header, stages, warp).load();
     sync_loaders();  // the next list, and the next stages, wait for every warp's copies
- }
+  }
 
   // The other block's math warps arrive on this one's barriers, which must outlive that.
   if (warp != 0 || !params.geometry.shares_inputs()) return;

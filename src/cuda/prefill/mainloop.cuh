@@ -9,7 +9,7 @@
 
 namespace linfuse::cuda::prefill {
 
-/// One thread's sums, by 8 tokens, in the layout of ptx/mma.cuh. 
+/// One thread's sums, by 8 tokens, in the layout of ptx/mma.cuh.
 template <int kMaxTokens>
 using Sums = float[kMaxTokens / 8][4];
 
@@ -39,13 +39,13 @@ class Mainloop {
   static constexpr bool kReadsAhead = F::kSteps > 1;
 
  public:
-  __device__ __forceinline__ Mainloop(const GemmParams& params, Stages& stages,
-                                      Sums<kTokens>& sums, int place)
+  __device__ __forceinline__ Mainloop(const GemmParams& params, Stages& stages, Sums<kTokens>& sums,
+                                      int place)
       : stages_(stages),
         sums_(sums),
         place_(place),
- offset_(swizzled<kRowBytes>(place, lane_index() / 16)),
- weight_bytes_(kept(params.geometry.weight_bytes())) {}
+        offset_(swizzled<kRowBytes>(place, lane_index() / 16)),
+        weight_bytes_(kept(params.geometry.weight_bytes())) {}
 
   __device__ __forceinline__ void multiply_base(const F& format, int count) {
     std::uint32_t packed[kLoads][4];
@@ -126,15 +126,14 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void multiply(std::uint32_t (&a)[4], SharedAddress stage, int step) {
-    wgmma<T>(sums_, a,
-                            box_descriptor(stage + weight_bytes_) + 2 * step);
+    wgmma<T>(sums_, a, box_descriptor(stage + weight_bytes_) + 2 * step);
   }
 
   Stages& stages_;
   Sums<kTokens>& sums_;
   int place_;
- int offset_;
- int weight_bytes_;
+  int offset_;
+  int weight_bytes_;
 };
 
 }  // namespace linfuse::cuda::prefill

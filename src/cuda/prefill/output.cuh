@@ -44,7 +44,7 @@ class Output {
     const Barrier landed(header_.sums_landed[group()]);
     const SharedAddress mine = staging() + threadIdx.x % kGroupThreads * 16;
     const int owner = group() % 2;
- cluster_wait();  // for the other block to have set up its barriers
+    cluster_wait();  // for the other block to have set up its barriers
     if (owner != rank_in_pair()) {
       const SharedAddress there = in_block(owner, mine);
       const SharedAddress barrier = in_block(owner, landed.address());
@@ -176,8 +176,8 @@ class Output {
   __device__ __forceinline__ void write_elements(const Sums<kMaxTokens>& sums,
                                                  const Tile& tile) const {
     const Problem& problem = params_.problem;
-    float* parked = static_cast<float*>(__cvta_shared_to_generic(staging())) +
-                    threadIdx.x % kGroupThreads;
+    float* parked =
+        static_cast<float*>(__cvta_shared_to_generic(staging())) + threadIdx.x % kGroupThreads;
     const int first_column = tile.first_column(warp_) + lane_index() / 4;
 #pragma unroll 1
     for (int step = 0; step < params_.geometry.tokens / kTokenStep; ++step) {

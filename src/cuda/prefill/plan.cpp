@@ -28,7 +28,7 @@ int workers_of(const Schedule& schedule, const DeviceInfo& device) {
   const int blocks = schedule.geometry.blocks();
   if (schedule.geometry.splits_k()) return schedule.block_tiles();
   const int clusters = schedule.block_tiles() / blocks;
-  return blocks * ceil_div(clusters, ceil_div(clusters, device.processors / blocks));
+  return blocks * ceil_div(clusters, ceil_div(clusters, std::max(device.processors / blocks, 1)));
 }
 
 /// Fitted to an H100, and good to about 10%. It only has to rank tilings.
@@ -47,31 +47,35 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
   const double cycles = std::max({250 + 0.6 * tokens, geometry.groups * (165 + 0.42 * tokens),
                                   geometry.groups * (2 * tokens + 14)});
   // Weights stream a little slower when several blocks want them.
-const double weight_bytes =
-      static_cast<double>(problem.n) * schedule.k_stages * geometry.weight_row_bytes * (schedule.token_tiles > 1 ? 1.1 : 1);
-  const double limits[] = {rounds * stages * cycles / kCyclesPerUs, weight_bytes / kMemoryBytesPerUs,
-                           schedule.block_tiles() * stages * geometry.stage_bytes() / kL2BytesPerUs};
+  const double weight_bytes = static_cast<double>(problem.n) * schedule.k_stages *
+                              geometry.weight_row_bytes * (schedule.token_tiles > 1 ? 1.1 : 1);
+  const double limits[] = {
+      rounds * stages * cycles / kCyclesPerUs, weight_bytes / kMemoryBytesPerUs,
+      schedule.block_tiles() * stages * geometry.stage_bytes() / kL2BytesPerUs};
   // Limits that are close to each other cost more than either.
   double sum = 0;
   for (const double limit : limits) sum += std::pow(limit, 8);
   const double area = geometry.groups * tokens / 256;
- const double output = 0.4 + (geometry.splits_k() ? 0.8 + 2 * area : 1.2 * area);
+  const double output = 0.4 + (geometry.splits_k() ? 0.8 + 2 * area : 1.2 * area);
   const bool waits_for_shrink = problem.has_adapters() && !schedule.beside_shrink;
+  // The shrink's share of shared memory can leave too few stages in flight.
   const bool starved = schedule.beside_shrink && schedule.stages < 6;
- return std::pow(sum, 1.0 / 8) * (starved ? 1.12 : 1) + rounds * output + (waits_for_shrink ? 4 : 0);
+  return std::pow(sum, 1.0 / 8) * (starved ? 1.12 : 1) + rounds * output +
+         (waits_for_shrink ? 4 : 0);
 }
 
 /// Where nothing is fused, cuBLASLt measures up to 12% faster.
 bool is_plain_product(const Problem& problem) {
   return problem.weight.format == Format::kDense && !problem.has_adapters() &&
- problem.bias.data == nullptr && problem.activation == Activation::kNone && !problem.gated() && problem.residual.data == nullptr && problem.weight.part_count == 1 && can_map(problem.x, problem.k) &&
-         can_map(problem.out, problem.n);
+         problem.bias.data == nullptr && problem.activation == Activation::kNone &&
+         !problem.gated() && problem.residual.data == nullptr && problem.weight.part_count == 1 &&
+         can_map(problem.x, problem.k) && can_map(problem.out, problem.n);
 }
 
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
-  const auto consider = [&](Tiling tiling) {
+  const auto consider = [&](const Tiling& tiling) {
     const Schedule schedule(problem, device, tiling);
     if (tiling.k_splits > schedule.k_stages || schedule.stages < kMinStages) return;
     const double time = microseconds(problem, device, schedule);
@@ -102,8 +106,10 @@ Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (!fits_parts(problem, kGroupRows)) return refuse("needs parts in multiples of 32 rows");
   ScratchCarver carver;
   const Inputs inputs(problem, carver);
-  return {.deferral = is_plain_product(problem) ? "leaves a plain dense product to cuBLASLt" : nullptr,
- .tiling = best_tiling(problem, device), .scratch_bytes = carver.bytes()};
+  return {
+      .deferral = is_plain_product(problem) ? "leaves a plain dense product to cuBLASLt" : nullptr,
+      .tiling = best_tiling(problem, device),
+      .scratch_bytes = carver.bytes()};
 }
 
 }  // namespace

@@ -11,10 +11,13 @@ namespace linfuse::cuda::prefill {
 /// A block has a thread for each token that a window can have.
 inline constexpr int kWindowWarps = kWindowTokens / 32;
 
-__device__ __forceinline__ int first_token_of(Windows windows) { return blockIdx.y * windows.tokens; }
+__device__ __forceinline__ int first_token_of(Windows windows) {
+  return blockIdx.y * windows.tokens;
+}
 
 __device__ __forceinline__ int id_of_thread(const Problem& problem, Windows windows) {
-  return threadIdx.x < windows.tokens ? id_of(problem, first_token_of(windows) + threadIdx.x) : kNoAdapter;
+  return threadIdx.x < windows.tokens ? id_of(problem, first_token_of(windows) + threadIdx.x)
+                                      : kNoAdapter;
 }
 
 struct Group {
@@ -27,7 +30,6 @@ struct Routing {
   Group groups[kWindowTokens];
   std::uint8_t tokens[kWindowTokens];  ///< counted from the start of the window
   int group_count;
-  int largest_rank;
 };
 
 /// A hash table of the window's ids. Where an id lands depends on timing, and the result does not.
@@ -36,31 +38,27 @@ class Router {
 
  public:
   /// Needs no ids, so it can come before the wait for them. A block-wide barrier must follow.
-  __device__ __forceinline__ void clear(Routing& routing) {
+  __device__ __forceinline__ void clear() {
     for (int bucket = threadIdx.x; bucket < kBuckets; bucket += kWindowTokens) {
       ids_[bucket] = kNoAdapter;
       counts_[bucket] = 0;
     }
-    routing.largest_rank = 0;
   }
 
   /// Groups have at most `1 << group_shift` tokens, and come in the order that their ids appear.
-  __device__ __forceinline__ void route(Routing& routing, const AdapterData& adapters, int id,
-                                        int group_shift) {
+  /// Some thread calls `visit` with each id, early enough to hide a load.
+  template <class Visit>
+  __device__ __forceinline__ void route(Routing& routing, int id, int group_shift,
+                                        const Visit& visit) {
     const int warp = threadIdx.x / 32;
     const bool adapted = id != kNoAdapter;
     const unsigned alike = __match_any_sync(kAllLanes, id);
     const int before = __popc(alike & lanes_below(lane_index()));
-    int rank = 0;
     int bucket = 0;
     if (adapted && before == 0) {
       bucket = claim(id);
       reinterpret_cast<std::uint8_t*>(&counts_[bucket])[warp] = __popc(alike);
-#pragma unroll 4
-      for (int slice = 0; slice < adapters.slices; ++slice) {
-        rank = max(rank, entry_of(adapters, id, slice).rank);
-      }
-      atomicMax(&routing.largest_rank, rank);
+      visit(id);
     }
     bucket = __shfl_sync(kAllLanes, bucket, __ffs(alike) - 1);
     __syncthreads();  // all wait for every warp's counts

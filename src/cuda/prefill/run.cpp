@@ -26,7 +26,8 @@ void map_operands(GemmParams& params) {
   // The second half of a shared box starts where the swizzle does, at a multiple of 8 rows.
   params.last_box_tokens = geometry.shares_inputs() ? round_up(last_tokens, 16) / 2 : last_tokens;
   params.x = map_of(problem.x, {problem.tokens, problem.k}, {geometry.box_tokens(), kStageInputs});
-  params.last_x = map_of(problem.x, {problem.tokens, problem.k}, {params.last_box_tokens, kStageInputs});
+  params.last_x =
+      map_of(problem.x, {problem.tokens, problem.k}, {params.last_box_tokens, kStageInputs});
   const std::int64_t inputs = is_int8(problem) ? int8_row_bytes(problem.k) : problem.k;
   std::int64_t first_row = 0;
   for (int part = 0; part < problem.weight.part_count; ++part) {
@@ -55,7 +56,7 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
       token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
   const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
   // Sharing x saves L2 bandwidth, which only wide tiles lack, and makes a block slower to start.
-  bool shares = row_tiles > 1 && geometry.tokens > kNarrowTokens;
+  const bool shares = row_tiles > 1 && geometry.tokens > kNarrowTokens;
   if (tiling.k_splits > 1) {
     geometry.pairing = Pairing::kSplitK;
   } else if (shares) {
@@ -65,7 +66,8 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
 
   int room = device.max_shared_bytes - geometry.shared_bytes(0);
   beside_shrink = problem.has_adapters() && problem.tokens <= kMaxModestTokens &&
-                             geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups && block_tiles() <= device.processors;
+                  geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups &&
+                  block_tiles() <= device.processors;
   if (beside_shrink) room -= kModestShrinkBytes + kReservedBytes;
   stages = std::min(room / geometry.stage_bytes(), kMaxStages);
 }
@@ -83,7 +85,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
   const Inputs inputs(problem, carver);
   const Schedule schedule(problem, device, tiling);
   const Geometry& geometry = schedule.geometry;
-  int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
+  const int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
   const int band_tiles = ceil_div(schedule.token_tiles, bands);
   GemmParams params{.problem = inputs.prepare(problem, device, stream),
                     .shrunk = inputs.shrunk(),
@@ -93,8 +95,8 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
                     .token_tiles = schedule.token_tiles,
                     .strips = schedule.strips,
                     .band_tiles = Divisor(band_tiles),
- .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
- .band_size = Divisor(band_tiles * schedule.strips)};
+                    .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
+                    .band_size = Divisor(band_tiles * schedule.strips)};
   map_operands(params);
   launch_gemm_of_format(params,
                         {dim3(tiling.workers), (geometry.groups + 1) * kGroupThreads,

@@ -7,8 +7,6 @@
 namespace linfuse::cuda::prefill {
 namespace {
 
-/// Left for a block of the expand to do its routing meanwhile.
-constexpr int kExpandBytes = 12 << 10;
 /// Before the expand, two blocks can share a multiprocessor.
 constexpr int kLoneShrinkBytes = 104 << 10;
 
@@ -52,7 +50,9 @@ __device__ __forceinline__ Division divide(const ShrinkParams& params, int group
 template <class T, bool kModest>
 __global__ void __maxnreg__(shape_of(kModest).registers)
     shrink_kernel(const __grid_constant__ ShrinkParams params) {
-  if constexpr (kHasWgmma) {
+  if constexpr (!kHasWgmma) {
+    __trap();  // only sm_90a has this kernel
+  } else {
     using Item = ItemOf<T, kModest>;
     extern __shared__ __align__(1024) std::byte memory[];
     auto& header = *reinterpret_cast<typename Item::Header*>(memory);
@@ -61,18 +61,27 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     Routing& routing = header.routing;
 
     prefetch_table(adapters);
-    router.clear(routing);
-    if (threadIdx.x == 0) Barrier(header.landed).init(1);
+    router.clear();
+    if (threadIdx.x == 0) {
+      header.largest_rank = 0;
+      Barrier(header.landed).init(1);
+    }
     cluster_arrive();
-    __syncthreads();
+    __syncthreads();  // all wait for the empty table
     // In this order, the next kernel may read the caller's tensors as soon as it starts.
     wait_for_predecessor();
     release_successor();
     const int id = id_of_thread(params.problem, params.windows);
-    router.route(routing, adapters, id, params.group_shift);
+    router.route(routing, id, params.group_shift, [&](int used) {
+      int rank = 0;
+#pragma unroll 4
+      for (int slice = 0; slice < adapters.slices; ++slice)
+        rank = max(rank, entry_of(adapters, used, slice).rank);
+      atomicMax(&header.largest_rank, rank);
+    });
 
     const int groups = routing.group_count;
-    const int units = adapters.slices * ceil_div(routing.largest_rank, kUnitRanks);
+    const int units = adapters.slices * ceil_div(header.largest_rank, kUnitRanks);
     const Division division = divide<kModest>(params, groups, units);
     const int teams = gridDim.x >> division.team_shift;
     int turn = 0;
@@ -97,10 +106,13 @@ void launch_as(ShrinkParams params, LaunchShape shape, Stream stream) {
 void launch_shrink(const Problem& problem, const Shrunk& shrunk, const DeviceInfo& device,
                    Stream stream) {
   const Windows windows(problem);
-  bool modest = problem.tokens <= kMaxModestTokens;
-  ShrinkParams params{.problem = problem, .shrunk = shrunk, .windows = windows, .group_shift = 5, .cluster_shift = 1};
-  int blocks = device.processors;
-  int shared_bytes = device.max_shared_bytes - kExpandBytes;
+  const bool modest = problem.tokens <= kMaxModestTokens;
+  ShrinkParams params{.problem = problem,
+                      .shrunk = shrunk,
+                      .windows = windows,
+                      .group_shift = 5,
+                      .cluster_shift = 1};
+  int shared_bytes = device.max_shared_bytes;
   if (modest) {
     // Clusters of more than two double up on some multiprocessors, where a GEMM would have to wait.
     params.group_shift = 4;
@@ -108,9 +120,9 @@ void launch_shrink(const Problem& problem, const Shrunk& shrunk, const DeviceInf
     shared_bytes = problem.has_base() ? kModestShrinkBytes : kLoneShrinkBytes;
   }
   const int cluster = 1 << params.cluster_shift;
-  const int clusters = std::max(blocks / cluster / windows.count, 1);
-  const LaunchShape shape{dim3(clusters * cluster, windows.count), kWindowTokens, shared_bytes, true,
-                          cluster};
+  const int clusters = std::max(device.processors / cluster / windows.count, 1);
+  const LaunchShape shape{dim3(clusters * cluster, windows.count), kWindowTokens, shared_bytes,
+                          true, cluster};
   const bool half = problem.x.dtype == DType::kFloat16;
   const auto launch = modest ? (half ? launch_as<Half, true> : launch_as<BFloat16, true>)
                              : (half ? launch_as<Half, false> : launch_as<BFloat16, false>);

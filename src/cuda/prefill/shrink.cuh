@@ -22,7 +22,7 @@ inline constexpr int kMaxShrinkCluster = 8;
 struct ShrinkParams {
   Problem problem;
   Shrunk shrunk;
- Windows windows;
+  Windows windows;
   int group_shift;
   int cluster_shift;
   int slots;
@@ -32,6 +32,7 @@ struct ShrinkParams {
 template <int kTiles>
 struct alignas(128) ShrinkHeader {
   Routing routing;
+  int largest_rank;
   /// The sums of each block of the team, for the `mma` tiles that this one finishes.
   std::uint64_t landed;
   Float4 inbox[kTiles < kMaxShrinkCluster ? kMaxShrinkCluster : kTiles][32];
@@ -40,7 +41,7 @@ struct alignas(128) ShrinkHeader {
 template <class T, int kUnits, int kTokenTiles>
 class ShrinkItem {
   static constexpr int kTiles = kUnits * kTokenTiles;
- static constexpr int kMaxDepth = 8;
+  static constexpr int kMaxDepth = 8;
 
   /// Units go through the slices first, then the ranks.
   struct Unit {
@@ -61,7 +62,7 @@ class ShrinkItem {
         group_(group),
         first_unit_(first_unit),
         units_(units),
- team_shift_(team_shift),
+        team_shift_(team_shift),
         token_tiles_(ceil_div(int{group.count}, 8)) {}
 
   /// `turn` counts the team's items.
@@ -69,10 +70,10 @@ class ShrinkItem {
     find_rows();
     multiply();
     cluster_wait();  // until every block has set up, or has read its inbox for the item before
-send_sums();
-finish(turn);
-__syncthreads();  // the next copies wait until the slots have been added up
-cluster_arrive();
+    send_sums();
+    finish(turn);
+    __syncthreads();  // the next copies wait until the slots have been added up
+    cluster_arrive();
   }
 
  private:
@@ -86,12 +87,14 @@ cluster_arrive();
       const Unit unit = unit_at(u);
       a_[u] = unit.entry.a + std::int64_t{unit.first_rank + row} * a_row_bytes();
       if (unit.entry.a != nullptr) {
-        present_ |= (row < unit.ranks() ? 1 : 0) << 2 * u | (row + 8 < unit.ranks() ? 2 : 0) << 2 * u;
+        present_ |= (row < unit.ranks() ? 1 : 0) << 2 * u | (row + 8 < unit.ranks() ? 2 : 0)
+                                                                << 2 * u;
       }
     }
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
-      x_[t] = static_cast<const std::byte*>(problem.x.data) + 2 * problem.x.stride * token_at(8 * t + row);
+      x_[t] = static_cast<const std::byte*>(problem.x.data) +
+              2 * problem.x.stride * token_at(8 * t + row);
       present_ |= (8 * t + row < group_.count ? 1 : 0) << (2 * kUnits + t);
     }
   }
@@ -103,9 +106,11 @@ cluster_arrive();
     int depth = 0;
     int ahead = first;
 #pragma unroll 1
-    for (; depth < kMaxDepth && (depth + 1) * step_slots <= params_.slots && ahead < a_row_bytes(); ++depth, ahead += stride) {
+    for (; depth < kMaxDepth && (depth + 1) * step_slots <= params_.slots && ahead < a_row_bytes();
+         ++depth, ahead += stride) {
       copy_step(depth * step_slots, ahead);
     }
+    prefetch_a(ahead, stride);
     int place = 0;
 #pragma unroll 1
     for (int offset = first; offset < a_row_bytes(); offset += stride, ahead += stride) {
@@ -119,6 +124,19 @@ cluster_arrive();
         commit_copies();
       }
       place = place + 1 == depth ? 0 : place + 1;
+    }
+  }
+
+  /// The steps that do not fit the slots wait in L2, where they are not behind a GEMM's weights.
+  __device__ __forceinline__ void prefetch_a(int first, int stride) const {
+#pragma unroll 1
+    for (int offset = first + lane_index() / 4 * stride + lane_index() % 4 * 128;
+         offset < a_row_bytes(); offset += 8 * stride) {
+#pragma unroll
+      for (int i = 0; i < 2 * kUnits; ++i) {
+        if ((present_ & 1 << i) != 0)
+          prefetch_to_l2(a_[i / 2] + std::int64_t{i % 2 * 8} * a_row_bytes() + offset);
+      }
     }
   }
 
@@ -178,8 +196,10 @@ cluster_arrive();
   }
 
   /// Swizzled, to spread the rows of an `ldmatrix` over all banks.
-  [[nodiscard]] __device__ __forceinline__ SharedAddress piece_at(int slot, int row, int piece) const {
-    return shared_address(&header_ + 1) + slot * kSlotBytes + row * kSlotRowBytes + (piece ^ row) * 16;
+  [[nodiscard]] __device__ __forceinline__ SharedAddress piece_at(int slot, int row,
+                                                                  int piece) const {
+    return shared_address(&header_ + 1) + slot * kSlotBytes + row * kSlotRowBytes +
+           (piece ^ row) * 16;
   }
 
   /// Adds up the block's warps, and sends each `mma` tile to the block that finishes it.
@@ -193,7 +213,8 @@ cluster_arrive();
     __syncthreads();  // a tile's warp waits for all the others' sums
     const int first_of_team = blockIdx.x % (1U << params_.cluster_shift) - rank_in_team();
     for (int tile = warp_index(); tile < tiles(); tile += kWindowWarps) {
-      const float* first = reinterpret_cast<const float*>(&header_ + 1) + tile * kSlotBytes / 4 + 4 * lane_index();
+      const float* first =
+          reinterpret_cast<const float*>(&header_ + 1) + tile * kSlotBytes / 4 + 4 * lane_index();
       Float4 total = Float4::at(first);
 #pragma unroll
       for (int warp = 1; warp < kWindowWarps; ++warp) total += Float4::at(first + warp * 128);
@@ -249,14 +270,13 @@ cluster_arrive();
   [[nodiscard]] __device__ __forceinline__ int a_row_bytes() const {
     return (static_cast<int>(params_.problem.k) + 7) / 8U * 16;
   }
-  
 
   const ShrinkParams& params_;
   Header& header_;
   Group group_;
   int first_unit_;
   int units_;
- int team_shift_;
+  int team_shift_;
   int token_tiles_;
   const std::byte* a_[kUnits] = {};
   const std::byte* x_[kTokenTiles];

@@ -24,7 +24,8 @@ class Stages {
     const Geometry& geometry = params.geometry;
     const int loader = geometry.splits_k() ? blockIdx.x : lane_index();
     const SharedAddress barriers = in_block(loader & (geometry.blocks() - 1), header_ + kEmpty);
- released_ = __shfl_sync(kAllLanes, lane_index() < geometry.sharers() ? barriers : 0, lane_index());
+    const SharedAddress mine = lane_index() < geometry.sharers() ? barriers : 0;
+    released_ = __shfl_sync(kAllLanes, mine, lane_index());  // as in `kept`
   }
 
   /// The loader waits until the math warps of every block that it fills have released the stage.
@@ -41,7 +42,7 @@ class Stages {
 
   /// A whole math warp tells each loader that it is done with stage `index`.
   __device__ __forceinline__ void release(int index) const {
-    arrive_in_cluster(released_ + 8 * index, released_ != 0 );
+    arrive_in_cluster(released_ + 8 * index, released_ != 0);
   }
 
   __device__ __forceinline__ void advance() {

@@ -1,0 +1,121 @@
+// The wgmma kernel's plans, and every tiling of it, as the planner picks only a few on small cases.
+#ifdef LINFUSE_WITH_CUDA
+
+#include <memory>
+
+#include "core/describe.h"
+#include "core/scratch.h"
+#include "cuda/kernels.h"
+#include "cuda/prefill/run.h"
+#include "dispatch/planner.h"
+#include "support/device_test.h"
+#include "support/placed_layer.h"
+#include "support/suite.h"
+
+namespace linfuse::test {
+namespace {
+
+namespace prefill = cuda::prefill;
+
+constexpr DeviceInfo kH100{DeviceType::kCuda, 132, 90, 232448};
+
+Problem layer_of(Format format, int tokens, int k, int n) {
+  return {.device = {DeviceType::kCuda, 0},
+          .tokens = tokens,
+          .k = k,
+          .n = n,
+          .x = {nullptr, k, DType::kBFloat16},
+          .weight = {.format = format,
+                     .part_count = 1,
+                     .parts = {{nullptr, format == Format::kDense ? 2 * k : k, n}}},
+          .out = {nullptr, n, DType::kBFloat16}};
+}
+
+TEST(WgmmaPlanner, Int8NeedsNoScratchAndEveryRingFits) {
+  for (const int tokens : {33, 64, 65, 129, 257, 1025, 4096, 655360}) {
+    for (const int n : {8, 1024, 6144, 28672, 50257}) {
+      const Problem problem = layer_of(Format::kInt8, tokens, 4096, n);
+      const Choice choice = choose(kCheckLinear, problem, kH100);
+      ASSERT_EQ(choice.kernel, &cuda::kWgmma);
+      EXPECT_EQ(choice.scratch_bytes, 0U);
+      const prefill::Schedule schedule(problem, kH100, choice.tiling);
+      EXPECT_GE(schedule.stages, prefill::kMinStages);
+      EXPECT_LE(schedule.geometry.shared_bytes(schedule.stages), kH100.max_shared_bytes);
+      EXPECT_EQ(choice.tiling.workers % schedule.geometry.blocks(), 0);
+    }
+  }
+}
+
+TEST(WgmmaPlanner, TakesADenseProductOnlyWithSomethingToFuse) {
+  Problem problem = layer_of(Format::kDense, 512, 4096, 4096);
+  EXPECT_EQ(choose(kCheckLinear, problem, kH100).kernel, &cuda::kCublasLt);
+  problem.activation = Activation::kSilu;
+  EXPECT_EQ(choose(kCheckLinear, problem, kH100).kernel, &cuda::kWgmma);
+}
+
+std::vector<Tiling> all_tilings() {
+  std::vector<Tiling> tilings;
+  for (int tokens = prefill::kMinTokens; tokens <= prefill::kWideTokens;
+       tokens += prefill::kTokenStep) {
+    const bool narrow = tokens <= prefill::kNarrowTokens;
+    for (int groups = 1; groups <= prefill::kMaxGroups; ++groups) {
+      if (narrow || groups == 2) tilings.push_back({tokens, groups * prefill::kGroupRows, 1});
+      if (narrow) tilings.push_back({tokens, groups * prefill::kGroupRows, 2});
+    }
+  }
+  return tilings;
+}
+
+void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c) {
+  const LayerData data(c);
+  const Expected expected = reference(c, data);
+  PlacedLayer layer(backend, c, data);
+  const Problem problem = layer.problem();
+  const std::size_t bytes = cuda::kWgmma.offer(problem, device).scratch_bytes;
+  for (Tiling tiling : all_tilings()) {
+    const prefill::Schedule schedule(problem, device, tiling);
+    if (schedule.stages < prefill::kMinStages) continue;
+    tiling.workers = tiling.k_splits > 1 ? schedule.block_tiles() : 2;  // so that blocks go on
+    std::size_t room = bytes + ScratchCarver::kAlignment;
+    const GuardedScratch scratch(backend, room);
+    void* memory = scratch.get().data;
+    std::align(ScratchCarver::kAlignment, bytes, memory, room);
+    layer.out().restore();
+    cuda::kWgmma.run(problem, device, tiling, memory, backend.stream());
+    ASSERT_EQ(layer.faults(layer.out().download(), expected), "")
+        << tiling.tile_tokens << 'x' << tiling.tile_rows << '/' << tiling.k_splits << " on " << c;
+  }
+}
+
+using Wgmma = DeviceTest;
+
+TEST_P(Wgmma, EveryTiling) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  Suite suite(backend());
+  for (const Form form : kLinearForms) {
+    for (const Gate gate : {Gate::kNone, Gate::kStacked, Gate::kInterleaved}) {
+      for (int variant = 0; variant < 4; ++variant) {
+        Case c = suite.draw(Batch::kLarge, form);
+        c.dtype = variant % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
+        c.tokens = suite.random().between(257, 530);
+        c.k = 328;
+        c.columns = variant == 3 ? 331 : 328;
+        c.gate = gate;
+        c.bias = c.dtype;
+        c.residual = variant == 0 ? std::nullopt : std::optional(c.dtype);
+        c.residual_is_out = variant == 2;
+        c.ranks = variant == 1 ? std::vector<int>{} : std::vector{16, 4, 72, 24};
+        c.slices = 3;
+        check_all_tilings(backend(), device, c);
+      }
+    }
+  }
+}
+
+LINFUSE_ON_EACH_DEVICE(Wgmma);
+
+}  // namespace
+}  // namespace linfuse::test
+
+#endif

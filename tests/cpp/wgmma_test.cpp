@@ -113,6 +113,24 @@ TEST_P(Wgmma, EveryTiling) {
   }
 }
 
+// Many windows of tokens, and more than one band of tiles.
+TEST_P(Wgmma, ThousandsOfTokens) {
+  if (!on_gpu()) GTEST_SKIP() << "is for the GPU's shrink";
+  Suite suite(backend());
+  for (const Ids ids : {Ids::kRuns, Ids::kRunsThenSingles, Ids::kSomeBad}) {
+    for (const Form form : kForms) {
+      Case c = suite.draw(Batch::kLarge, form);
+      c.tokens = suite.random().between(3300, 4500);
+      c.k = 600;
+      c.columns = 72;
+      c.ranks = {16, 72, 5};
+      c.ids = ids;
+      suite.add(c);
+    }
+  }
+  suite.check();
+}
+
 LINFUSE_ON_EACH_DEVICE(Wgmma);
 
 }  // namespace

@@ -20,7 +20,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& /*tilin
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
   const prefill::Inputs inputs(problem, carver);
-  prefill::launch_expand(inputs.prepare(problem, device, stream), inputs.shrunk(), device, stream);
+  prefill::launch_expand(inputs.prepare(problem, /*beside_gemm=*/false, device, stream), inputs.shrunk(), device, stream);
 }
 
 }  // namespace

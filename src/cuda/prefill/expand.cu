@@ -31,20 +31,19 @@ __global__ void __launch_bounds__(kWindowTokens, kBlocksPerProcessor)
     const unsigned chunks = ceil_div(static_cast<int>(params.problem.n), kChunkColumns);
     const unsigned total = chunks * routing.group_count;
     const unsigned share = ceil_div(total, gridDim.x * kWindowWarps);
-    unsigned next = (warp_index() * gridDim.x + blockIdx.x) * share;
-    for (const unsigned last = min(next + share, total); next < last;) {
-      const Group group = routing.groups[next / chunks];
-      const unsigned first = next % chunks;
-      const unsigned count = min(last - next, chunks - first);
-      const int begin = first * kChunkColumns;
-      const int end = (first + count) * kChunkColumns;
+    const unsigned first = min((warp_index() * gridDim.x + blockIdx.x) * share, total);
+    int left = min(share, total - first);
+    int begin = first % chunks * kChunkColumns;
+    for (const Group* group = routing.groups + first / chunks; left > 0; ++group, begin = 0) {
+      const int count = min(left, static_cast<int>(chunks) - begin / kChunkColumns);
+      const int end = begin + count * kChunkColumns;
+      left -= count;
       for (int slice = 0; slice < adapters.slices; ++slice) {
         const SliceRows rows(adapters, slice);
         if (rows.end <= begin || rows.begin >= end) continue;
-        ExpandRun<T>(params, routing, group, slice, rows)
+        ExpandRun<T>(params, routing, *group, slice, rows)
             .run(max(begin, rows.begin), min(end, rows.end));
       }
-      next += count;
     }
     wait_for_predecessor();  // even with nothing to do, or the call could end before its shrink
   }

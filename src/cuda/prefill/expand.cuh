@@ -1,8 +1,8 @@
 // One warp's part of the expand: a group of tokens, and a run of columns in one slice.
 //
-// Operands go from global memory straight to fragments. The tokens are the 16-row operand, and
-// columns and ranks are permuted so that a thread's are neighbours: column c of `mma` tile i is
-// 32 (i / 4) + 8 (c / 2) + 2 (i % 4) + c % 2 of its chunk.
+// Operands go from global memory straight to fragments, with the tokens as the 16-row operand. To
+// write whole vectors, a chunk's columns are permuted so that a thread's are neighbours: column c
+// of `mma` tile i is then 32 (i / 4) + 8 (c / 2) + 2 (i % 4) + c % 2.
 #pragma once
 
 #include "cuda/prefill/routing.cuh"
@@ -29,24 +29,28 @@ class ExpandRun {
   static constexpr int kTiles = kChunkColumns / 8;
   static constexpr int kPrefetchColumns = 2 * kChunkColumns;
   using Sums = float[kTiles][4];
+  /// The first steps of 16 ranks of the shrunk tokens stay in registers.
+  static constexpr int kHeldSteps = 4;
+  using Held = std::uint32_t[kHeldSteps][4];
 
  public:
   __device__ __forceinline__ ExpandRun(const ExpandParams& params, const Routing& routing,
                                        Group group, int slice, const SliceRows& rows)
       : params_(params),
+        slice_(slice),
         entry_(entry_of(params.problem.adapters, group.id, slice)),
         b_(rows.in_plane(entry_.b, 0, 0)),
-        plane_bytes_(rows.in_plane(entry_.b, 1, 0) - b_),
+        plane_rows_((rows.in_plane(entry_.b, 1, 0) - b_) / 16),
         b_ranks_(entry_.b != nullptr ? entry_.rank : 0),
         prefetches_b_(b_ranks_ > 16 || group.count < 1 << kExpandGroupShift) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int member = lane_index() / 4 + 8 * half;
-      const std::int64_t token = first_token_of(params.windows) +
-                                 routing.tokens[group.first + min(member, group.count - 1)];
+      const int token = first_token_of(params.windows) +
+                        routing.tokens[group.first + min(member, group.count - 1)];
       has_token_[half] = member < group.count;
       out_[half] = params.problem.out.row(token);
-      shrunk_[half] = params.shrunk.at(token, slice, 0);
+      tokens_[half] = token;
     }
   }
 
@@ -58,15 +62,27 @@ class ExpandRun {
       prefetch_b(begin, end);
     }
     wait_for_predecessor();
-    if (vectors) {
-      add_vectors(begin, end);
-    } else {
-      add_elements(begin, end);
+    if (vectors && entry_.rank <= 16) {
+      std::uint32_t a[4];
+      load_permuted(a);
+      add_vectors(begin, end,
+                  [&](Sums& sums, int chunk) { multiply_permuted(sums, a, chunk, end); });
+      return;
     }
+    Held held;
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) load_in_order(held[step], 16 * step);
+    if (!vectors) return add_elements(held, begin, end);
+    add_vectors(begin, end, [&](Sums& sums, int chunk) {
+      multiply_all_ranks(sums, held, chunk, end);
+      permute(sums);
+    });
   }
 
  private:
-  __device__ __forceinline__ void add_vectors(int begin, int end) const {
+  /// `multiply(sums, chunk)` gives permuted sums.
+  template <class Multiply>
+  __device__ __forceinline__ void add_vectors(int begin, int end, const Multiply& multiply) const {
 #pragma unroll 1
     for (int chunk = begin; chunk < end; chunk += kChunkColumns) {
       const int column = chunk + lane_index() % 4 * 8;
@@ -84,7 +100,7 @@ class ExpandRun {
         if (prefetches_b_) prefetch_b(chunk + kPrefetchColumns, end);
       }
       Sums sums = {};
-      multiply<true>(sums, chunk, end);
+      multiply(sums, chunk);
       for_each_vector([&](int half, int v, uint4& vector) {
         const auto add = [&](std::uint32_t pair, int tile) {
           const float2 old = unpack_pair<T>(pair);
@@ -98,17 +114,17 @@ class ExpandRun {
   }
 
   /// For any type and alignment.
-  __device__ __forceinline__ void add_elements(int begin, int end) const {
+  __device__ __forceinline__ void add_elements(const Held& held, int begin, int end) const {
     const DType dtype = params_.problem.out.dtype;
 #pragma unroll 1
     for (int chunk = begin; chunk < end; chunk += kChunkColumns) {
       Sums sums = {};
-      multiply<false>(sums, chunk, end);
+      multiply_all_ranks(sums, held, chunk, end);
 #pragma unroll 1
       for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int column = chunk + first_column_of(tile) + lane_index() % 4 * 8 + i % 2;
+          const int column = chunk + 8 * tile + lane_index() % 4 * 2 + i % 2;
           if (has_token_[i / 2] && column < end) {
             std::byte* row = out_[i / 2];
             store_float(row, dtype, column, load_float(row, dtype, column) + sums[0][i]);
@@ -121,45 +137,92 @@ class ExpandRun {
     }
   }
 
-  /// If `kInEights`, every 8 columns of the chunk lie on one side of `end`.
-  template <bool kInEights>
-  __device__ __forceinline__ void multiply(Sums& sums, int chunk, int end) const {
-    // Each step waits for its loads, so larger ranks take twice as many at a time.
-    if (entry_.rank <= 16) return multiply_ranks<uint2, kInEights>(sums, 0, chunk, end);
+  __device__ __forceinline__ void multiply_all_ranks(Sums& sums, const Held& held, int chunk,
+                                                     int end) const {
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) {
+      if (step >= 2 && 16 * step >= entry_.rank) break;
+      multiply_in_order(sums, held[step], 16 * step, chunk, end);
+    }
 #pragma unroll 1
-    for (int first_rank = 0; first_rank < entry_.rank; first_rank += 32) {
-      multiply_ranks<uint4, kInEights>(sums, first_rank, chunk, end);
+    for (int first_rank = 16 * kHeldSteps; first_rank < entry_.rank; first_rank += 16) {
+      std::uint32_t a[4];
+      load_in_order(a, first_rank);
+      multiply_in_order(sums, a, first_rank, chunk, end);
     }
   }
 
-  /// Each lane of a quad takes one `Vector` of the ranks.
-  template <class Vector, bool kInEights>
-  __device__ __forceinline__ void multiply_ranks(Sums& sums, int first_rank, int chunk,
-                                                 int end) const {
-    const unsigned rank = first_rank + lane_index() % 4 * (sizeof(Vector) / 2);
-    const int plane = rank / kPlaneRanks;
+  /// One step of ranks, of which each lane of a quad has four neighbours.
+  __device__ __forceinline__ void multiply_permuted(Sums& sums, const std::uint32_t (&a)[4],
+                                                    int chunk, int end) const {
+    const int plane = lane_index() % 4 / 2;
     const int row = chunk + lane_index() / 8 * 8 + lane_index() / 4 % 2;
-    const std::byte* source =
-        opaque(b_ + plane * plane_bytes_ + std::int64_t{row} * 16 + rank % kPlaneRanks * 2);
-    Vector b[kTiles] = {};
-    Vector a[2] = {};
+    const auto* source =
+        reinterpret_cast<const uint2*>(opaque(b_at(plane, row) + lane_index() % 2 * 8));
+    uint2 b[kTiles] = {};
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      if (plane * kPlaneRanks < b_ranks_ &&
-          row + first_column_of(kInEights ? i / 4 * 4 : i) < end) {
-        b[i] = __ldg(reinterpret_cast<const Vector*>(source + 16 * first_column_of(i)));
-      }
-    }
-    if (plane * kPlaneRanks < entry_.rank) {
-      a[0] = *reinterpret_cast<const Vector*>(shrunk_[0] + rank);
-      a[1] = *reinterpret_cast<const Vector*>(shrunk_[1] + rank);
+      const bool has_row = row + i / 4 * 32 < end;
+      if (plane * kPlaneRanks < b_ranks_ && has_row) b[i] = __ldg(source + 2 * first_column_of(i));
     }
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      mma<T>(sums[i], {a[0].x, a[1].x, a[0].y, a[1].y}, b[i].x, b[i].y);
-      if constexpr (std::is_same_v<Vector, uint4>) {
-        mma<T>(sums[i], {a[0].z, a[1].z, a[0].w, a[1].w}, b[i].z, b[i].w);
+    for (int i = 0; i < kTiles; ++i) mma<T>(sums[i], a, b[i].x, b[i].y);
+  }
+
+  /// Reads whole lines of B, which over several steps saves L1 more than `permute` costs it.
+  __device__ __forceinline__ void multiply_in_order(Sums& sums, const std::uint32_t (&a)[4],
+                                                    int first_rank, int chunk, int end) const {
+    std::uint32_t b[kTiles][2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int plane = first_rank / kPlaneRanks + half;
+      const auto* source =
+          reinterpret_cast<const std::uint32_t*>(opaque(b_at(plane, chunk) + 4 * lane_index()));
+      const int rows = plane * kPlaneRanks < b_ranks_ ? end - chunk - lane_index() / 4 : 0;
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) {
+        if (8 * i < rows) b[i][half] = __ldg(source + 32 * i);
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) mma<T>(sums[i], a, b[i][0], b[i][1]);
+  }
+
+  /// Transposes each four tiles with the four lanes of a quad.
+  __device__ __forceinline__ static void permute(Sums& sums) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2) {
+      const bool upper = (lane_index() & bit) != 0;
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        if ((i / 4 & bit) != 0) continue;
+        float& low = sums[i / 4][i % 4];
+        float& high = sums[i / 4 + bit][i % 4];
+        const float received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
+        low = upper ? received : low;
+        high = upper ? high : received;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void load_permuted(std::uint32_t (&a)[4]) const {
+    const bool has_plane = lane_index() % 4 / 2 * kPlaneRanks < entry_.rank;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 ranks = has_plane
+                              ? reinterpret_cast<const uint2*>(shrunk_at(half, 0))[lane_index() % 4]
+                              : uint2{};
+      a[half] = ranks.x;
+      a[half + 2] = ranks.y;
+    }
+  }
+
+  __device__ __forceinline__ void load_in_order(std::uint32_t (&a)[4], int first_rank) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int plane_start = first_rank + i / 2 * kPlaneRanks;
+      const auto* pairs = reinterpret_cast<const std::uint32_t*>(shrunk_at(i % 2, plane_start));
+      a[i] = plane_start < entry_.rank ? pairs[lane_index() % 4] : 0;
     }
   }
 
@@ -174,12 +237,19 @@ class ExpandRun {
   __device__ __forceinline__ void prefetch_b(int first, int end) const {
     const int lane = lane_index();
     const int row = first + lane % 16 * 8;
-    const std::byte* line = b_ + lane / 16 * plane_bytes_ + std::int64_t{row} * 16;
 #pragma unroll 1
-    for (int rank = lane / 16 * kPlaneRanks; rank < b_ranks_ && row < end; rank += 16) {
-      prefetch_to_l2(line);
-      line += 2 * plane_bytes_;
+    for (int plane = lane / 16; plane * kPlaneRanks < b_ranks_ && row < end; plane += 2) {
+      prefetch_to_l2(b_at(plane, row));
     }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ const std::uint16_t* shrunk_at(int half,
+                                                                          int rank) const {
+    return params_.shrunk.at(tokens_[half], slice_, rank);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ const std::byte* b_at(int plane, int row) const {
+    return b_ + 16 * (std::int64_t{plane} * plane_rows_ + row);
   }
 
   __device__ __forceinline__ static constexpr int first_column_of(int tile) {
@@ -187,10 +257,11 @@ class ExpandRun {
   }
 
   const ExpandParams& params_;
+  int slice_;
   SliceEntry entry_;
   /// Where W's row 0 would lie in the first plane.
   const std::byte* b_;
-  std::int64_t plane_bytes_;
+  int plane_rows_;
   int b_ranks_;
   /// A full group likely shares B with others, and a single step's arrives with the output.
   bool prefetches_b_;
@@ -198,7 +269,7 @@ class ExpandRun {
   // Of rows g and g + 8. One past the end of the group stands in for its last token.
   bool has_token_[2];
   std::byte* out_[2];
-  const std::uint16_t* shrunk_[2];
+  int tokens_[2];
 };
 
 }  // namespace linfuse::cuda::prefill

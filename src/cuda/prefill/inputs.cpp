@@ -39,12 +39,12 @@ Inputs::Inputs(const Problem& problem, ScratchCarver& carver) {
   shrunk_.data = carver.take<std::uint16_t>(problem.tokens * shrunk_.token_stride);
 }
 
-Problem Inputs::prepare(Problem problem, const DeviceInfo& device, Stream stream) const {
+Problem Inputs::prepare(Problem problem, bool beside_gemm, const DeviceInfo& device, Stream stream) const {
   if (aligned_x_.data != nullptr) {
     copy_padded(problem.x, aligned_x_, problem.tokens, problem.k, stream);
     problem.x = aligned_x_;
   }
-  if (problem.has_adapters()) launch_shrink(problem, shrunk_, device, stream);
+  if (problem.has_adapters()) launch_shrink(problem, shrunk_, beside_gemm, device, stream);
   return problem;
 }
 

@@ -14,7 +14,7 @@ class Inputs {
   Inputs(const Problem& problem, ScratchCarver& carver);
 
   /// Launches the copy and the shrink, and returns the problem with x where they read it.
-  [[nodiscard]] Problem prepare(Problem problem, const DeviceInfo& device, Stream stream) const;
+  [[nodiscard]] Problem prepare(Problem problem, bool beside_gemm, const DeviceInfo& device, Stream stream) const;
 
   [[nodiscard]] const Shrunk& shrunk() const { return shrunk_; }
 

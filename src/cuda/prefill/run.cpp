@@ -87,7 +87,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
   const Geometry& geometry = schedule.geometry;
   const int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
   const int band_tiles = ceil_div(schedule.token_tiles, bands);
-  GemmParams params{.problem = inputs.prepare(problem, device, stream),
+  GemmParams params{.problem = inputs.prepare(problem, schedule.beside_shrink, device, stream),
                     .shrunk = inputs.shrunk(),
                     .geometry = geometry,
                     .stages = schedule.stages,

@@ -10,19 +10,21 @@ namespace {
 /// Before the expand, two blocks can share a multiprocessor.
 constexpr int kLoneShrinkBytes = 104 << 10;
 
-/// The modest kernel fits beside the narrow GEMM. The other reads x fewer times.
+/// The modest kernel fits beside the narrow GEMM. The other reads x and A fewer times.
 struct ShrinkShape {
   int units;
-  int token_tiles;
+  int group_shift;
   int registers;
+
+  [[nodiscard]] constexpr int token_tiles() const { return (1 << group_shift) / 8; }
 };
 
 constexpr ShrinkShape shape_of(bool modest) {
-  return modest ? ShrinkShape{3, 2, 96} : ShrinkShape{4, 4, 168};
+  return modest ? ShrinkShape{3, 4, 96} : ShrinkShape{4, 5, 168};
 }
 
 template <class T, bool kModest>
-using ItemOf = ShrinkItem<T, shape_of(kModest).units, shape_of(kModest).token_tiles>;
+using ItemOf = ShrinkItem<T, shape_of(kModest).units, shape_of(kModest).token_tiles()>;
 
 struct Division {
   int team_shift;
@@ -39,7 +41,7 @@ __device__ __forceinline__ Division divide(const ShrinkParams& params, int group
   for (int shift = params.cluster_shift; shift >= 0; --shift) {
 #pragma unroll
     for (int item_units = 1; item_units <= kShape.units; ++item_units) {
-      if (2 * (2 * item_units + kShape.token_tiles) > params.slots) break;  // two steps must fit
+      if (2 * (2 * item_units + kShape.token_tiles()) > params.slots) break;  // two steps must fit
       division = {shift, item_units, groups * ceil_div(units, item_units)};
       if (division.items <= gridDim.x >> shift) return division;
     }
@@ -72,7 +74,7 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     wait_for_predecessor();
     release_successor();
     const int id = id_of_thread(params.problem, params.windows);
-    router.route(routing, id, params.group_shift, [&](int used) {
+    router.route(routing, id, shape_of(kModest).group_shift, [&](int used) {
       int rank = 0;
 #pragma unroll 4
       for (int slice = 0; slice < adapters.slices; ++slice)
@@ -94,39 +96,37 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
   }
 }
 
-template <class T, bool kModest>
-void launch_as(ShrinkParams params, LaunchShape shape, Stream stream) {
-  constexpr int kHeaderBytes = sizeof(typename ItemOf<T, kModest>::Header);
-  params.slots = (shape.shared_bytes - kHeaderBytes) / kSlotBytes;
-  launch(shrink_kernel<T, kModest>, shape, params, stream);
+template <bool kModest>
+void launch_as(ShrinkParams params, int blocks, int shared_bytes, Stream stream) {
+  constexpr int kHeaderBytes = sizeof(typename ItemOf<Half, kModest>::Header);
+  params.slots = (shared_bytes - kHeaderBytes) / kSlotBytes;
+  const int cluster = 1 << params.cluster_shift;
+  const int windows = params.windows.count;
+  const dim3 grid(std::max(blocks / cluster / windows, 1) * cluster, windows);
+  const bool half = params.problem.x.dtype == DType::kFloat16;
+  launch(half ? shrink_kernel<Half, kModest> : shrink_kernel<BFloat16, kModest>,
+         {grid, kWindowTokens, shared_bytes, true, cluster}, params, stream);
 }
 
 }  // namespace
 
-void launch_shrink(const Problem& problem, const Shrunk& shrunk, const DeviceInfo& device,
-                   Stream stream) {
-  const Windows windows(problem);
-  const bool modest = problem.tokens <= kMaxModestTokens;
-  ShrinkParams params{.problem = problem,
-                      .shrunk = shrunk,
-                      .windows = windows,
-                      .group_shift = 5,
-                      .cluster_shift = 1};
-  int shared_bytes = device.max_shared_bytes;
-  if (modest) {
-    // Clusters of more than two double up on some multiprocessors, where a GEMM would have to wait.
-    params.group_shift = 4;
-    params.cluster_shift = problem.has_base() ? 1 : 3;
-    shared_bytes = problem.has_base() ? kModestShrinkBytes : kLoneShrinkBytes;
+void launch_shrink(const Problem& problem, const Shrunk& shrunk, bool beside_gemm,
+                   const DeviceInfo& device, Stream stream) {
+  const auto in_clusters = [&](int shift) {
+    return ShrinkParams{problem, shrunk, Windows(problem), shift};
+  };
+  const int blocks = device.processors;
+  if (problem.tokens > kMaxModestTokens) {
+    launch_as<false>(in_clusters(1), blocks, device.max_shared_bytes, stream);
+  } else if (beside_gemm) {
+    // Clusters of four do not reach every multiprocessor. More of them would double up on some,
+    // where the GEMM would have to wait.
+    launch_as<true>(in_clusters(2), blocks * 7 / 8, kModestShrinkBytes, stream);
+  } else if (problem.has_base()) {
+    launch_as<true>(in_clusters(1), blocks, kModestShrinkBytes, stream);
+  } else {
+    launch_as<true>(in_clusters(kMaxClusterShift), blocks, kLoneShrinkBytes, stream);
   }
-  const int cluster = 1 << params.cluster_shift;
-  const int clusters = std::max(device.processors / cluster / windows.count, 1);
-  const LaunchShape shape{dim3(clusters * cluster, windows.count), kWindowTokens, shared_bytes,
-                          true, cluster};
-  const bool half = problem.x.dtype == DType::kFloat16;
-  const auto launch = modest ? (half ? launch_as<Half, true> : launch_as<BFloat16, true>)
-                             : (half ? launch_as<Half, false> : launch_as<BFloat16, false>);
-  launch(params, shape, stream);
 }
 
 }  // namespace linfuse::cuda::prefill

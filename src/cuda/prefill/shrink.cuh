@@ -17,13 +17,12 @@ inline constexpr int kUnitRanks = 16;
 inline constexpr int kSlotRowBytes = 512;
 /// A slot holds one step of 8 rows.
 inline constexpr int kSlotBytes = 8 * kSlotRowBytes;
-inline constexpr int kMaxShrinkCluster = 8;
+inline constexpr int kMaxClusterShift = 3;
 
 struct ShrinkParams {
   Problem problem;
   Shrunk shrunk;
   Windows windows;
-  int group_shift;
   int cluster_shift;
   int slots;
 };
@@ -35,7 +34,7 @@ struct alignas(128) ShrinkHeader {
   int largest_rank;
   /// The sums of each block of the team, for the `mma` tiles that this one finishes.
   std::uint64_t landed;
-  Float4 inbox[kTiles < kMaxShrinkCluster ? kMaxShrinkCluster : kTiles][32];
+  Float4 inbox[round_up(kTiles, 1 << kMaxClusterShift)][32];
 };
 
 template <class T, int kUnits, int kTokenTiles>
@@ -110,7 +109,6 @@ class ShrinkItem {
          ++depth, ahead += stride) {
       copy_step(depth * step_slots, ahead);
     }
-    prefetch_a(ahead, stride);
     int place = 0;
 #pragma unroll 1
     for (int offset = first; offset < a_row_bytes(); offset += stride, ahead += stride) {
@@ -124,19 +122,6 @@ class ShrinkItem {
         commit_copies();
       }
       place = place + 1 == depth ? 0 : place + 1;
-    }
-  }
-
-  /// The steps that do not fit the slots wait in L2, where they are not behind a GEMM's weights.
-  __device__ __forceinline__ void prefetch_a(int first, int stride) const {
-#pragma unroll 1
-    for (int offset = first + lane_index() / 4 * stride + lane_index() % 4 * 128;
-         offset < a_row_bytes(); offset += 8 * stride) {
-#pragma unroll
-      for (int i = 0; i < 2 * kUnits; ++i) {
-        if ((present_ & 1 << i) != 0)
-          prefetch_to_l2(a_[i / 2] + std::int64_t{i % 2 * 8} * a_row_bytes() + offset);
-      }
     }
   }
 

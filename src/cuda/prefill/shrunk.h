@@ -40,7 +40,7 @@ inline constexpr int kMaxModestTokens = 512;
 
 /// x's rows must be aligned to 16 bytes, and padded with zeros to such a multiple. The next kernel
 /// may start, and read the caller's tensors, while this one runs.
-void launch_shrink(const Problem& problem, const Shrunk& shrunk, const DeviceInfo& device,
+void launch_shrink(const Problem& problem, const Shrunk& shrunk, bool beside_gemm, const DeviceInfo& device,
                    Stream stream);
 
 /// out += shrunk · Bᵀ

@@ -81,7 +81,7 @@ __device__ __forceinline__ void set_up(const GemmParams& params, Header& header,
   const int lane = lane_index();
   if (warp == 0 && lane < params.stages) {
     Barrier(header.full[lane]).init(1);
-    Barrier(header.empty[lane]).init(4 * geometry.groups * geometry.sharers());
+    Barrier(header.empty[lane]).init(4 * geometry.groups * (geometry.sharers() + (params.problem.has_adapters() ? 32 : 0)));
   } else if (warp == 1 && lane < kMaxGroups) {
     Barrier(header.residual_landed[lane]).init(1);
     Barrier(header.sums_landed[lane]).init(1);

@@ -20,7 +20,8 @@ class Stages {
   __device__ __forceinline__ Stages(const GemmParams& params, Header& header)
       : header_(kept(shared_address(&header))),
         stage_bytes_(kept(params.geometry.stage_bytes())),
-        count_(params.stages) {
+        count_(params.stages),
+        every_lane_(params.problem.has_adapters()) {
     const Geometry& geometry = params.geometry;
     const int loader = geometry.splits_k() ? blockIdx.x : lane_index();
     const SharedAddress barriers = in_block(loader & (geometry.blocks() - 1), header_ + kEmpty);
@@ -41,6 +42,7 @@ class Stages {
 
   /// A whole math warp tells each loader that it is done with stage `index`.
   __device__ __forceinline__ void release(int index) const {
+    if (every_lane_) Barrier::at(header_ + kEmpty + 8 * index).arrive();
     arrive_in_cluster(released_ + 8 * index, released_ != 0 );
   }
 
@@ -73,6 +75,8 @@ class Stages {
   SharedAddress header_;
   int stage_bytes_;
   int count_;
+  /// Adapters are copied by threads, which racecheck orders only after lanes that arrive themselves.
+  bool every_lane_;
   /// The `empty` barriers that this lane arrives on, or 0.
   SharedAddress released_;
   int index_ = 0;

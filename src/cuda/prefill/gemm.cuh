@@ -91,10 +91,11 @@ __device__ __forceinline__ void set_up(const GemmParams& params, Header& header,
       Barrier(header.residual_landed[warp - 1]).init(1);
       Barrier(header.sums_landed[warp - 1]).init(1);
     }
+    const int warp_arrivals = geometry.sharers() + (params.problem.has_adapters() ? 32 : 0);
 #pragma unroll 1
     for (int stage = warp; stage < params.stages; stage += blockDim.x / 32) {
       Barrier(header.full[stage]).init(1);
-      Barrier(header.empty[stage]).init(4 * geometry.groups * geometry.sharers());
+      Barrier(header.empty[stage]).init(4 * geometry.groups * warp_arrivals);
     }
   }
   if (geometry.blocks() > 1) cluster_arrive();

@@ -39,7 +39,8 @@ Inputs::Inputs(const Problem& problem, ScratchCarver& carver) {
   shrunk_.data = carver.take<std::uint16_t>(problem.tokens * shrunk_.token_stride);
 }
 
-Problem Inputs::prepare(Problem problem, bool beside_gemm, const DeviceInfo& device, Stream stream) const {
+Problem Inputs::prepare(Problem problem, bool beside_gemm, const DeviceInfo& device,
+                        Stream stream) const {
   if (aligned_x_.data != nullptr) {
     copy_padded(problem.x, aligned_x_, problem.tokens, problem.k, stream);
     problem.x = aligned_x_;

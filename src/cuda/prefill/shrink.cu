@@ -77,8 +77,9 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     router.route(routing, id, shape_of(kModest).group_shift, [&](int used) {
       int rank = 0;
 #pragma unroll 4
-      for (int slice = 0; slice < adapters.slices; ++slice)
+      for (int slice = 0; slice < adapters.slices; ++slice) {
         rank = max(rank, entry_of(adapters, used, slice).rank);
+      }
       atomicMax(&header.largest_rank, rank);
     });
 

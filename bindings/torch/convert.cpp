@@ -11,13 +11,15 @@
 namespace linfuse::binding {
 namespace {
 
-constexpr std::array<std::pair<DType, ScalarType>, 6> kDTypes{{
+constexpr std::array<std::pair<DType, ScalarType>, 8> kDTypes{{
     {DType::kBFloat16, ScalarType::BFloat16},
     {DType::kFloat16, ScalarType::Half},
     {DType::kFloat32, ScalarType::Float},
     {DType::kInt8, ScalarType::Char},
     {DType::kInt32, ScalarType::Int},
     {DType::kInt64, ScalarType::Long},
+    {DType::kFloat8E4M3, ScalarType::Float8_e4m3fn},
+    {DType::kFloat8E5M2, ScalarType::Float8_e5m2},
 }};
 
 /// The deleter of a Buffer that a tensor backs.

@@ -8,7 +8,16 @@
 
 namespace linfuse {
 
-enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kInt32, kInt64 };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kInt32,
+  kInt64,
+  kFloat8E4M3,  ///< PyTorch's float8_e4m3fn, which has no infinities
+  kFloat8E5M2,
+};
 
 enum class DeviceType : std::uint8_t { kCpu, kCuda };
 

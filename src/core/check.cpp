@@ -28,6 +28,8 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
     case DType::kInt8: return stream << "int8";
     case DType::kInt32: return stream << "int32";
     case DType::kInt64: return stream << "int64";
+    case DType::kFloat8E4M3: return stream << "float8_e4m3fn";
+    case DType::kFloat8E5M2: return stream << "float8_e5m2";
   }
   return stream << "dtype " << static_cast<int>(dtype);
 }

@@ -121,13 +121,13 @@ AdapterData describe_adapters(const Check& check, const PoolView& pool, const Te
           .ids = describe_ids(check, ids, x, problem.tokens)};
 }
 
-const float* describe_per_row(const Check& check, std::string_view name, const TensorView& values,
+Rows describe_per_row(const Check& check, std::string_view name, const TensorView& values,
                               const TensorView& codes) {
   check.shape(name, values, {codes.sizes[0]});
-  check.dtype(name, values.dtype, DType::kFloat32);
+  check.floating(name, values.dtype);
   check.device(name, values.device, codes.device);
   check.row_major(name, values);
-  return static_cast<const float*>(values.data);
+  return rows_of(values);
 }
 
 void describe_int8(const Check& check, const WeightView& weight, WeightData& data) {

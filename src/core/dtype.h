@@ -17,6 +17,8 @@ namespace linfuse {
 
 LINFUSE_SHARED constexpr int size_of(DType dtype) {
   switch (dtype) {
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
     case DType::kInt8: return 1;
     case DType::kFloat16:
     case DType::kBFloat16: return 2;

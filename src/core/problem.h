@@ -19,8 +19,12 @@ struct WeightData {
   Format format = Format::kDense;
   int part_count = 0;  ///< 0 in `add_lora`, which has no base product
   Part parts[WeightView::kMaxParts] = {};
-  const float* scales = nullptr;  ///< one per row, or null
-  const float* zeros = nullptr;   ///< one per row, or null
+  Rows scales;  ///< a vector with a value for each row of W; null data if absent
+  Rows zeros;   ///< likewise
+
+  [[nodiscard]] LINFUSE_SHARED float zero(std::int64_t index) const {
+    return zeros.data != nullptr ? zeros.load(0, index) : 0.0F;
+  }
 
   [[nodiscard]] LINFUSE_SHARED const std::byte* row(std::int64_t index) const {
     int part = 0;

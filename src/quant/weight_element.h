@@ -15,8 +15,8 @@ class WeightRow {
       : data_(weight.row(row)),
         format_(weight.format),
         dtype_(dtype),
-        zero_(weight.zeros != nullptr ? weight.zeros[row] : 0.0F),
-        scale_(weight.scales != nullptr ? weight.scales[row] : 1.0F) {}
+        zero_(weight.zero(row)),
+        scale_(weight.scales.data != nullptr ? weight.scales.load(0, row) : 1.0F) {}
 
   /// Exact in fp32, fp16 and bf16 alike, if the weight is quantised.
   [[nodiscard]] LINFUSE_SHARED float unscaled(std::int64_t k) const {

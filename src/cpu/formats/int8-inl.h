@@ -22,7 +22,7 @@ class Int8Row {
 
   static bool reads(const Problem& problem) {
     return problem.weight.format == Format::kInt8 &&
-           (problem.weight.zeros != nullptr) == kHasZeroPoint;
+           (problem.weight.zeros.data != nullptr) == kHasZeroPoint;
   }
   static constexpr std::int64_t positions(std::int64_t k) { return int8_row_bytes(k); }
   static constexpr std::int64_t position_of(std::int64_t input) { return int8_position(input); }
@@ -30,8 +30,8 @@ class Int8Row {
   Int8Row() = default;
   Int8Row(const WeightData& weight, std::int64_t row)
       : codes_(reinterpret_cast<const std::int8_t*>(weight.row(row))),
-        scale_(weight.scales[row]),
-        zero_(kHasZeroPoint ? weight.zeros[row] : 0.0F) {}
+        scale_(weight.scales.load(0, row)),
+        zero_(kHasZeroPoint ? weight.zero(row) : 0.0F) {}
 
   [[nodiscard]] HWY_INLINE Vec at(std::int64_t position) const {
     const auto codes = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), codes_ + position);

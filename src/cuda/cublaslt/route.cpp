@@ -56,7 +56,7 @@ class Route {
   WeightData plain_weight(Stream stream) const {
     if (problem_.weight.format == Format::kDense) return problem_.weight;
     Dequantization job{problem_.weight, problem_.x.dtype, problem_.n, problem_.k, dense_};
-    job.weight.scales = nullptr;
+    job.weight.scales = {};
     launch_dequantize(job, stream);
     return {.part_count = 1, .parts = {{dense_.row(0), dense_.stride_bytes(), problem_.n}}};
   }

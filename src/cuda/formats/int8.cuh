@@ -22,7 +22,7 @@ struct Int8 {
   __device__ __forceinline__ static Int8 for_rows(const WeightData& weight, std::int64_t upper,
                                                   std::int64_t lower) {
     const auto offset = [&](std::int64_t row) {
-      const float zero = 128.0F + (weight.zeros != nullptr ? weight.zeros[row] : 0.0F);
+      const float zero = 128.0F + weight.zero(row);
       const float value = kHalf ? -1024.0F - zero : -zero / 64;
       return pack_pair<T>(value, value);
     };
@@ -30,7 +30,7 @@ struct Int8 {
   }
 
   __device__ __forceinline__ static float scale(const WeightData& weight, std::int64_t row) {
-    return weight.scales[row] * (kHalf ? 1.0F : 64.0F);
+    return weight.scales.load(0, row) * (kHalf ? 1.0F : 64.0F);
   }
 
   __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],

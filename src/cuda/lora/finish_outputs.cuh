@@ -151,8 +151,8 @@ class Outputs {
     for (int half = 0; half < kHalves; ++half) {
       const int row = segment_.first_rows[0] + row_offset(q, half);
       const int rows = spread_ == 2 ? 2 * count(q) - 4 * half : count(q);
-      if (problem.weight.scales != nullptr) {
-        sums_[q][half] *= Quad({const_cast<float*>(problem.weight.scales)}, 0, row, rows).load();
+      if (problem.weight.scales.data != nullptr) {
+        sums_[q][half] *= Quad(problem.weight.scales, 0, row, rows).load();
       }
       if (problem.bias.data != nullptr) sums_[q][half] += Quad(problem.bias, 0, row, rows).load();
     }

@@ -44,6 +44,9 @@ add_library(linfuse STATIC
   src/dispatch/linear.cpp
   src/dispatch/planner.cpp
   src/lora/adapter_pool.cpp
+  src/lora/gather.cpp
+  src/lora/requests.cpp
+  src/lora/stacked.cpp
   src/quant/dequantize.cpp
   src/quant/pack.cpp
   src/quant/quantize.cpp

@@ -179,6 +179,12 @@ Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device
                                   : TorchDevice(TorchDeviceType::CPU));
 }
 
+Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype) {
+  auto sizes = x.sizes;
+  if (x.axes > 0) sizes[x.axes - 1] = columns;
+  return empty({sizes.data(), static_cast<std::size_t>(x.axes)}, dtype, x.device);
+}
+
 Buffer allocate_tensor(std::size_t bytes, Device device) {
   const Tensor tensor = empty({static_cast<std::int64_t>(bytes)}, DType::kInt8, device);
   return {tensor.data_ptr(), TensorOwner{tensor}};

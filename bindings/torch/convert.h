@@ -67,4 +67,14 @@ Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device
 Buffer allocate_tensor(std::size_t bytes, Device device);
 const Tensor& tensor_of(const Buffer& buffer);
 
+/// An output for `x`: its leading axes, and `columns` values for each.
+Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype);
+
+/// Calls `launch(scratch, stream)`. PyTorch reuses the scratch only for later work on that stream.
+template <class Launch>
+void with_scratch(std::size_t bytes, Device device, const Launch& launch) {
+  const Buffer scratch = bytes > 0 ? allocate_tensor(bytes, device) : nullptr;
+  launch(Scratch{scratch.get(), bytes}, current_stream(device));
+}
+
 }  // namespace linfuse::binding

@@ -26,10 +26,8 @@ LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<
 }
 
 void run(const Plan& plan, Device device) {
-  const std::size_t bytes = plan.scratch_bytes();
-  // PyTorch reuses this memory only for later work on the same stream.
-  const Buffer scratch = bytes > 0 ? allocate_tensor(bytes, device) : nullptr;
-  plan.run({scratch.get(), bytes}, current_stream(device));
+  with_scratch(plan.scratch_bytes(), device,
+               [&](Scratch scratch, Stream stream) { plan.run(scratch, stream); });
 }
 
 Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,
@@ -39,12 +37,9 @@ Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints&
   Arguments arguments("linear");
   LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
                                 ids, residual, kernel);
-  auto sizes = args.x.sizes;
-  if (args.x.axes > 0) {
-    sizes[args.x.axes - 1] = args.weight.rows() / (args.weight.gate == Gate::kNone ? 1 : 2);
-  }
+  const std::int64_t columns = args.weight.rows() / (args.weight.gate == Gate::kNone ? 1 : 2);
   const DType dtype = out_dtype ? arguments.dtype("out_dtype", *out_dtype) : args.x.dtype;
-  Tensor out = empty({sizes.data(), static_cast<std::size_t>(args.x.axes)}, dtype, args.x.device);
+  Tensor out = empty_with_columns(args.x, columns, dtype);
   args.out = arguments.view("out", out);
   run(Plan(args), args.x.device);
   return out;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "linfuse/adapter_pool.h"
+#include "linfuse/borrowed_lora.h"
 #include "linfuse/error.h"
 #include "linfuse/info.h"
 #include "linfuse/linear.h"

@@ -24,7 +24,9 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 # PyTorch turns every C++ exception into a RuntimeError. A refusal starts with its operation's name.
-_REFUSAL = re.compile(r"(linear|add_lora|pack|dequantize|unpack|AdapterPool)[\w.]*: ")
+_REFUSAL = re.compile(
+    r"(linear|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool)[\w.]*: "
+)
 
 
 def call(op: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,6 +58,14 @@ def check_float_dtype(operation: str, argument: str, dtype: torch.dtype) -> torc
             f"{operation}: {argument} is {dtype!r}, expected float32, float16 or bfloat16"
         )
     return dtype
+
+
+def refuse_gradients(operation: str, *tensors: torch.Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        raise RuntimeError(
+            f"{operation}: linfuse is for inference and computes no gradients; call it under "
+            "torch.no_grad()"
+        )
 
 
 def resolve_device(operation: str, device: torch.device | str | int) -> torch.device:

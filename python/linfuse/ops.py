@@ -83,8 +83,7 @@ def add_lora(
     check_tensor(name, "adapter_ids", adapter_ids)
     _check_pool(name, adapters)
     _refuse_forward_mode(name)
-    if torch.is_grad_enabled() and _tracked(y, x):
-        raise RuntimeError(f"{name}: {_NO_GRADIENTS}; call it under torch.no_grad()")
+    _native.refuse_gradients(name, y, x)
     kernel = _kernel_name(name, kernel)
     _native.call(_add_lora, y, x, adapters._table, adapters._spec, adapter_ids, kernel)
     return _mark_written(y)

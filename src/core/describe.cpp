@@ -2,35 +2,11 @@
 
 #include <algorithm>
 
+#include "core/footprint.h"
 #include "core/int8_layout.h"
 
 namespace linfuse {
 namespace {
-
-/// Runs of `width` bytes, `stride` bytes apart.
-struct Footprint {
-  std::intptr_t begin = 0;
-  std::int64_t rows = 0;
-  std::int64_t stride = 0;
-  std::int64_t width = 0;
-
-  Footprint(const Rows& matrix, std::int64_t rows, std::int64_t columns)
-      : begin(reinterpret_cast<std::intptr_t>(matrix.data)),
-        rows(matrix.data != nullptr && columns > 0 ? rows : 0),
-        stride(matrix.stride_bytes()),
-        width(columns * size_of(matrix.dtype)) {}
-
-  [[nodiscard]] std::intptr_t end() const { return begin + (rows - 1) * stride + width; }
-  bool operator==(const Footprint&) const = default;
-};
-
-bool overlap(const Footprint& a, const Footprint& b) {
-  if (a.rows == 0 || b.rows == 0 || a.end() <= b.begin || b.end() <= a.begin) return false;
-  if (a.stride != b.stride || a.stride == 0) return true;
-  // Two ranges of columns of one matrix interleave without touching.
-  const std::int64_t shift = ((b.begin - a.begin) % a.stride + a.stride) % a.stride;
-  return shift < a.width || shift + b.width > a.stride;
-}
 
 void check_out_overlaps_nothing(const Check& check, std::string_view out_name, const Problem& p) {
   const Footprint out(p.out, p.tokens, p.columns());
@@ -122,7 +98,7 @@ AdapterData describe_adapters(const Check& check, const PoolView& pool, const Te
 }
 
 Rows describe_per_row(const Check& check, std::string_view name, const TensorView& values,
-                              const TensorView& codes) {
+                      const TensorView& codes) {
   check.shape(name, values, {codes.sizes[0]});
   check.floating(name, values.dtype);
   check.device(name, values.device, codes.device);

@@ -1,4 +1,4 @@
-// The packed int8 layout, the same shape on every device: row-major, rows padded with zeros
+// The packed int8 layout, the same on every device: row-major, rows padded with zeros
 // to a multiple of 16 inputs, and the inputs permuted within each group of 16.
 //
 // Lane t of a quad holds inputs 2t, 2t+1, 2t+8 and 2t+9 of an `mma` or `wgmma` A fragment, and
@@ -8,11 +8,9 @@
 // their own.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "core/portable.h"
-#include "linfuse/tensor.h"
 
 namespace linfuse {
 
@@ -22,10 +20,8 @@ LINFUSE_SHARED constexpr std::int64_t int8_row_bytes(std::int64_t k) {
   return round_up(k, kInt8Group);
 }
 
-/// A stored byte is its code XOR this: signed for the CPU's widening loads, code + 128 on the GPU.
-LINFUSE_SHARED constexpr std::byte int8_flip(DeviceType device) {
-  return device == DeviceType::kCpu ? std::byte{0} : std::byte{0x80};
-}
+/// A stored byte is its code plus this, so that it can become a float's low bits.
+inline constexpr int kInt8Bias = 128;
 
 /// The byte of a row that holds input `k`.
 LINFUSE_SHARED constexpr std::int64_t int8_position(std::int64_t k) {

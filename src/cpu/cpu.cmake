@@ -18,6 +18,7 @@ target_sources(linfuse PRIVATE
   src/cpu/adapter_runs.cpp
   src/cpu/decode.cpp
   src/cpu/epilogue.cpp
+  src/cpu/gather.cpp
   src/cpu/lora.cpp
   src/cpu/pipeline.cpp
   src/cpu/prefill.cpp

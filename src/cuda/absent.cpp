@@ -1,6 +1,7 @@
 // Stands in for the CUDA back end in a build without nvcc.
 #include "core/device.h"
 #include "linfuse/error.h"
+#include "lora/gather.h"
 #include "quant/dequantize.h"
 
 namespace linfuse::cuda {
@@ -26,3 +27,15 @@ void copy(void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/, 
 void dequantize(const Dequantization& /*job*/, int /*device*/, Stream /*stream*/) { fail(); }
 
 }  // namespace linfuse::cuda
+
+namespace linfuse::gather {
+
+void run_on_cuda(const Product& /*product*/, const Stack& /*source*/, Stream /*stream*/) {
+  cuda::fail();
+}
+
+void run_on_cuda(const Product& /*product*/, const Table& /*source*/, Stream /*stream*/) {
+  cuda::fail();
+}
+
+}  // namespace linfuse::gather

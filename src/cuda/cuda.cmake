@@ -32,6 +32,7 @@ add_library(linfuse_cuda OBJECT
   src/cuda/decode/plan.cpp
   src/cuda/decode/run.cpp
   src/cuda/decode/sizes.cpp
+  src/cuda/gather/launch.cu
   src/cuda/lora/finish.cu
   src/cuda/plain/convert.cu
   src/cuda/plain/layer.cu
@@ -63,6 +64,7 @@ target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_CUDA
   LINFUSE_CUDA_BUILD="${CUDAToolkit_VERSION} for sm ${targets}")
 # For any other target, Hopper's own kernels compile to nothing, even on an H100.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
+  set(LINFUSE_WITH_HOPPER ON)
   target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_HOPPER)
 endif()
 # The static runtime loads the driver on first use, and we load cuBLASLt, so that a machine with

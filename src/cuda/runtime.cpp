@@ -69,9 +69,12 @@ void check(cudaError_t status, const char* action) {
 DeviceScope::DeviceScope(int index) {
   int current = 0;
   check(cudaGetDevice(&current), "finding the current device");
-  if (current == index) return;
+  // A new thread has no context until it selects a device, and the driver's own calls need one.
+  thread_local int bound = -1;
+  if (current == index && bound == index) return;
   check(cudaSetDevice(index), "selecting a device");
-  previous_ = current;
+  bound = index;
+  if (current != index) previous_ = current;
 }
 
 DeviceScope::~DeviceScope() {

@@ -46,11 +46,12 @@ void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream
   const HostTensor packed(weight.parts[0], stream);
   const Rows source = rows_of(packed.view());
   const Rows destination = rows_of(out);
-  const std::byte flip = int8_flip(weight.parts[0].device.type);
   for (std::int64_t row = 0; row < weight.rows(); ++row) {
     const std::byte* from = source.row(row);
     std::byte* to = destination.row(row);
-    for (std::int64_t k = 0; k < out.sizes[1]; ++k) to[k] = from[int8_position(k)] ^ flip;
+    for (std::int64_t k = 0; k < out.sizes[1]; ++k) {
+      to[k] = static_cast<std::byte>(static_cast<int>(from[int8_position(k)]) - kInt8Bias);
+    }
   }
 }
 

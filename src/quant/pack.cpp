@@ -88,8 +88,7 @@ void add_int8_codes(WeightBuilder& builder, const HostTensor& source, const Grid
       builder.add(DType::kInt8, {source.view().sizes[0], row_bytes}, [&](void* codes) {
         for_each_row(source, [&](std::int64_t row, std::span<float> values) {
           const RowScale grid = grid_of(row, values);
-          encode_int8(values, grid, builder.device().type,
-                      static_cast<std::byte*>(codes) + row * row_bytes);
+          encode_int8(values, grid, static_cast<std::byte*>(codes) + row * row_bytes);
         });
       });
 }

@@ -31,16 +31,16 @@ RowScale fit_int8(std::span<const float> values, bool zero_point) {
   return {.scale = scale, .zero = zero_point ? round_small(-128.0F - low / scale) : 0.0F};
 }
 
-void encode_int8(std::span<const float> values, RowScale grid, DeviceType device,
-                 std::byte* packed_row) {
-  const std::byte flip = int8_flip(device);
+void encode_int8(std::span<const float> values, RowScale grid, std::byte* packed_row) {
   const std::int64_t count = std::ssize(values);
   for (std::int64_t k = 0; k < count; ++k) {
     const float code = round_small(values[k] / grid.scale) + grid.zero;
     packed_row[int8_position(k)] =
-        static_cast<std::byte>(static_cast<int>(std::clamp(code, -128.0F, 127.0F))) ^ flip;
+        static_cast<std::byte>(static_cast<int>(std::clamp(code, -128.0F, 127.0F)) + kInt8Bias);
   }
-  for (std::int64_t k = count; k < int8_row_bytes(count); ++k) packed_row[int8_position(k)] = flip;
+  for (std::int64_t k = count; k < int8_row_bytes(count); ++k) {
+    packed_row[int8_position(k)] = std::byte{kInt8Bias};
+  }
 }
 
 }  // namespace linfuse

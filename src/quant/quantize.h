@@ -18,7 +18,6 @@ struct RowScale {
 RowScale fit_int8(std::span<const float> values, bool zero_point);
 
 /// Rounds `values` to the grid and writes them as a packed row, padding included.
-void encode_int8(std::span<const float> values, RowScale grid, DeviceType device,
-                 std::byte* packed_row);
+void encode_int8(std::span<const float> values, RowScale grid, std::byte* packed_row);
 
 }  // namespace linfuse

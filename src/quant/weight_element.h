@@ -21,19 +21,11 @@ class WeightRow {
   /// Exact in fp32, fp16 and bf16 alike, if the weight is quantised.
   [[nodiscard]] LINFUSE_SHARED float unscaled(std::int64_t k) const {
     if (format_ == Format::kDense) return load_float(data_, dtype_, k);
-    return static_cast<float>(
-               static_cast<std::int8_t>(data_[int8_position(k)] ^ int8_flip(kHere))) -
-           zero_;
+    return static_cast<float>(static_cast<int>(data_[int8_position(k)]) - kInt8Bias) - zero_;
   }
   [[nodiscard]] LINFUSE_SHARED float scale() const { return scale_; }
 
  private:
-#ifdef __CUDA_ARCH__
-  static constexpr DeviceType kHere = DeviceType::kCuda;
-#else
-  static constexpr DeviceType kHere = DeviceType::kCpu;
-#endif
-
   const std::byte* data_;
   Format format_;
   DType dtype_;

@@ -21,6 +21,9 @@ if(LINFUSE_WITH_CUDA)
   target_link_libraries(linfuse_tests PRIVATE CUDA::cudart_static)
   target_compile_definitions(linfuse_tests PRIVATE LINFUSE_WITH_CUDA)
 endif()
+if(LINFUSE_WITH_HOPPER)
+  set_property(SOURCE wgmma_test.cpp APPEND PROPERTY COMPILE_DEFINITIONS LINFUSE_WITH_HOPPER)
+endif()
 
 # One entry per test, so that ctest shows which ones were skipped.
 include(GoogleTest)

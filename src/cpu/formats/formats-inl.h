@@ -52,8 +52,7 @@ struct FormatList {
 using Formats = FormatList<DenseRow<float>,     //
                            DenseRow<Float16>,   //
                            DenseRow<BFloat16>,  //
-                           Int8Row<false>,      //
-                           Int8Row<true>>;
+                           Int8Row>;
 
 /// Writes a token's `inputs`, a whole number of groups, as fp32 in the order of `Row`. Those past
 /// K are 0.

@@ -15,29 +15,25 @@
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {
 
-template <bool kHasZeroPoint>
 class Int8Row {
  public:
   static constexpr int kInputsPerLine = kCacheLineBytes;
 
-  static bool reads(const Problem& problem) {
-    return problem.weight.format == Format::kInt8 &&
-           (problem.weight.zeros.data != nullptr) == kHasZeroPoint;
-  }
+  static bool reads(const Problem& problem) { return problem.weight.format == Format::kInt8; }
   static constexpr std::int64_t positions(std::int64_t k) { return int8_row_bytes(k); }
   static constexpr std::int64_t position_of(std::int64_t input) { return int8_position(input); }
 
   Int8Row() = default;
   Int8Row(const WeightData& weight, std::int64_t row)
-      : codes_(reinterpret_cast<const std::int8_t*>(weight.row(row))),
+      : codes_(reinterpret_cast<const std::uint8_t*>(weight.row(row))),
         scale_(weight.scales.load(0, row)),
-        zero_(kHasZeroPoint ? weight.zero(row) : 0.0F) {}
+        offset_(kUnitSpacing + kInt8Bias + weight.zero(row)) {}
 
   [[nodiscard]] HWY_INLINE Vec at(std::int64_t position) const {
-    const auto codes = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), codes_ + position);
-    const Vec values = hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), codes));
+    const auto bytes = hn::LoadU(hn::Rebind<std::uint8_t, Floats>(), codes_ + position);
+    const Vec low_bits = hn::BitCast(Floats(), hn::PromoteTo(Words(), bytes));
     // Subtracting zero * sum(x) afterwards would be cheaper, but cancels.
-    return kHasZeroPoint ? values - splat(zero_) : values;
+    return hn::Or(low_bits, splat(kUnitSpacing)) - splat(offset_);
   }
   [[nodiscard]] HWY_INLINE Vec last(std::int64_t position, std::int64_t /*count*/) const {
     static_assert(kInt8Group % kLanes == 0, "a row is a whole number of vectors");
@@ -47,9 +43,12 @@ class Int8Row {
   [[nodiscard]] float scale() const { return scale_; }
 
  private:
-  const std::int8_t* codes_ = nullptr;
+  /// A byte in the low bits of this float adds its value.
+  static constexpr float kUnitSpacing = 0x1p23F;
+
+  const std::uint8_t* codes_ = nullptr;
   float scale_ = 0.0F;
-  float zero_ = 0.0F;
+  float offset_ = 0.0F;
 };
 
 }  // namespace linfuse::cpu::HWY_NAMESPACE

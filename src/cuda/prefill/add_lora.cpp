@@ -1,4 +1,5 @@
 // `add_lora` for many tokens: the segmented shrink, then the expand.
+#include "cuda/decode/run.h"
 #include "cuda/kernels.h"
 #include "cuda/prefill/inputs.h"
 #include "cuda/runtime.h"
@@ -11,7 +12,9 @@ Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (const char* reason = prefill::unsupported(problem, device)) return refuse(reason);
   ScratchCarver carver;
   const prefill::Inputs inputs(problem, carver);
-  return {.deferral = problem.tokens <= 32 ? "is for more than 32 tokens" : nullptr,
+  const bool decodes =
+      problem.tokens <= lora::kWindowTokens && decode::unsupported(problem, device) == nullptr;
+  return {.deferral = decodes ? "is for more than 32 tokens" : nullptr,
           .scratch_bytes = carver.bytes()};
 }
 

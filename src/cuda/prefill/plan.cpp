@@ -69,7 +69,7 @@ bool is_plain_product(const Problem& problem) {
   return problem.weight.format == Format::kDense && !problem.has_adapters() &&
          problem.bias.data == nullptr && problem.activation == Activation::kNone &&
          !problem.gated() && problem.residual.data == nullptr && problem.weight.part_count == 1 &&
-         can_map(problem.x, problem.k) && can_map(problem.out, problem.n);
+         problem.out.dtype == problem.x.dtype && can_map(problem.x, problem.k) && can_map(problem.out, problem.n);
 }
 
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {

@@ -92,7 +92,7 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
       const int first_unit = item / groups * division.item_units;
       Item(params, header, routing.groups[item % groups], first_unit,
            min(division.item_units, units - first_unit), division.team_shift)
-          .run(turn++);
+          .run(turn);
     }
   }
 }

@@ -32,8 +32,8 @@ template <int kTiles>
 struct alignas(128) ShrinkHeader {
   Routing routing;
   int largest_rank;
-  /// The sums of each block of the team, for the `mma` tiles that this one finishes.
   std::uint64_t landed;
+  /// The sums of each block of the team, for the `mma` tiles that this one finishes.
   Float4 inbox[round_up(kTiles, 1 << kMaxClusterShift)][32];
 };
 
@@ -64,26 +64,29 @@ class ShrinkItem {
         team_shift_(team_shift),
         token_tiles_(ceil_div(int{group.count}, 8)) {}
 
-  /// `turn` counts the team's items.
-  __device__ __forceinline__ void run(int turn) {
-    find_rows();
+  /// `turn` counts the items that the team has run. One past its adapter's ranks is not run.
+  __device__ __forceinline__ void run(int& turn) {
+    if (!find_rows()) return;
     multiply();
     cluster_wait();  // until every block has set up, or has read its inbox for the item before
     send_sums();
-    finish(turn);
+    finish(turn++);
     __syncthreads();  // the next copies wait until the slots have been added up
     cluster_arrive();
   }
 
  private:
   /// A row that does not exist keeps what its slot held, which reaches no sum that is used.
-  __device__ __forceinline__ void find_rows() {
+  /// Returns whether any unit has ranks.
+  __device__ __forceinline__ bool find_rows() {
+    bool has_ranks = false;
     const Problem& problem = params_.problem;
     const int row = threadIdx.x / 32;
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       if (u >= units_) break;
       const Unit unit = unit_at(u);
+      has_ranks |= unit.ranks() > 0;
       a_[u] = unit.entry.a + std::int64_t{unit.first_rank + row} * a_row_bytes();
       if (unit.entry.a != nullptr) {
         present_ |= (row < unit.ranks() ? 1 : 0) << 2 * u | (row + 8 < unit.ranks() ? 2 : 0)
@@ -96,6 +99,7 @@ class ShrinkItem {
               2 * problem.x.stride * token_at(8 * t + row);
       present_ |= (8 * t + row < group_.count ? 1 : 0) << (2 * kUnits + t);
     }
+    return has_ranks;
   }
 
   __device__ __forceinline__ void multiply() {

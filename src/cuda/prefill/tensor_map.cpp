@@ -40,13 +40,12 @@ CUtensorMap map_of(const Rows& rows, Extent matrix, Extent box) {
   const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.columns),
                                   static_cast<cuuint32_t>(box.rows)};
   const cuuint32_t steps[] = {1, 1};
-  auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
              rows.data, sizes, &stride, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              box.columns * element == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError(concat("CUDA failed with error ", static_cast<int>(status),
                              " while describing a matrix of ", matrix.rows, " by ",

@@ -1,0 +1,55 @@
+// LoRA on factors that stay in the caller's memory, for engines that have their own adapter store.
+// x · Aᵀ is kept in fp32. Nothing checks the factors' values, and a NaN reaches only its own rows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "linfuse/linear.h"
+#include "linfuse/tensor.h"
+
+namespace linfuse {
+
+/// y[t] += scale · b[j] · (a[j] · x[t]), j = ids[t]
+struct StackedLoraArgs {
+  TensorView y;  ///< [tokens, N]
+  TensorView x;  ///< [tokens, K]
+  /// [slots, rank, K], with any strides. Without it, y[t] += scale · b[j] · x[t].
+  std::optional<TensorView> a;
+  TensorView b;  ///< [slots, N, rank], with any strides
+  /// int32 or int64 [tokens]. A negative id leaves its row untouched. One past the slots throws on
+  /// the CPU, and makes its row NaN on the GPU.
+  TensorView ids;
+  float scale = 1.0F;
+  /// [tokens, rank]. If given, a[j] · x[t] is added to it, and b[j] multiplies that sum.
+  std::optional<TensorView> buffer;
+};
+
+/// out[t] = B · (A · x[t]), with the factors of the request that owns token t, or 0 if it has none.
+/// Requests own consecutive tokens. The tables are on the host, and are read during the call.
+struct RequestLoraArgs {
+  TensorView x;    ///< [tokens, K] packed, or [requests, length, K] padded
+  TensorView out;  ///< like x, but N wide
+  /// int32 [requests]: 0 for a context, or 1 for a generation, which owns one token.
+  TensorView request_types;
+  /// int32 [requests]: the tokens of each context. Only packed input needs it.
+  std::optional<TensorView> context_lengths;
+  TensorView ranks;  ///< int32 [requests]; 0 or less for no adapter
+  /// int64 [requests, 2 or 3]: the addresses of A and B, dense, of x's type and on its device.
+  TensorView pointers;
+  std::int64_t max_rank = kMaxRank;
+  /// Skips this many whole matrices at each address.
+  std::int64_t weight_index = 0;
+  /// A is [rank, K] and B is [N, rank], as PEFT keeps them. Otherwise [K, rank] and [rank, N].
+  bool transposed = true;
+};
+
+std::size_t scratch_bytes(const StackedLoraArgs& args);
+std::size_t scratch_bytes(const RequestLoraArgs& args);
+
+/// Neither synchronises nor allocates on the device.
+void add_lora(const StackedLoraArgs& args, Scratch scratch, Stream stream = nullptr);
+void lora_by_request(const RequestLoraArgs& args, Scratch scratch, Stream stream = nullptr);
+
+}  // namespace linfuse

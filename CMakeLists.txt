@@ -38,15 +38,22 @@ add_library(linfuse STATIC
   src/core/check.cpp
   src/core/describe.cpp
   src/core/device.cpp
+  src/core/strided.cpp
   src/core/tensor.cpp
   src/dispatch/info.cpp
   src/dispatch/kernel_list.cpp
   src/dispatch/linear.cpp
+  src/dispatch/matmul.cpp
   src/dispatch/planner.cpp
+  src/elementwise/map.cpp
   src/lora/adapter_pool.cpp
   src/lora/gather.cpp
   src/lora/requests.cpp
   src/lora/stacked.cpp
+  src/matmul/as_layer.cpp
+  src/matmul/describe.cpp
+  src/matmul/reference.cpp
+  src/matmul/staging.cpp
   src/quant/dequantize.cpp
   src/quant/pack.cpp
   src/quant/quantize.cpp

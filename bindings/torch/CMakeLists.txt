@@ -6,8 +6,8 @@ execute_process(
     "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(linfuse_torch MODULE convert.cpp linear_ops.cpp pool_ops.cpp weight_ops.cpp)
-target_sources(linfuse_torch PRIVATE compat_ops.cpp)
+add_library(linfuse_torch MODULE
+  compat_ops.cpp convert.cpp linear_ops.cpp matmul_ops.cpp pool_ops.cpp weight_ops.cpp)
 target_include_directories(linfuse_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(linfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020A000000000000)
 target_link_libraries(linfuse_torch PRIVATE

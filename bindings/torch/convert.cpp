@@ -28,21 +28,6 @@ struct TensorOwner {
   void operator()(void* /*data*/) const {}
 };
 
-/// False if each axis steps past everything that the axes of smaller strides reach.
-bool may_overlap_itself(const TensorView& tensor) {
-  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
-  for (int axis = 0; axis < tensor.axes; ++axis) {
-    if (tensor.sizes[axis] > 1) axes.emplace_back(tensor.strides[axis], tensor.sizes[axis]);
-  }
-  std::ranges::sort(axes);
-  std::int64_t reach = 0;
-  for (const auto& [stride, size] : axes) {
-    if (stride <= reach) return true;
-    reach += stride * (size - 1);
-  }
-  return false;
-}
-
 using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
 
 /// Looked up at run time, so that one binary loads under CPU-only and CUDA builds of PyTorch.
@@ -64,9 +49,9 @@ DType Arguments::dtype(std::string_view name, ScalarType type) const {
   for (const auto& [ours, theirs] : kDTypes) {
     if (theirs == type) return ours;
   }
-  fail(name,
-       std::string("has dtype ") + torch::headeronly::toString(type) +
-           ", expected float32, float16 or bfloat16 (int8 for codes, int32 or int64 for ids)");
+  fail(name, std::string("has dtype ") + torch::headeronly::toString(type) +
+                 ", expected float32, float16 or bfloat16 (int8 or fp8 for codes and in matmul, "
+                 "int32 or int64 for ids)");
 }
 
 TensorView Arguments::view(std::string_view name, const Tensor& tensor) const {

@@ -23,6 +23,10 @@ class Arguments {
 
   [[nodiscard]] DType dtype(std::string_view name, ScalarType type) const;
   [[nodiscard]] TensorView view(std::string_view name, const Tensor& tensor) const;
+  [[nodiscard]] std::optional<TensorView> view(std::string_view name,
+                                               const std::optional<Tensor>& tensor) const {
+    return tensor ? std::optional(view(name, *tensor)) : std::nullopt;
+  }
   /// A view of `tensor`, or of a contiguous copy if kernels cannot walk its strides.
   TensorView row_major(std::string_view name, const Tensor& tensor);
   std::optional<TensorView> row_major(std::string_view name, const std::optional<Tensor>& tensor);

@@ -6,6 +6,7 @@
 #include "linfuse/error.h"
 #include "linfuse/info.h"
 #include "linfuse/linear.h"
+#include "linfuse/matmul.h"
 #include "linfuse/memory.h"
 #include "linfuse/tensor.h"
 #include "linfuse/weight.h"

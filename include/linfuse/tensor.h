@@ -57,4 +57,7 @@ struct TensorView {
 /// `add_lora` need this of their matrices, as they never copy an argument.
 bool is_row_major(const TensorView& tensor);
 
+/// False if each axis steps past everything that the axes of smaller strides reach.
+bool may_overlap_itself(const TensorView& tensor);
+
 }  // namespace linfuse

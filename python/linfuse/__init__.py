@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from linfuse import _native
+from linfuse._matmul import matmul
 from linfuse.ops import Explanation, add_lora, explain, linear
 from linfuse.pool import AdapterPool
 from linfuse.weight import Weight, pack, pack_quantized
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "linear",
     "load_model",
+    "matmul",
     "nn",
     "pack",
     "pack_quantized",

@@ -25,7 +25,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # PyTorch turns every C++ exception into a RuntimeError. A refusal starts with its operation's name.
 _REFUSAL = re.compile(
-    r"(linear|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool)[\w.]*: "
+    r"(linear|matmul|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool)[\w.]*: "
 )
 
 
@@ -58,14 +58,6 @@ def check_float_dtype(operation: str, argument: str, dtype: torch.dtype) -> torc
             f"{operation}: {argument} is {dtype!r}, expected float32, float16 or bfloat16"
         )
     return dtype
-
-
-def refuse_gradients(operation: str, *tensors: torch.Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        raise RuntimeError(
-            f"{operation}: linfuse is for inference and computes no gradients; call it under "
-            "torch.no_grad()"
-        )
 
 
 def resolve_device(operation: str, device: torch.device | str | int) -> torch.device:
@@ -108,7 +100,7 @@ def build_info() -> dict[str, str]:
     return dict(zip(fields[::2], fields[1::2], strict=True))
 
 
-def _refuse_some_meta(operation: str, *arguments: Any) -> None:
+def refuse_some_meta(operation: str, *arguments: Any) -> None:
     """One meta tensor sends an eager call to the fakes, which would leave real memory unwritten."""
     values = [item for value in arguments for item in (value if type(value) is list else [value])]
     if len({value.is_meta for value in values if isinstance(value, torch.Tensor)}) > 1:
@@ -120,12 +112,12 @@ def _refuse_some_meta(operation: str, *arguments: Any) -> None:
 def _fake_linear(
     x: torch.Tensor, weight: list[torch.Tensor], spec: list[int], *rest: Any
 ) -> torch.Tensor:
-    _refuse_some_meta("linear", x, weight, *rest)
+    refuse_some_meta("linear", x, weight, *rest)
     out_dtype = rest[-1]
     return x.new_empty(output_shape(x, weight, spec), dtype=out_dtype or x.dtype)
 
 
 torch.library.register_fake("linfuse::linear", _fake_linear)
-torch.library.register_fake("linfuse::linear_out", partial(_refuse_some_meta, "linear"))
-torch.library.register_fake("linfuse::add_lora", partial(_refuse_some_meta, "add_lora"))
-torch.library.register_fake("linfuse::dequantize", partial(_refuse_some_meta, "dequantize"))
+torch.library.register_fake("linfuse::linear_out", partial(refuse_some_meta, "linear"))
+torch.library.register_fake("linfuse::add_lora", partial(refuse_some_meta, "add_lora"))
+torch.library.register_fake("linfuse::dequantize", partial(refuse_some_meta, "dequantize"))

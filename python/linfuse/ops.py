@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from linfuse import _native
+from linfuse import _calls, _native
 from linfuse._native import ACTIVATIONS, FORMATS, GATES, check_tensor, enum_value
 from linfuse.pool import AdapterPool
 from linfuse.weight import Weight
@@ -17,8 +16,6 @@ WeightLike = Weight | torch.Tensor | Sequence[torch.Tensor]
 _linear = _native.ops.linear.default
 _linear_out = _native.ops.linear_out.default
 _add_lora = _native.ops.add_lora.default
-
-_NO_GRADIENTS = "linfuse is for inference and computes no gradients"
 
 
 def linear(
@@ -49,20 +46,15 @@ def linear(
         kernel: forces a kernel by name; `explain` lists them.
     """
     arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
-    _check_out(out, out_dtype)
-    _refuse_forward_mode("linear")
-    tracked = _tracked(x, *arguments[1], bias, residual, out) if torch.is_grad_enabled() else None
+    _calls.check_out("linear", out, out_dtype)
+    inputs = x, *arguments[1], bias, residual
     if out is not None:
-        if tracked:
-            raise RuntimeError(f"linear: {_NO_GRADIENTS}; use out= under torch.no_grad()")
+        _calls.refuse_gradients("linear", out, *inputs)
         _native.call(_linear_out, *arguments, out)
-        return _mark_written(out)
-
-    def compute() -> Any:
-        return _native.call(_linear, *arguments, out_dtype)
-
-    result: torch.Tensor = _WithoutBackward.apply(compute, *tracked) if tracked else compute()
-    return result
+        return _calls.mark_written(out)
+    return _calls.without_backward(
+        "linear", lambda: _native.call(_linear, *arguments, out_dtype), inputs
+    )
 
 
 def add_lora(
@@ -82,11 +74,10 @@ def add_lora(
     check_tensor(name, "x", x)
     check_tensor(name, "adapter_ids", adapter_ids)
     _check_pool(name, adapters)
-    _refuse_forward_mode(name)
-    _native.refuse_gradients(name, y, x)
-    kernel = _kernel_name(name, kernel)
+    _calls.refuse_gradients(name, y, x)
+    kernel = _calls.kernel_name(name, kernel)
     _native.call(_add_lora, y, x, adapters._table, adapters._spec, adapter_ids, kernel)
-    return _mark_written(y)
+    return _calls.mark_written(y)
 
 
 @dataclass(frozen=True)
@@ -120,7 +111,7 @@ def explain(
 ) -> Explanation:
     """Plans the call that `linear` would make of the same arguments, and runs nothing."""
     arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
-    _check_out(out, out_dtype)
+    _calls.check_out("linear", out, out_dtype)
     if out is None:
         out = x.new_empty(_native.output_shape(*arguments[:3]), dtype=out_dtype)
     with torch.no_grad():
@@ -152,7 +143,7 @@ def _arguments(
         _check_pool(name, adapters)
         table, pool_spec = adapters._table, adapters._spec
     act = enum_value(name, "activation", activation, ACTIVATIONS)
-    kernel = _kernel_name(name, kernel)
+    kernel = _calls.kernel_name(name, kernel)
     return x, arrays, spec, bias, act, table, pool_spec, adapter_ids, residual, kernel
 
 
@@ -182,48 +173,3 @@ def _check_pool(operation: str, adapters: object) -> None:
             f"{operation}: a call with adapters can't be exported, as the program would keep "
             "addresses of memory that only the AdapterPool owns"
         )
-
-
-def _kernel_name(operation: str, kernel: object) -> str:
-    if kernel is not None and not isinstance(kernel, str):
-        raise TypeError(f"{operation}: kernel is {kernel!r}, expected a kernel's name or None")
-    return kernel or ""
-
-
-def _check_out(out: torch.Tensor | None, out_dtype: object) -> None:
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"linear: out_dtype is {out_dtype!r}, expected a torch.dtype")
-    if out is None:
-        return
-    check_tensor("linear", "out", out)
-    if out_dtype is not None and out.dtype != out_dtype:
-        raise ValueError(f"linear: out is {out.dtype}, expected out_dtype {out_dtype}")
-
-
-def _mark_written(tensor: torch.Tensor) -> torch.Tensor:
-    """Makes a backward pass that saved `tensor` raise, as after any other in-place op."""
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(tensor)
-    return tensor
-
-
-def _refuse_forward_mode(operation: str) -> None:
-    # PyTorch would give an op without a rule a tangent of zero.
-    if forward_ad._current_level >= 0:
-        raise RuntimeError(f"{operation}: {_NO_GRADIENTS}, in forward mode either")
-
-
-def _tracked(*tensors: torch.Tensor | None) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
-
-
-class _WithoutBackward(torch.autograd.Function):
-    """Lets a forward pass run outside torch.no_grad(), and fails when gradients are asked for."""
-
-    @staticmethod
-    def forward(_context: Any, compute: Any, *_tracked: torch.Tensor) -> Any:
-        return compute()
-
-    @staticmethod
-    def backward(_context: Any, *_gradients: torch.Tensor) -> NoReturn:
-        raise RuntimeError(f"linear: {_NO_GRADIENTS}")

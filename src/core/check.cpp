@@ -8,12 +8,6 @@
 namespace linfuse {
 namespace {
 
-std::string list_text(std::span<const std::int64_t> values) {
-  std::string text = "[";
-  for (const std::int64_t value : values) text += concat(text.size() > 1 ? ", " : "", value);
-  return text + "]";
-}
-
 std::span<const std::int64_t> sizes_of(const TensorView& tensor) {
   return std::span(tensor.sizes).first(tensor.axes);
 }
@@ -36,6 +30,12 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
 
 std::ostream& operator<<(std::ostream& stream, Device device) {
   return device.type == DeviceType::kCpu ? stream << "cpu" : stream << "cuda:" << device.index;
+}
+
+std::string list_text(std::span<const std::int64_t> values) {
+  std::string text = "[";
+  for (const std::int64_t value : values) text += concat(text.size() > 1 ? ", " : "", value);
+  return text + "]";
 }
 
 std::string shape_text(const TensorView& tensor) { return list_text(sizes_of(tensor)); }

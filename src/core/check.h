@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <ostream>
+#include <span>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -24,6 +25,7 @@ std::string concat(const Parts&... parts) {
 }
 
 /// "[2, 3]"
+std::string list_text(std::span<const std::int64_t> values);
 std::string shape_text(const TensorView& tensor);
 
 /// The checks of one public operation.

@@ -33,6 +33,12 @@ constexpr bool is_floating(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+constexpr bool is_fp8(DType dtype) {
+  return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
+}
+
+constexpr bool is_integer(DType dtype) { return !is_floating(dtype) && !is_fp8(dtype); }
+
 LINFUSE_SHARED float bfloat16_to_float(std::uint16_t bits) {
 #ifdef __CUDA_ARCH__
   return __uint_as_float(std::uint32_t{bits} << 16U);

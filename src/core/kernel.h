@@ -30,13 +30,16 @@ struct Offer {
 inline Offer refuse(const char* reason) { return {.refusal = reason}; }
 
 /// Kernels never see an empty output, though K may be 0. On the CPU, the ids are already checked.
-struct Kernel {
+template <class P>
+struct KernelOf {
   std::string_view name;
   DeviceType device;
   /// A pure function of its arguments.
-  Offer (*offer)(const Problem&, const DeviceInfo&);
+  Offer (*offer)(const P&, const DeviceInfo&);
   /// `scratch` is aligned to ScratchCarver::kAlignment and holds garbage.
-  void (*run)(const Problem&, const DeviceInfo&, const Tiling&, void* scratch, Stream);
+  void (*run)(const P&, const DeviceInfo&, const Tiling&, void* scratch, Stream);
 };
+
+using Kernel = KernelOf<Problem>;
 
 }  // namespace linfuse

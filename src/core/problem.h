@@ -65,6 +65,7 @@ struct Problem {
   Rows residual;  ///< null data if absent; may be `out` itself
   Rows out;
 
+  [[nodiscard]] bool empty() const { return tokens == 0 || n == 0; }
   [[nodiscard]] LINFUSE_SHARED bool has_base() const { return weight.part_count > 0; }
   [[nodiscard]] LINFUSE_SHARED bool has_adapters() const { return adapters.table != nullptr; }
   [[nodiscard]] LINFUSE_SHARED bool gated() const { return gate != Gate::kNone; }

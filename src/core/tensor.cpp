@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <iterator>
+#include <utility>
+#include <vector>
 
 #include "core/check.h"
 #include "core/dtype.h"
@@ -72,6 +74,20 @@ bool is_row_major(const TensorView& tensor) {
   const int last = tensor.axes - 1;
   return (tensor.sizes[last] == 1 || tensor.strides[last] == 1) &&
          common_stride(tensor, last).has_value();
+}
+
+bool may_overlap_itself(const TensorView& tensor) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (int axis = 0; axis < tensor.axes; ++axis) {
+    if (tensor.sizes[axis] > 1) axes.emplace_back(tensor.strides[axis], tensor.sizes[axis]);
+  }
+  std::ranges::sort(axes);
+  std::int64_t reach = 0;
+  for (const auto& [stride, size] : axes) {
+    if (stride <= reach) return true;
+    reach += stride * (size - 1);
+  }
+  return false;
 }
 
 Rows rows_of(const TensorView& tensor) {

@@ -20,6 +20,7 @@ target_sources(linfuse PRIVATE
   src/cpu/epilogue.cpp
   src/cpu/gather.cpp
   src/cpu/lora.cpp
+  src/cpu/matmul.cpp
   src/cpu/pipeline.cpp
   src/cpu/prefill.cpp
   src/cpu/reference.cpp

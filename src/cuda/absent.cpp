@@ -1,7 +1,9 @@
 // Stands in for the CUDA back end in a build without nvcc.
 #include "core/device.h"
+#include "elementwise/tiles.h"
 #include "linfuse/error.h"
 #include "lora/gather.h"
+#include "matmul/plain_product.h"
 #include "quant/dequantize.h"
 
 namespace linfuse::cuda {
@@ -39,3 +41,11 @@ void run_on_cuda(const Product& /*product*/, const Table& /*source*/, Stream /*s
 }
 
 }  // namespace linfuse::gather
+
+namespace linfuse {
+
+void elementwise::run_on_cuda(const TiledMap& /*job*/, Stream /*stream*/) { cuda::fail(); }
+
+void run_on_cuda(const PlainProduct& /*product*/, Stream /*stream*/) { cuda::fail(); }
+
+}  // namespace linfuse

@@ -26,6 +26,8 @@ set(LINFUSE_WITH_CUDA ON)
 
 add_library(linfuse_cuda OBJECT
   src/cuda/cublaslt/gemm.cpp
+  src/cuda/cublaslt/library.cpp
+  src/cuda/cublaslt/matmul.cpp
   src/cuda/cublaslt/route.cpp
   src/cuda/decode/launch_bf16.cu
   src/cuda/decode/launch_fp16.cu
@@ -36,6 +38,8 @@ add_library(linfuse_cuda OBJECT
   src/cuda/lora/finish.cu
   src/cuda/plain/convert.cu
   src/cuda/plain/layer.cu
+  src/cuda/plain/map.cu
+  src/cuda/plain/product.cu
   src/cuda/plain/reference.cpp
   src/cuda/prefill/add_lora.cpp
   src/cuda/prefill/expand.cu

@@ -4,9 +4,11 @@
 
 #include "cpu/kernels.h"
 #include "cuda/kernels.h"
+#include "matmul/kernels.h"
 
 namespace linfuse {
 
+template <>
 std::span<const Kernel* const> kernel_list() {
   // clang-format off
   static constexpr std::array kKernels{
@@ -24,6 +26,23 @@ std::span<const Kernel* const> kernel_list() {
       &cpu::kDecode,
       &cpu::kPrefill,
       &cpu::kReference,
+  };
+  // clang-format on
+  return kKernels;
+}
+
+template <>
+std::span<const MatmulKernel* const> kernel_list() {
+  // clang-format off
+  static constexpr std::array kKernels{
+#ifdef LINFUSE_WITH_CUDA
+      &cuda::kMatmulAsLayer,
+      &cuda::kMatmulCublasLt,
+      &cuda::kMatmulReference,
+#endif
+      &cpu::kMatmulAsLayer,
+      &cpu::kMatmulStaged,
+      &cpu::kMatmulReference,
   };
   // clang-format on
   return kKernels;

@@ -2,7 +2,6 @@
 #include "linfuse/linear.h"
 
 #include "core/describe.h"
-#include "core/scratch.h"
 #include "dispatch/planner.h"
 #include "lora/pool_table.h"
 
@@ -20,11 +19,6 @@ void check_ids_on_host(const Check& check, const Problem& problem) {
                                    : concat("past the pool's ", adapters.slots, " slots"),
                "; expected a loaded slot, or a negative id for no adapter");
   }
-}
-
-void* align_scratch(void* memory) {
-  const auto address = reinterpret_cast<std::uintptr_t>(memory);
-  return static_cast<std::byte*>(memory) + (round_up(address, ScratchCarver::kAlignment) - address);
 }
 
 template <class Args>
@@ -59,13 +53,9 @@ std::size_t Plan::scratch_bytes() const { return state_->choice.scratch_bytes; }
 
 void Plan::run(Scratch scratch, Stream stream) const {
   const auto& [check, problem, device, choice] = *state_;
-  const std::size_t available = scratch.data != nullptr ? scratch.bytes : 0;
-  if (available < choice.scratch_bytes) {
-    check.fail("scratch has ", available, " bytes, expected at least ", choice.scratch_bytes);
-  }
-  if (problem.tokens == 0 || problem.n == 0) return;
+  void* memory = usable_scratch(check, scratch, choice.scratch_bytes);
+  if (problem.empty()) return;
   if (problem.has_adapters() && device.type == DeviceType::kCpu) check_ids_on_host(check, problem);
-  void* memory = choice.scratch_bytes > 0 ? align_scratch(scratch.data) : nullptr;
   choice.kernel->run(problem, device, choice.tiling, memory, stream);
 }
 

@@ -6,12 +6,13 @@
 namespace linfuse {
 namespace {
 
-Offer ask(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
+template <class P>
+Offer ask(const KernelOf<P>& kernel, const P& problem, const DeviceInfo& device) {
   if (kernel.device != device.type) {
     return refuse(kernel.device == DeviceType::kCpu ? "runs on the CPU" : "runs on a CUDA device");
   }
   // An empty output launches nothing, whichever kernel is named for it.
-  if (problem.tokens == 0 || problem.n == 0) return {};
+  if (problem.empty()) return {};
   return kernel.offer(problem, device);
 }
 
@@ -19,17 +20,19 @@ const char* objection(const Offer& offer) {
   return offer.refusal != nullptr ? offer.refusal : offer.deferral;
 }
 
-Choice accept(const Kernel& kernel, const Offer& offer) {
+template <class P>
+ChoiceOf<P> accept(const KernelOf<P>& kernel, const Offer& offer) {
   const std::size_t slack = offer.scratch_bytes > 0 ? ScratchCarver::kAlignment : 0;
   return {&kernel, offer.tiling, offer.scratch_bytes + slack};
 }
 
-const Kernel& find_kernel(const Check& check, std::string_view name) {
-  for (const Kernel* kernel : kernel_list()) {
+template <class P>
+const KernelOf<P>& find_kernel(const Check& check, std::string_view name) {
+  for (const auto* kernel : kernel_list<P>()) {
     if (kernel->name == name) return *kernel;
   }
   std::string names;
-  for (const Kernel* kernel : kernel_list()) {
+  for (const auto* kernel : kernel_list<P>()) {
     names += concat(names.empty() ? "" : ", ", kernel->name);
   }
   check.fail("kernel is '", name, "', expected one of ", names);
@@ -49,30 +52,33 @@ std::string tiling_text(const Tiling& tiling) {
 
 }  // namespace
 
-Choice choose(const Check& check, const Problem& problem, const DeviceInfo& device,
-              std::string_view forced) {
+template <class P>
+ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,
+                   std::string_view forced) {
   if (!forced.empty()) {
-    const Kernel& kernel = find_kernel(check, forced);
+    const auto& kernel = find_kernel<P>(check, forced);
     const Offer offer = ask(kernel, problem, device);
     if (offer.refusal != nullptr) {
       check.fail("kernel '", forced, "' cannot run this call: ", offer.refusal);
     }
     return accept(kernel, offer);
   }
-  for (const Kernel* kernel : kernel_list()) {
+  for (const auto* kernel : kernel_list<P>()) {
     const Offer offer = ask(*kernel, problem, device);
     if (objection(offer) == nullptr) return accept(*kernel, offer);
   }
-  check.fail("x is on ", problem.device, ", expected a device that this build has kernels for");
+  check.fail("the input is on ", problem.device,
+             ", expected a device that this build has kernels for");
 }
 
-Explanation explain(const Check& check, const Problem& problem, const DeviceInfo& device,
+template <class P>
+Explanation explain(const Check& check, const P& problem, const DeviceInfo& device,
                     std::string_view forced) {
-  const Choice choice = choose(check, problem, device, forced);
+  const auto choice = choose(check, problem, device, forced);
   Explanation explanation{.kernel = std::string(choice.kernel->name),
                           .tiling = tiling_text(choice.tiling),
                           .scratch_bytes = choice.scratch_bytes};
-  for (const Kernel* kernel : kernel_list()) {
+  for (const auto* kernel : kernel_list<P>()) {
     if (kernel == choice.kernel) continue;
     const char* reason = objection(ask(*kernel, problem, device));
     if (reason == nullptr) {
@@ -81,6 +87,22 @@ Explanation explain(const Check& check, const Problem& problem, const DeviceInfo
     explanation.rejected.push_back({std::string(kernel->name), reason});
   }
   return explanation;
+}
+
+template Choice choose(const Check&, const Problem&, const DeviceInfo&, std::string_view);
+template ChoiceOf<MatmulProblem> choose(const Check&, const MatmulProblem&, const DeviceInfo&,
+                                        std::string_view);
+template Explanation explain(const Check&, const Problem&, const DeviceInfo&, std::string_view);
+template Explanation explain(const Check&, const MatmulProblem&, const DeviceInfo&,
+                             std::string_view);
+
+void* usable_scratch(const Check& check, Scratch scratch, std::size_t bytes) {
+  const std::size_t available = scratch.data != nullptr ? scratch.bytes : 0;
+  if (available < bytes) check.fail("scratch has ", available, " bytes, expected at least ", bytes);
+  if (bytes == 0) return nullptr;
+  const auto address = reinterpret_cast<std::uintptr_t>(scratch.data);
+  return static_cast<std::byte*>(scratch.data) +
+         (round_up(address, ScratchCarver::kAlignment) - address);
 }
 
 }  // namespace linfuse

@@ -8,18 +8,27 @@
 
 namespace linfuse {
 
-struct Choice {
-  const Kernel* kernel = nullptr;
+template <class P>
+struct ChoiceOf {
+  const KernelOf<P>* kernel = nullptr;
   Tiling tiling;
   /// With room to align the caller's pointer.
   std::size_t scratch_bytes = 0;
 };
 
-/// The first kernel of the list that takes the problem, or the one named `forced`.
-Choice choose(const Check& check, const Problem& problem, const DeviceInfo& device,
-              std::string_view forced = {});
+using Choice = ChoiceOf<Problem>;
 
-Explanation explain(const Check& check, const Problem& problem, const DeviceInfo& device,
+/// The first kernel of the list that takes the problem, or the one named `forced`. `P` is Problem
+/// or MatmulProblem.
+template <class P>
+ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,
+                   std::string_view forced = {});
+
+template <class P>
+Explanation explain(const Check& check, const P& problem, const DeviceInfo& device,
                     std::string_view forced = {});
+
+/// The caller's scratch as a kernel gets it. Refuses less than a choice's `bytes`.
+void* usable_scratch(const Check& check, Scratch scratch, std::size_t bytes);
 
 }  // namespace linfuse

@@ -61,6 +61,7 @@ TEST_P(Sanitizer, ManyTiles) {
   suite.add(bare(suite, Form::kDense, 9, 64, 9000));
   suite.add(bare(suite, Form::kInt8, 300, 64, 136));
   suite.add(bare(suite, Form::kLoraOnly, 300, 64, 136));
+  suite.add(bare(suite, Form::kDense, 520, 64, 72));  // too many for a shrink beside the GEMM
   suite.check(Takers::kReference);
 }
 

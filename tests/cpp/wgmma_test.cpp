@@ -1,6 +1,7 @@
 // The wgmma kernel's plans, and every tiling of it, as the planner picks only a few on small cases.
-#ifdef LINFUSE_WITH_CUDA
+#ifdef LINFUSE_WITH_HOPPER
 
+#include <future>
 #include <memory>
 
 #include "core/describe.h"
@@ -53,6 +54,18 @@ TEST(WgmmaPlanner, TakesADenseProductOnlyWithSomethingToFuse) {
   EXPECT_EQ(choose(kCheckLinear, problem, kH100).kernel, &cuda::kWgmma);
 }
 
+TEST(WgmmaPlanner, AddLoraIsSegmentedWhereTheDecodeKernelStops) {
+  const auto kernel_for = [](int tokens, int slices) {
+    Problem problem = layer_of(Format::kDense, tokens, 4096, 4096);
+    problem.weight = {};
+    problem.adapters = {.table = &problem, .slices = slices, .slots = 8, .max_rank = 16};
+    return choose(kCheckAddLora, problem, kH100).kernel;
+  };
+  EXPECT_EQ(kernel_for(32, 3), &cuda::kLora);
+  EXPECT_EQ(kernel_for(33, 3), &cuda::kSegmentedLora);
+  EXPECT_EQ(kernel_for(32, 8), &cuda::kSegmentedLora);
+}
+
 std::vector<Tiling> all_tilings() {
   std::vector<Tiling> tilings;
   for (int tokens = prefill::kMinTokens; tokens <= prefill::kWideTokens;
@@ -84,6 +97,7 @@ void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c
     cuda::kWgmma.run(problem, device, tiling, memory, backend.stream());
     ASSERT_EQ(layer.faults(layer.out().download(), expected), "")
         << tiling.tile_tokens << 'x' << tiling.tile_rows << '/' << tiling.k_splits << " on " << c;
+    ASSERT_TRUE(scratch.guards_intact()) << c;
   }
 }
 
@@ -129,6 +143,18 @@ TEST_P(Wgmma, ThousandsOfTokens) {
     }
   }
   suite.check();
+}
+
+// Tensor maps come from the driver, which wants a context on the calling thread.
+TEST_P(Wgmma, TheFirstCallOfAThread) {
+  Case c = Suite(backend()).draw(Batch::kLarge, Form::kInt8);
+  c.ranks = {};
+  const LayerData data(c);
+  PlacedLayer layer(backend(), c, data);
+  const Plan plan(layer.args());
+  const GuardedScratch scratch(backend(), plan.scratch_bytes());
+  std::async(std::launch::async, [&] { plan.run(scratch.get(), backend().stream()); }).get();
+  EXPECT_EQ(layer.faults(layer.out().download(), reference(c, data)), "");
 }
 
 LINFUSE_ON_EACH_DEVICE(Wgmma);

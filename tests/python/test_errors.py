@@ -134,7 +134,7 @@ def test_writing_in_place_is_refused_only_while_gradients_are_tracked(device):
     x, ids = layer.inputs(3)
     x.requires_grad_()
     y = x.new_zeros(3, layer.n)
-    with pytest.raises(RuntimeError, match=r"linear: .* use out= under torch\.no_grad"):
+    with pytest.raises(RuntimeError, match=r"linear: .* call it under torch\.no_grad"):
         layer.call(x, ids, out=y)
     with pytest.raises(RuntimeError, match=r"add_lora: .* call it under torch\.no_grad"):
         add_lora(y, x, layer.pool, ids)

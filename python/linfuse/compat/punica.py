@@ -8,9 +8,8 @@ import operator
 
 import torch
 
-from linfuse import _native
+from linfuse import _calls, _native
 from linfuse._native import check_tensor
-from linfuse.ops import _mark_written
 
 __all__ = ["add_lora", "add_lora_slice", "bgmv", "dispatch_bgmv_low_level"]
 
@@ -126,13 +125,13 @@ def _add(
     check_tensor(operation, "indicies", ids)
     if buffer is not None:
         check_tensor(operation, "buffer", buffer)
-    _native.refuse_gradients(operation, y, x, a, b, buffer)
+    _calls.refuse_gradients(operation, y, x, a, b, buffer)
     _native.call(_add_stacked_lora, y, x, a, b, ids, scale, buffer)
-    _mark_written(y)
+    _calls.mark_written(y)
     if buffer is not None:
-        _mark_written(buffer)
+        _calls.mark_written(buffer)
 
 
 torch.library.register_fake(
-    "linfuse::add_stacked_lora", lambda *arguments: _native._refuse_some_meta("add_lora", *arguments)
+    "linfuse::add_stacked_lora", lambda *arguments: _native.refuse_some_meta("add_lora", *arguments)
 )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from linfuse import _native
+from linfuse import _calls, _native
 from linfuse._native import check_float_dtype, check_tensor
 
 __all__ = ["lora_plugin"]
@@ -65,7 +65,7 @@ def lora_plugin(
         _per_module("lora_weights_pointers", lora_weights_pointers, len(out_hidden_sizes)),
         strict=True,
     )
-    _native.refuse_gradients(_NAME, x)
+    _calls.refuse_gradients(_NAME, x)
     working = x if dtype is None else x.to(check_float_dtype(_NAME, "dtype", dtype))
     options = max_low_rank, weight_index, transb
     results: list[torch.Tensor] = [

@@ -1,115 +1,139 @@
 #include "cuda/cublaslt/gemm.h"
 
-#include <cublasLt.h>
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <optional>
 
-#include "core/check.h"
-#include "cuda/runtime.h"
+#include "cuda/cublaslt/library.h"
 
 namespace linfuse::cuda {
 namespace {
 
-void* open_library() {
-  const std::string name = concat("libcublasLt.so.", CUBLAS_VER_MAJOR);
-  void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    throw DeviceError(concat("CUDA's ", name, " is needed for this call and could not be loaded; ",
-                             "put it on the library path, or install a PyTorch that brings it"));
+cudaDataType data_type_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16: return CUDA_R_16F;
+    case DType::kBFloat16: return CUDA_R_16BF;
+    case DType::kInt8: return CUDA_R_8I;
+    case DType::kInt32: return CUDA_R_32I;
+    case DType::kFloat8E4M3: return CUDA_R_8F_E4M3;
+    case DType::kFloat8E5M2: return CUDA_R_8F_E5M2;
+    default: return CUDA_R_32F;
   }
-  return library;
 }
 
-struct Library {
-  void* handle = open_library();
+std::uint32_t alignment_of(const void* data, std::int64_t steps = 0) {
+  const std::uint64_t bits = reinterpret_cast<std::uintptr_t>(data) | steps | 256U;
+  return static_cast<std::uint32_t>(bits & -bits);
+}
 
-  template <class Function>
-  Function* find(const char* name) const {
-    void* symbol = dlsym(handle, name);
-    if (symbol == nullptr) throw DeviceError(concat("CUDA's cuBLASLt lacks ", name));
-    return reinterpret_cast<Function*>(symbol);
+/// All that cuBLASLt is told of a matrix. It is column-major, so a row-major [rows, columns] is its
+/// [columns, rows].
+struct Layout {
+  Layout(const Gemm::Operand& operand, std::int64_t rows, std::int64_t columns)
+      : dtype(operand.rows.dtype),
+        transposed(operand.transposed),
+        inner(transposed ? rows : columns),
+        outer(transposed ? columns : rows),
+        stride(operand.rows.stride),
+        batch_stride(operand.batch_stride),
+        alignment(alignment_of(operand.rows.data, (stride | batch_stride) * size_of(dtype))) {}
+
+  /// It cannot describe rows that overlap, as those of a broadcast view do, and some of its kernels
+  /// step through a tile with 32-bit offsets.
+  [[nodiscard]] bool supported() const { return inner <= stride && stride <= (1 << 22); }
+
+  [[nodiscard]] cublasLtMatrixLayoutOpaque_t describe(int batches) const {
+    const Library& lt = library();
+    cublasLtMatrixLayoutOpaque_t layout{};
+    check_status(lt.init_layout(&layout, sizeof layout, data_type_of(dtype), inner, outer, stride));
+    if (batches > 1) {
+      check_status(
+          lt.set_layout(&layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batches, sizeof batches));
+      check_status(lt.set_layout(&layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                 &batch_stride, sizeof batch_stride));
+    }
+    return layout;
   }
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are names
-#define LINFUSE_IMPORT(member, name) decltype(&(name)) member = find<decltype(name)>(#name)
-  LINFUSE_IMPORT(create, cublasLtCreate);
-  LINFUSE_IMPORT(status_text, cublasLtGetStatusString);
-  LINFUSE_IMPORT(init_operation, cublasLtMatmulDescInit_internal);
-  LINFUSE_IMPORT(set_operation, cublasLtMatmulDescSetAttribute);
-  LINFUSE_IMPORT(init_layout, cublasLtMatrixLayoutInit_internal);
-  LINFUSE_IMPORT(init_preference, cublasLtMatmulPreferenceInit_internal);
-  LINFUSE_IMPORT(set_preference, cublasLtMatmulPreferenceSetAttribute);
-  LINFUSE_IMPORT(heuristic, cublasLtMatmulAlgoGetHeuristic);
-  LINFUSE_IMPORT(matmul, cublasLtMatmul);
-#undef LINFUSE_IMPORT
+  auto operator<=>(const Layout&) const = default;
+
+  DType dtype;
+  bool transposed;
+  std::int64_t inner;
+  std::int64_t outer;
+  std::int64_t stride;
+  std::int64_t batch_stride;
+  std::uint32_t alignment;
 };
 
-const Library& library() {
-  static const Library instance;
-  return instance;
-}
+/// Everything that the choice of an algorithm depends on.
+struct PlanKey {
+  Layout weight;
+  Layout x;
+  Layout out;
+  int batches;
+  std::uint32_t bias_alignment;  ///< 0 without a bias
+  bool scaled;
+  bool fast_accum;
+  bool allow_tf32;
+  std::uint64_t workspace_bytes;
+  std::uintptr_t handle = 0;  ///< stands for the device
 
-void check_status(cublasStatus_t status) {
-  if (status != CUBLAS_STATUS_SUCCESS) {
-    throw DeviceError(concat("CUDA's cuBLASLt failed: ", library().status_text(status)));
+  auto operator<=>(const PlanKey&) const = default;
+};
+
+cublasLtMatmulDescOpaque_t operation_of(const Gemm& gemm) {
+  const DType in = gemm.x.rows.dtype;
+  cublasComputeType_t compute = in == DType::kInt8 ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F;
+  if (in == DType::kFloat32 && gemm.allow_tf32) compute = CUBLAS_COMPUTE_32F_FAST_TF32;
+  cublasLtMatmulDescOpaque_t operation{};
+  check_status(library().init_operation(&operation, sizeof operation, compute,
+                                        in == DType::kInt8 ? CUDA_R_32I : CUDA_R_32F));
+  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+    check_status(library().set_operation(&operation, attribute, &value, sizeof value));
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, gemm.weight.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set(CUBLASLT_MATMUL_DESC_TRANSB, gemm.x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (gemm.bias != nullptr) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
   }
+  if (gemm.weight_scale != nullptr) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.weight_scale);
+  if (gemm.x_scale != nullptr) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.x_scale);
+  if (is_fp8(in) && gemm.fast_accum) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
+  return operation;
 }
 
-/// One handle per device, for the life of the process.
-cublasLtHandle_t current_handle() {
-  static std::mutex mutex;
-  static std::map<int, cublasLtHandle_t> handles;
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the current device");
-  const std::lock_guard lock(mutex);
-  cublasLtHandle_t& handle = handles[device];
-  if (handle == nullptr) {
-    // Creating one allocates, which a graph capture would otherwise forbid.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing a capture");
-    const cublasStatus_t status = library().create(&handle);
-    check(cudaThreadExchangeStreamCaptureMode(&mode), "restoring a capture");
-    check_status(status);
-  }
-  return handle;
-}
-
-/// cuBLASLt is column-major, so a row-major [rows, columns] is its [columns, rows].
-cublasLtMatrixLayoutOpaque_t layout_of(const Rows& matrix, std::int64_t rows,
-                                       std::int64_t columns) {
-  const cudaDataType type = matrix.dtype == DType::kFloat32   ? CUDA_R_32F
-                            : matrix.dtype == DType::kFloat16 ? CUDA_R_16F
-                                                              : CUDA_R_16BF;
-  cublasLtMatrixLayoutOpaque_t layout{};
-  check_status(library().init_layout(&layout, sizeof layout, type, columns, rows, matrix.stride));
-  return layout;
-}
-
-std::uint32_t alignment_of(const Rows& matrix) {
-  std::uint32_t bytes = 256;
-  while (!matrix.aligned_to(static_cast<int>(bytes))) bytes /= 2;
-  return bytes;
-}
-
-cublasLtMatmulPreferenceOpaque_t preference_for(const Gemm& gemm, std::uint64_t workspace_bytes) {
+cublasLtMatmulPreferenceOpaque_t preference_for(const PlanKey& key) {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check_status(library().init_preference(&preference, sizeof preference));
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     check_status(library().set_preference(&preference, attribute, &value, sizeof value));
   };
-  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, key.workspace_bytes);
   // The other schemes add K splits in the output's type.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   // Unless told, it takes every matrix to be aligned to 256 bytes.
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(gemm.weight));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(gemm.x));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(gemm.out));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(gemm.out));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, key.weight.alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, key.x.alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, key.out.alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, key.out.alignment);
   return preference;
+}
+
+using Algorithm = std::optional<cublasLtMatmulAlgo_t>;
+
+template <class Search>
+Algorithm cached_algorithm(const PlanKey& key, const Search& search) {
+  constexpr std::size_t kMaxPlans = 8192;
+  static std::mutex mutex;
+  static std::map<PlanKey, Algorithm> plans;
+  const std::lock_guard lock(mutex);
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == kMaxPlans) plans.clear();
+  return plans.emplace(key, search()).first->second;
 }
 
 }  // namespace
@@ -119,37 +143,44 @@ std::size_t gemm_workspace_bytes(const DeviceInfo& device) {
 }
 
 bool try_gemm(const Gemm& gemm, void* workspace, std::size_t workspace_bytes, Stream stream) {
-  // It cannot describe rows that overlap, as those of a broadcast view do, and some of its kernels
-  // step through a tile with 32-bit offsets.
-  constexpr std::int64_t kMaxStride = 1 << 22;
-  if (std::min(gemm.x.stride, gemm.weight.stride) < gemm.k ||
-      std::max({gemm.x.stride, gemm.weight.stride, gemm.out.stride}) > kMaxStride) {
-    return false;
-  }
+  PlanKey key{.weight = {gemm.weight, gemm.n, gemm.k},
+              .x = {gemm.x, gemm.tokens, gemm.k},
+              .out = {gemm.out, gemm.tokens, gemm.n},
+              .batches = gemm.batches,
+              .bias_alignment = gemm.bias != nullptr ? alignment_of(gemm.bias) : 0,
+              .scaled = gemm.x_scale != nullptr || gemm.weight_scale != nullptr,
+              .fast_accum = gemm.fast_accum,
+              .allow_tf32 = gemm.allow_tf32,
+              .workspace_bytes = workspace_bytes};
+  if (!key.weight.supported() || !key.x.supported() || !key.out.supported()) return false;
   const Library& lt = library();
-  cublasLtMatmulDescOpaque_t operation{};
-  check_status(lt.init_operation(&operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  const cublasOperation_t transposed = CUBLAS_OP_T;
-  check_status(
-      lt.set_operation(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof transposed));
-  auto weight = layout_of(gemm.weight, gemm.n, gemm.k);
-  auto x = layout_of(gemm.x, gemm.tokens, gemm.k);
-  auto out = layout_of(gemm.out, gemm.tokens, gemm.n);
-  auto preference = preference_for(gemm, workspace_bytes);
-
   auto* const handle = current_handle();
-  cublasLtMatmulHeuristicResult_t best{};
-  int found = 0;
-  const cublasStatus_t status =
-      lt.heuristic(handle, &operation, &weight, &x, &out, &out, &preference, 1, &best, &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_status(status);
-  if (found == 0) return false;
-  const float one = 1.0F;
-  const float zero = 0.0F;
+  key.handle = reinterpret_cast<std::uintptr_t>(handle);
+  auto operation = operation_of(gemm);
+  auto weight = key.weight.describe(gemm.batches);
+  auto x = key.x.describe(gemm.batches);
+  auto out = key.out.describe(gemm.batches);
+
+  const Algorithm algorithm = cached_algorithm(key, [&] {
+    auto preference = preference_for(key);
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    const cublasStatus_t status =
+        lt.heuristic(handle, &operation, &weight, &x, &out, &out, &preference, 1, &best, &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_status(status);
+    return found > 0 ? Algorithm(best.algo) : std::nullopt;
+  });
+  if (!algorithm) return false;
+
+  const std::int32_t integer_one = 1;
+  const float real_one = 1.0F;
+  const std::int32_t zero = 0;  // the same bits in either type
+  const void* one =
+      key.x.dtype == DType::kInt8 ? static_cast<const void*>(&integer_one) : &real_one;
   const cublasStatus_t launched =
-      lt.matmul(handle, &operation, &one, gemm.weight.data, &weight, gemm.x.data, &x, &zero,
-                gemm.out.data, &out, gemm.out.data, &out, &best.algo, workspace, workspace_bytes,
-                static_cast<cudaStream_t>(stream));
+      lt.matmul(handle, &operation, one, gemm.weight.rows.data, &weight, gemm.x.rows.data, &x,
+                &zero, gemm.out.rows.data, &out, gemm.out.rows.data, &out, &*algorithm, workspace,
+                workspace_bytes, static_cast<cudaStream_t>(stream));
   if (launched == CUBLAS_STATUS_NOT_SUPPORTED) return false;
   check_status(launched);
   return true;

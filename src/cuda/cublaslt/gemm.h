@@ -1,4 +1,4 @@
-// A plain product on cuBLASLt, which is loaded on first use.
+// A product on cuBLASLt.
 #pragma once
 
 #include <cstddef>
@@ -9,14 +9,27 @@
 
 namespace linfuse::cuda {
 
-/// out [tokens, n] = x [tokens, k] · weight [n, k]ᵀ, summed in fp32 and never in TF32.
+/// out [tokens, n] = x [tokens, k] · weight [n, k]ᵀ, summed in fp32, or in int32 for int8.
 struct Gemm {
+  struct Operand {
+    Rows rows;
+    bool transposed = false;  ///< an input whose rows in memory run along its other axis
+    std::int64_t batch_stride = 0;
+  };
+
   std::int64_t tokens;
   std::int64_t n;
   std::int64_t k;
-  Rows x;
-  Rows weight;
-  Rows out;  ///< of x's type, or fp32
+  Operand x;
+  Operand weight;
+  Operand out;
+  int batches = 1;
+  const void* bias = nullptr;  ///< n values of out's type
+  /// For fp8 alone: one fp32 each, on the device.
+  const void* x_scale = nullptr;
+  const void* weight_scale = nullptr;
+  bool fast_accum = false;
+  bool allow_tf32 = false;
 };
 
 /// What NVIDIA recommends.

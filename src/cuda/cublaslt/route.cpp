@@ -84,9 +84,9 @@ class Route {
           tile.tokens,
           part.end_row - first_row,
           tile.k,
-          tile.x,
-          {const_cast<std::byte*>(part.data), part.stride_bytes / element, tile.x.dtype},
-          {out.row(0) + first_row * size_of(out.dtype), out.stride, out.dtype}};
+          {tile.x},
+          {{const_cast<std::byte*>(part.data), part.stride_bytes / element, tile.x.dtype}},
+          {{out.row(0) + first_row * size_of(out.dtype), out.stride, out.dtype}}};
       first_row = part.end_row;
       if (gemm.n == 0 || try_gemm(gemm, workspace_, gemm_workspace_bytes(device_), stream))
         continue;
@@ -97,7 +97,7 @@ class Route {
           .n = gemm.n,
           .x = tile.x,
           .weight = {.part_count = 1, .parts = {{part.data, part.stride_bytes, gemm.n}}},
-          .out = gemm.out};
+          .out = gemm.out.rows};
       launch_plain_layer(bare, {}, nullptr, stream);
     }
   }

@@ -124,7 +124,7 @@ __device__ __forceinline__ void finish_deep(const Product& product, const Factor
 }
 
 template <class Source, int kRows>
-__global__ __launch_bounds__(kDeepThreads) void deep_kernel(
+__global__ __launch_bounds__(kDeepThreads, 2) void deep_kernel(
     const __grid_constant__ DeepParams<Source> params) {
   extern __shared__ __align__(16) float shared[];
   auto& warp_sums = *reinterpret_cast<WarpSums*>(shared);
@@ -148,7 +148,12 @@ __global__ __launch_bounds__(kDeepThreads) void deep_kernel(
         return;
       }
     }
-    sum_one_token<kRows, Chunk>(product, factor, token, first_row, mine);
+    constexpr int kRowsAtOnce =
+        Chunk::kPacked ? kRows : 2;  // a loose chunk takes twice the registers
+#pragma unroll 1
+    for (int r = 0; r < kRows; r += kRowsAtOnce) {
+      sum_one_token<kRowsAtOnce, Chunk>(product, factor, token, first_row + r, mine + r);
+    }
     finish_deep<kRows>(product, factor, warp_sums, token, 1, first_row);
   });
 }

@@ -97,6 +97,7 @@ __device__ __forceinline__ void set_up(const GemmParams& params, Header& header,
       Barrier(header.full[stage]).init(1);
       Barrier(header.empty[stage]).init(4 * geometry.groups * warp_arrivals);
     }
+    fence_async_proxy();  // the copy engine counts on these barriers
   }
   if (geometry.blocks() > 1) cluster_arrive();
   __syncthreads();  // all wait for the barriers of this block

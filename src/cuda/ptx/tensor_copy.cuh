@@ -63,9 +63,4 @@ __device__ __forceinline__ void wait_for_stored_boxes() {
   LINFUSE_HOPPER_ASM("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-/// `address` and `bytes` are multiples of 16.
-__device__ __forceinline__ void prefetch_run_to_l2(const void* address, int bytes) {
-  LINFUSE_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
-
 }  // namespace linfuse::cuda

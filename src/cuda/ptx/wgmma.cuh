@@ -96,8 +96,7 @@ template <class T, int kTiles>
 __device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], std::uint32_t (&a)[4],
                                       std::uint64_t x) {
   constexpr int kTokens = 8 * kTiles;
-  static_assert(kTokens % 16 == 0 && kTokens <= 256);
-  LINFUSE_WGMMA_IF(16);
+  static_assert(kTokens % 16 == 0 && kTokens >= 32 && kTokens <= 256);
   LINFUSE_WGMMA_IF(32);
   LINFUSE_WGMMA_IF(48);
   LINFUSE_WGMMA_IF(64);

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from linfuse import _native
+from linfuse import _calls, _native
 from linfuse._native import check_float_dtype, check_tensor
 from linfuse.weight import pack_quantized
 
@@ -54,7 +54,7 @@ def allspark_w8a16_gemm(
     group_size: int,
     sm_count: int,
     sm_version: int,
-    CUBLAS_M_THRESHOLD: int,  # noqa: N803
+    CUBLAS_M_THRESHOLD: int,
     has_zp: bool,
     n32k16_reorder: bool,
 ) -> torch.Tensor:
@@ -68,7 +68,7 @@ def allspark_w8a16_gemm(
     check_tensor(_GEMM, "b_scales", b_scales)
     if b_qzeros is not None:
         check_tensor(_GEMM, "b_qzeros", b_qzeros)
-    _native.refuse_gradients(_GEMM, a, b_scales, b_qzeros)
+    _calls.refuse_gradients(_GEMM, a, b_scales, b_qzeros)
     hints = sm_count, sm_version, CUBLAS_M_THRESHOLD
     result: torch.Tensor = _native.call(
         _gemm, a, b_qweight, b_scales, b_qzeros, n, group_size, *hints, has_zp, n32k16_reorder
@@ -88,9 +88,9 @@ def _rearrange(
     b_qweight_reorder: torch.Tensor,
     b_scales_reorder: torch.Tensor,
     b_zeros_reorder: torch.Tensor | None,
-    K: int,  # noqa: N803
-    N: int,  # noqa: N803
-    N_32align: int,  # noqa: N803
+    K: int,
+    N: int,
+    N_32align: int,
 ) -> None:
     device, padded = b_qweight.device, _round_up(N, 32)
     if N_32align != padded:
@@ -116,7 +116,7 @@ def _rearrange(
 def _fake_gemm(
     a: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, zeros: Any, n: int, *_hints: Any
 ) -> torch.Tensor:
-    _native._refuse_some_meta(_GEMM, a, codes, scales, zeros)
+    _native.refuse_some_meta(_GEMM, a, codes, scales, zeros)
     return a.new_empty(*a.shape[:-1], n)
 
 

@@ -36,7 +36,7 @@ class ScalarType:
         return f"uint{self.size_bits}b{self.bias}"
 
 
-class scalar_types:  # noqa: N801
+class scalar_types:
     uint8b128 = ScalarType(8, 128)
 
 

@@ -1,0 +1,75 @@
+"""What the public operations share around a compiled op: checks, and autograd's bookkeeping."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+from linfuse import _native
+
+_NO_GRADIENTS = "linfuse is for inference and computes no gradients"
+
+
+def kernel_name(operation: str, kernel: object) -> str:
+    if kernel is not None and not isinstance(kernel, str):
+        raise TypeError(f"{operation}: kernel is {kernel!r}, expected a kernel's name or None")
+    return kernel or ""
+
+
+def check_out(operation: str, out: torch.Tensor | None, out_dtype: object) -> None:
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"{operation}: out_dtype is {out_dtype!r}, expected a torch.dtype")
+    if out is None:
+        return
+    _native.check_tensor(operation, "out", out)
+    if out_dtype is not None and out.dtype != out_dtype:
+        raise ValueError(f"{operation}: out is {out.dtype}, expected out_dtype {out_dtype}")
+
+
+def refuse_gradients(operation: str, *tensors: torch.Tensor | None) -> None:
+    _refuse_forward_mode(operation)
+    if _tracked(tensors):
+        raise RuntimeError(f"{operation}: {_NO_GRADIENTS}; call it under torch.no_grad()")
+
+
+def mark_written(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes a backward pass that saved `tensor` raise, as after any other in-place op."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
+def without_backward(
+    operation: str, compute: Callable[[], Any], inputs: Iterable[torch.Tensor | None]
+) -> torch.Tensor:
+    """Lets `compute` run outside torch.no_grad(), and fails when gradients are asked for."""
+    _refuse_forward_mode(operation)
+    tracked = _tracked(inputs)
+    result: torch.Tensor = (
+        _WithoutBackward.apply(operation, compute, *tracked) if tracked else compute()
+    )
+    return result
+
+
+def _refuse_forward_mode(operation: str) -> None:
+    # PyTorch would give an op without a rule a tangent of zero.
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(f"{operation}: {_NO_GRADIENTS}, in forward mode either")
+
+
+def _tracked(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    if not torch.is_grad_enabled():
+        return []
+    return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+
+
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, operation: str, compute: Any, *_tracked: torch.Tensor) -> Any:
+        context.operation = operation
+        return compute()
+
+    @staticmethod
+    def backward(context: Any, *_gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError(f"{context.operation}: {_NO_GRADIENTS}")

@@ -1,0 +1,107 @@
+// Any matmul on the layer's CPU kernels. bfloat16 holds every int8 and fp8 value exactly.
+#include <algorithm>
+#include <optional>
+
+#include "matmul/as_layer.h"
+#include "matmul/kernels.h"
+#include "matmul/staging.h"
+
+namespace linfuse::cpu {
+namespace {
+
+/// This many int8 products sum to at most 2^24, and so are exact in fp32 in any order.
+constexpr std::int64_t kExactRun = 1024;
+
+TensorView column_range(TensorView tensor, std::int64_t first, std::int64_t count) {
+  tensor.sizes[tensor.axes - 1] = std::min(count, column_count(tensor) - first);
+  if (first > 0) tensor.data = static_cast<std::byte*>(tensor.data) + first * size_of(tensor.dtype);
+  return tensor;
+}
+
+/// The scratch of a call, and the steps that use it.
+class Route {
+ public:
+  Route(const MatmulProblem& p, const DeviceInfo& device, void* scratch)
+      : problem_(p), device_(device), carver_(scratch) {
+    const DType working = is_floating(p.a.dtype) ? p.a.dtype : DType::kBFloat16;
+    a_ = stage(p.a, working, staged_a_);
+    b_ = stage(p.b, working, staged_b_);
+    const bool in_place = staging::has_plain_rows(p.out) &&
+                          (p.out.dtype == p.sum_dtype() ||
+                           (!integer() && is_floating(p.out.dtype) && !staging::has_epilogue(p)));
+    sums_ = in_place ? p.out : staging::Block(carver_, p.out, p.sum_dtype()).view();
+    if (integer()) run_sums_ = staging::Block(carver_, matrix_of(p.out, 0), DType::kFloat32).view();
+    // The first run is the longest, and the CPU's scratch grows with K.
+    layer_scratch_ = carver_.take<std::byte>(
+        static_cast<std::int64_t>(choose(kCheckMatmul, layer(0, 0), device).scratch_bytes));
+  }
+
+  [[nodiscard]] std::size_t scratch_bytes() const { return carver_.bytes(); }
+
+  void run() const {
+    if (staged_a_) staged_a_->fill(problem_.a, nullptr);
+    if (staged_b_) staged_b_->fill(problem_.b, nullptr);
+    const Choice choice = choose(kCheckMatmul, layer(0, 0), device_);
+    for (std::int64_t batch = 0; batch < batch_count(sums_); ++batch) {
+      for (std::int64_t first = 0; first < problem_.k(); first += run_length()) {
+        choice.kernel->run(layer(batch, first), device_, choice.tiling, layer_scratch_, nullptr);
+        if (integer()) add_run(matrix_of(sums_, batch), first == 0);
+      }
+    }
+    staging::finish(problem_, sums_, nullptr);
+  }
+
+ private:
+  [[nodiscard]] bool integer() const { return problem_.a.dtype == DType::kInt8; }
+  [[nodiscard]] std::int64_t run_length() const { return integer() ? kExactRun : problem_.k(); }
+
+  TensorView stage(const TensorView& operand, DType dtype, std::optional<staging::Block>& block) {
+    if (operand.dtype == dtype && staging::has_plain_rows(operand)) return operand;
+    return block.emplace(carver_, operand, dtype).view();
+  }
+
+  [[nodiscard]] Problem layer(std::int64_t batch, std::int64_t first) const {
+    return layer_of(column_range(matrix_of(a_, batch), first, run_length()),
+                    column_range(matrix_of(b_, batch), first, run_length()),
+                    integer() ? run_sums_ : matrix_of(sums_, batch));
+  }
+
+  void add_run(const TensorView& total, bool first) const {
+    const Rows totals = rows_of(total);
+    const Rows parts = rows_of(run_sums_);
+    for (std::int64_t row = 0; row < problem_.m(); ++row) {
+      auto* sums = reinterpret_cast<std::uint32_t*>(totals.row(row));  // unsigned, so it may wrap
+      const auto* part = reinterpret_cast<const float*>(parts.row(row));
+      for (std::int64_t column = 0; column < problem_.n(); ++column) {
+        sums[column] = (first ? 0 : sums[column]) + static_cast<std::int32_t>(part[column]);
+      }
+    }
+  }
+
+  const MatmulProblem& problem_;
+  const DeviceInfo& device_;
+  ScratchCarver carver_;
+  std::optional<staging::Block> staged_a_;
+  std::optional<staging::Block> staged_b_;
+  TensorView a_;
+  TensorView b_;
+  TensorView sums_;
+  TensorView run_sums_;
+  void* layer_scratch_ = nullptr;
+};
+
+Offer offer(const MatmulProblem& problem, const DeviceInfo& device) {
+  if (problem.k() == 0) return refuse("needs at least one input");
+  return {.scratch_bytes = Route(problem, device, nullptr).scratch_bytes()};
+}
+
+void run(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /*tiling*/,
+         void* scratch, Stream /*stream*/) {
+  Route(problem, device, scratch).run();
+}
+
+}  // namespace
+
+const MatmulKernel kMatmulStaged{"cpu_staged", DeviceType::kCpu, offer, run};
+
+}  // namespace linfuse::cpu

@@ -1,0 +1,49 @@
+#include "cuda/cublaslt/library.h"
+
+#include <map>
+#include <mutex>
+
+#include "cuda/runtime.h"
+
+namespace linfuse::cuda {
+
+void* Library::open() {
+  const std::string name = concat("libcublasLt.so.", CUBLAS_VER_MAJOR);
+  void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    throw DeviceError(concat("CUDA's ", name, " is needed for this call and could not be loaded; ",
+                             "put it on the library path, or install a PyTorch that brings it"));
+  }
+  return library;
+}
+
+const Library& library() {
+  static const Library instance;
+  return instance;
+}
+
+void check_status(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    throw DeviceError(concat("CUDA's cuBLASLt failed: ", library().status_text(status)));
+  }
+}
+
+cublasLtHandle_t current_handle() {
+  static std::mutex mutex;
+  static std::map<int, cublasLtHandle_t> handles;
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current device");
+  const std::lock_guard lock(mutex);
+  cublasLtHandle_t& handle = handles[device];
+  if (handle == nullptr) {
+    // Creating one allocates, which a graph capture would otherwise forbid.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing a capture");
+    const cublasStatus_t status = library().create(&handle);
+    check(cudaThreadExchangeStreamCaptureMode(&mode), "restoring a capture");
+    check_status(status);
+  }
+  return handle;
+}
+
+}  // namespace linfuse::cuda

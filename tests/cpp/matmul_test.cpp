@@ -1,0 +1,100 @@
+// matmul's plans, and its kernels' use of memory. tests/python covers the dtypes and broadcasting.
+#include <array>
+
+#include "dispatch/kernel_list.h"
+#include "dispatch/planner.h"
+#include "support/device_test.h"
+#include "support/integer_matrix.h"
+#include "support/refusal.h"
+
+namespace linfuse::test {
+namespace {
+
+using Matmul = DeviceTest;
+
+/// Returns whether the kernel took the call.
+bool check_kernel(Backend& backend, std::string_view kernel, int batches, int m, Layout layout) {
+  constexpr int kK = 72;
+  constexpr int kN = 40;
+  const IntegerMatrix a(backend, DType::kBFloat16, std::int64_t{batches} * m, kK, layout);
+  const IntegerMatrix b(backend, DType::kBFloat16, std::int64_t{batches} * kN, kK, layout);
+  const IntegerMatrix bias(backend, DType::kFloat32, 1, kN);
+  const IntegerMatrix out(backend, DType::kFloat16, std::int64_t{batches} * m, kN, layout);
+  const MatmulArgs args{.a = a.batches(batches),
+                        .b = transposed(b.batches(batches)),
+                        .out = out.batches(batches),
+                        .bias = bias.memory.vector(),
+                        .activation = Activation::kRelu,
+                        .kernel = kernel};
+  if (refusal_of([&] { scratch_bytes(args); }).find("cannot run") != std::string::npos)
+    return false;
+  const GuardedScratch scratch(backend, scratch_bytes(args));
+  backend.capture([&] { matmul(args, scratch.get(), backend.stream()); })();
+
+  Matrix expected = out.values;
+  for (int row = 0; row < batches * m; ++row) {
+    for (int column = 0; column < kN; ++column) {
+      const float sum = dot(a.values[row], b.values[row / m * kN + column], kK);
+      expected[row][column] = std::max(sum + bias.values[0][column], 0.0F);
+    }
+  }
+  EXPECT_TRUE(out.now_holds(expected)) << kernel << " on " << batches << " x " << m;
+  EXPECT_TRUE(scratch.guards_intact()) << kernel;
+  return true;
+}
+
+TEST_P(Matmul, EveryKernelStaysInsideItsTensors) {
+  for (const MatmulKernel* kernel : kernel_list<MatmulProblem>()) {
+    if (kernel->device != GetParam()) continue;
+    int ran = 0;
+    for (const auto [batches, m] : {std::array{1, 5}, {1, 70}, {3, 33}}) {
+      for (const Layout layout : {Layout{}, Layout{3, 1}}) {
+        ran += check_kernel(backend(), kernel->name, batches, m, layout) ? 1 : 0;
+      }
+    }
+    EXPECT_GT(ran, 0) << kernel->name;
+  }
+}
+
+LINFUSE_ON_EACH_DEVICE(Matmul);
+
+/// A view of memory that planning never reads.
+TensorView unread(int place, DType dtype, Device device,
+                  std::initializer_list<std::int64_t> sizes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<void*>(static_cast<std::uintptr_t>(place) << 32U), dtype, device, sizes};
+}
+
+MatmulArgs product_of(DType in, DType out, Device device, std::int64_t k) {
+  return {.a = unread(1, in, device, {5, 3, 32, k}),
+          .b = transposed(unread(2, in, device, {64, k})),
+          .out = unread(3, out, device, {5, 3, 32, 64})};
+}
+
+TEST(MatmulPlanner, ABatchThatSharesBIsOneLayer) {
+  const MatmulArgs args = product_of(DType::kFloat16, DType::kFloat16, {}, 128);
+  EXPECT_EQ(describe(args).m(), 5 * 3 * 32);
+  EXPECT_EQ(explain(args).kernel, "cpu_layer");
+  EXPECT_TRUE(refusal_of([&] { matmul(args, {}); }).starts_with("matmul: scratch has 0 bytes"));
+}
+
+#ifdef LINFUSE_WITH_CUDA
+
+TEST(MatmulPlanner, OnlyWhatCublasLtWouldRefuseIsCopied) {
+  constexpr std::size_t kWorkspace = (32U << 20U) + 256;
+  const auto copied_bytes = [](DType in, DType out, std::int64_t k) {
+    const MatmulProblem problem = describe(product_of(in, out, {DeviceType::kCuda, 0}, k));
+    const auto choice = choose(kCheckMatmul, problem, {DeviceType::kCuda, 132, 90, 232448});
+    EXPECT_EQ(choice.kernel->name, "cuda_cublaslt");
+    return choice.scratch_bytes - kWorkspace;
+  };
+  EXPECT_EQ(copied_bytes(DType::kInt8, DType::kInt32, 128), 0U);
+  EXPECT_EQ(copied_bytes(DType::kFloat8E4M3, DType::kBFloat16, 128), 0U);
+  EXPECT_EQ(copied_bytes(DType::kInt8, DType::kInt32, 127), (480U + 64) * 128);
+  EXPECT_EQ(copied_bytes(DType::kInt8, DType::kFloat16, 128), 480U * 64 * 4);
+}
+
+#endif
+
+}  // namespace
+}  // namespace linfuse::test

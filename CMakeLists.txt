@@ -40,12 +40,25 @@ add_library(linfuse STATIC
   src/core/device.cpp
   src/core/strided.cpp
   src/core/tensor.cpp
+  src/dispatch/adapted_linear.cpp
   src/dispatch/info.cpp
   src/dispatch/kernel_list.cpp
   src/dispatch/linear.cpp
   src/dispatch/matmul.cpp
   src/dispatch/planner.cpp
   src/elementwise/map.cpp
+  src/graph/calls.cpp
+  src/graph/constants.cpp
+  src/graph/cublas_target.cpp
+  src/graph/executor.cpp
+  src/graph/graph.cpp
+  src/graph/native_target.cpp
+  src/graph/partition.cpp
+  src/graph/pattern.cpp
+  src/graph/print.cpp
+  src/graph/product_rules.cpp
+  src/graph/schedule.cpp
+  src/graph/siblings.cpp
   src/lora/adapter_pool.cpp
   src/lora/gather.cpp
   src/lora/requests.cpp

@@ -22,6 +22,16 @@ constexpr std::array<std::pair<DType, ScalarType>, 8> kDTypes{{
     {DType::kFloat8E5M2, ScalarType::Float8_e5m2},
 }};
 
+ScalarType scalar_type_of(DType dtype) {
+  return std::ranges::find(kDTypes, dtype, &std::pair<DType, ScalarType>::first)->second;
+}
+
+torch::stable::Device torch_device(Device device) {
+  using Type = torch::headeronly::DeviceType;
+  return device.type == DeviceType::kCuda ? torch::stable::Device(Type::CUDA, device.index)
+                                          : torch::stable::Device(Type::CPU);
+}
+
 /// The deleter of a Buffer that a tensor backs.
 struct TensorOwner {
   Tensor tensor;
@@ -154,14 +164,14 @@ Stream current_stream(Device device) {
 }
 
 Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device) {
-  using TorchDevice = torch::stable::Device;
-  using TorchDeviceType = torch::headeronly::DeviceType;
-  const ScalarType type =
-      std::ranges::find(kDTypes, dtype, &std::pair<DType, ScalarType>::first)->second;
-  return torch::stable::empty(sizes, type, std::nullopt,
-                              device.type == DeviceType::kCuda
-                                  ? TorchDevice(TorchDeviceType::CUDA, device.index)
-                                  : TorchDevice(TorchDeviceType::CPU));
+  return torch::stable::empty(sizes, scalar_type_of(dtype), std::nullopt, torch_device(device));
+}
+
+Tensor borrow(const TensorView& view) {
+  const auto axes = static_cast<std::size_t>(view.axes);
+  if (view.elements() == 0) return empty({view.sizes.data(), axes}, view.dtype, view.device);
+  return torch::stable::from_blob(view.data, {view.sizes.data(), axes}, {view.strides.data(), axes},
+                                  torch_device(view.device), scalar_type_of(view.dtype));
 }
 
 Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype) {

@@ -67,6 +67,9 @@ Device device_of(const Tensor& like);
 Stream current_stream(Device device);
 Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device);
 
+/// A tensor over memory that it does not own.
+Tensor borrow(const TensorView& view);
+
 /// An Allocator over PyTorch's own, and the byte tensor behind one of its buffers.
 Buffer allocate_tensor(std::size_t bytes, Device device);
 const Tensor& tensor_of(const Buffer& buffer);

@@ -14,7 +14,7 @@ using Optional = std::optional<Tensor>;
 LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<Tensor>& weight,
                        const Ints& weight_spec, const Optional& bias, std::int64_t activation,
                        const Optional& table, const Ints& pool, const Optional& ids,
-                       const Optional& residual, const std::string& kernel) {
+                       const Optional& residual, std::string_view kernel) {
   return {.x = arguments.row_major("x", x),
           .weight = arguments.weight(weight, weight_spec),
           .bias = arguments.row_major("bias", bias),
@@ -23,6 +23,15 @@ LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<
           .adapter_ids = ids ? std::optional(arguments.ids(*ids)) : std::nullopt,
           .residual = arguments.row_major("residual", residual),
           .kernel = kernel};
+}
+
+Tensor add_output(const Arguments& arguments, LinearArgs& args,
+                  std::optional<ScalarType> out_dtype) {
+  const std::int64_t columns = args.weight.rows() / (args.weight.gate == Gate::kNone ? 1 : 2);
+  const DType dtype = out_dtype ? arguments.dtype("out_dtype", *out_dtype) : args.x.dtype;
+  Tensor out = empty_with_columns(args.x, columns, dtype);
+  args.out = arguments.view("out", out);
+  return out;
 }
 
 void run(const Plan& plan, Device device) {
@@ -37,10 +46,7 @@ Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints&
   Arguments arguments("linear");
   LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
                                 ids, residual, kernel);
-  const std::int64_t columns = args.weight.rows() / (args.weight.gate == Gate::kNone ? 1 : 2);
-  const DType dtype = out_dtype ? arguments.dtype("out_dtype", *out_dtype) : args.x.dtype;
-  Tensor out = empty_with_columns(args.x, columns, dtype);
-  args.out = arguments.view("out", out);
+  Tensor out = add_output(arguments, args, out_dtype);
   run(Plan(args), args.x.device);
   return out;
 }
@@ -56,6 +62,30 @@ void linear_out_op(const Tensor& x, const std::vector<Tensor>& weight, const Int
   args.out = output.view();
   run(Plan(args), args.x.device);
   output.write_back();
+}
+
+/// Plain weights, and one adapter for all tokens. `a`, `b` and `scales` have an entry for each part
+/// of the weight that `adapted` lists.
+Tensor adapted_linear_op(const Tensor& x, const std::vector<Tensor>& weight,
+                         const Ints& weight_spec, const Optional& bias, std::int64_t activation,
+                         const Ints& adapted, const std::vector<Tensor>& a,
+                         const std::vector<Tensor>& b, const std::vector<double>& scales,
+                         const Optional& residual, ScalarType out_dtype) {
+  Arguments arguments("linear");
+  AdaptedLinearArgs args{
+      linear_args(arguments, x, weight, weight_spec, bias, activation, {}, {}, {}, residual, {})};
+  for (const TensorView& part : std::span(args.layer.weight.parts).first(weight.size())) {
+    args.slices.push_back({part.sizes[0]});
+  }
+  for (std::size_t index = 0; index < adapted.size(); ++index) {
+    args.slices.at(adapted[index]).factors = {arguments.view("a", a.at(index)),
+                                              arguments.view("b", b.at(index)),
+                                              static_cast<float>(scales.at(index))};
+  }
+  Tensor out = add_output(arguments, args.layer, out_dtype);
+  with_scratch(scratch_bytes(args), args.layer.x.device,
+               [&](Scratch scratch, Stream stream) { linear(args, scratch, stream); });
+  return out;
 }
 
 void add_lora_op(const Tensor& y, const Tensor& x, const Tensor& table, const Ints& pool,
@@ -115,6 +145,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def(
       "add_lora(Tensor(a!) y, Tensor x, Tensor table, int[] pool_spec, Tensor adapter_ids, "
       "str kernel) -> ()");
+  m.def(
+      "adapted_linear(Tensor x, Tensor[] weight, int[] weight_spec, Tensor? bias, int activation, "
+      "int[] adapted, Tensor[] a, Tensor[] b, float[] scales, Tensor? residual, "
+      "ScalarType out_dtype) -> Tensor");
   m.def("kernel_names() -> str[]");
   m.def("build_info() -> str[]");
 }
@@ -123,6 +157,7 @@ STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
   m.impl("linear", TORCH_BOX(&linear_op));
   m.impl("linear_out", TORCH_BOX(&linear_out_op));
   m.impl("explain", TORCH_BOX(&explain_op));
+  m.impl("adapted_linear", TORCH_BOX(&adapted_linear_op));
   m.impl("add_lora", TORCH_BOX(&add_lora_op));
   m.impl("kernel_names", TORCH_BOX(&kernel_names_op));
   m.impl("build_info", TORCH_BOX(&build_info_op));

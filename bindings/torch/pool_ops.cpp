@@ -1,49 +1,16 @@
 // The ops behind python/linfuse/pool.py. Python holds each AdapterPool by a number.
 #include <torch/csrc/stable/library.h>
 
-#include <map>
 #include <memory>
-#include <mutex>
 #include <tuple>
 
 #include "convert.h"
+#include "handles.h"
 
 namespace linfuse::binding {
 namespace {
 
-class Registry {
- public:
-  std::int64_t add(std::shared_ptr<AdapterPool> pool) {
-    const std::lock_guard lock(mutex_);
-    pools_[++last_handle_] = std::move(pool);
-    return last_handle_;
-  }
-
-  std::shared_ptr<AdapterPool> find(std::int64_t handle) {
-    const std::lock_guard lock(mutex_);
-    const auto found = pools_.find(handle);
-    if (found == pools_.end()) throw InvalidArgument("AdapterPool: the pool has been destroyed");
-    return found->second;
-  }
-
-  void remove(std::int64_t handle) {
-    // Freeing a tensor may take Python's lock, so the pool outlives ours.
-    const std::shared_ptr<AdapterPool> pool = find(handle);
-    const std::lock_guard lock(mutex_);
-    pools_.erase(handle);
-  }
-
- private:
-  std::mutex mutex_;
-  std::int64_t last_handle_ = 0;
-  std::map<std::int64_t, std::shared_ptr<AdapterPool>> pools_;
-};
-
-/// Never destroyed: at exit, PyTorch's allocators may be gone before it.
-Registry& registry() {
-  static auto* const instance = new Registry;
-  return *instance;
-}
+using Pools = Handles<AdapterPool>;
 
 /// Returns the handle, the table and the spec that the layer ops take.
 std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints& widths,
@@ -66,7 +33,7 @@ std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints
                     return buffer;
                   }});
   Ints spec = pool_spec(pool->view());
-  return {registry().add(std::move(pool)), tensor_of(*table), std::move(spec)};
+  return {Pools::add(std::move(pool)), tensor_of(*table), std::move(spec)};
 }
 
 /// `a`, `b` and `scales` have an entry for each slice whose `present` is not 0.
@@ -74,7 +41,7 @@ void pool_load_op(std::int64_t handle, std::int64_t slot, const Ints& present,
                   const std::vector<Tensor>& a, const std::vector<Tensor>& b,
                   const std::vector<double>& scales) {
   const Arguments arguments("AdapterPool.load");
-  const std::shared_ptr<AdapterPool> pool = registry().find(handle);
+  const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
   std::vector<std::optional<AdapterSlice>> slices(present.size());
   for (std::size_t slice = 0, next = 0; slice < slices.size(); ++slice) {
     if (present[slice] == 0) continue;
@@ -87,15 +54,15 @@ void pool_load_op(std::int64_t handle, std::int64_t slot, const Ints& present,
 }
 
 void pool_unload_op(std::int64_t handle, std::int64_t slot) {
-  const std::shared_ptr<AdapterPool> pool = registry().find(handle);
+  const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
   pool->unload(slot, current_stream(pool->view().device));
 }
 
 std::int64_t pool_bytes_op(std::int64_t handle) {
-  return static_cast<std::int64_t>(registry().find(handle)->bytes());
+  return static_cast<std::int64_t>(Pools::find(handle)->bytes());
 }
 
-void pool_destroy_op(std::int64_t handle) { registry().remove(handle); }
+void pool_destroy_op(std::int64_t handle) { Pools::remove(handle); }
 
 }  // namespace
 

@@ -1,17 +1,18 @@
 // LoRA on factors that stay in the caller's memory, for engines that have their own adapter store.
-// x · Aᵀ is kept in fp32. Nothing checks the factors' values, and a NaN reaches only its own rows.
+// Nothing checks the factors' values, and a NaN reaches only its own rows.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "linfuse/linear.h"
 #include "linfuse/tensor.h"
 
 namespace linfuse {
 
-/// y[t] += scale · b[j] · (a[j] · x[t]), j = ids[t]
+/// y[t] += scale · b[j] · (a[j] · x[t]), j = ids[t], with a[j] · x[t] kept in fp32
 struct StackedLoraArgs {
   TensorView y;  ///< [tokens, N]
   TensorView x;  ///< [tokens, K]
@@ -45,10 +46,24 @@ struct RequestLoraArgs {
   bool transposed = true;
 };
 
+/// `linear` with one adapter for all tokens. Each call rounds its factors to x's type in scratch.
+struct AdaptedLinearArgs {
+  struct Slice {
+    std::int64_t width = 0;
+    std::optional<AdapterSlice> factors;  ///< on x's device
+  };
+
+  LinearArgs layer;  ///< without adapters
+  /// Up to 8 consecutive ranges of W's rows. If none has factors, the call is `layer` alone.
+  std::vector<Slice> slices;
+};
+
+std::size_t scratch_bytes(const AdaptedLinearArgs& args);
 std::size_t scratch_bytes(const StackedLoraArgs& args);
 std::size_t scratch_bytes(const RequestLoraArgs& args);
 
 /// Neither synchronises nor allocates on the device.
+void linear(const AdaptedLinearArgs& args, Scratch scratch, Stream stream = nullptr);
 void add_lora(const StackedLoraArgs& args, Scratch scratch, Stream stream = nullptr);
 void lora_by_request(const RequestLoraArgs& args, Scratch scratch, Stream stream = nullptr);
 

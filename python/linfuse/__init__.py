@@ -10,7 +10,7 @@ from linfuse.pool import AdapterPool
 from linfuse.weight import Weight, pack, pack_quantized
 
 if TYPE_CHECKING:
-    from linfuse import nn
+    from linfuse import graph, nn
     from linfuse.model import load_model
 
 __version__ = _native.build_info()["version"]
@@ -21,6 +21,7 @@ __all__ = [
     "Weight",
     "add_lora",
     "explain",
+    "graph",
     "linear",
     "load_model",
     "matmul",
@@ -34,6 +35,6 @@ def __getattr__(name: str) -> Any:
     # Transformers takes seconds to import, and only load_model needs it.
     if name == "load_model":
         return importlib.import_module("linfuse.model").load_model
-    if name == "nn":
-        return importlib.import_module("linfuse.nn")
+    if name in ("graph", "nn"):
+        return importlib.import_module(f"linfuse.{name}")
     raise AttributeError(f"module 'linfuse' has no attribute {name!r}")

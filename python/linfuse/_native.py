@@ -21,11 +21,16 @@ GATES = {None: 0, "stacked": 1, "interleaved": 2}
 ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu": 3, "gelu_tanh": 4}
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DTYPES = (
+    *FLOAT_DTYPES,
+    *(torch.int8, torch.int32, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2),
+)
 
 
 # PyTorch turns every C++ exception into a RuntimeError. A refusal starts with its operation's name.
 _REFUSAL = re.compile(
-    r"(linear|matmul|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool)[\w.]*: "
+    r"(linear|matmul|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool"
+    r"|Graph|partition|Executor)[\w.]*: "
 )
 
 
@@ -118,6 +123,7 @@ def _fake_linear(
 
 
 torch.library.register_fake("linfuse::linear", _fake_linear)
+torch.library.register_fake("linfuse::adapted_linear", _fake_linear)
 torch.library.register_fake("linfuse::linear_out", partial(refuse_some_meta, "linear"))
 torch.library.register_fake("linfuse::add_lora", partial(refuse_some_meta, "add_lora"))
 torch.library.register_fake("linfuse::dequantize", partial(refuse_some_meta, "dequantize"))

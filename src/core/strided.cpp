@@ -24,6 +24,12 @@ TensorView matrix_of(const TensorView& tensor, std::int64_t batch) {
   return matrix;
 }
 
+TensorView column_range(TensorView tensor, std::int64_t first, std::int64_t count) {
+  tensor.sizes[tensor.axes - 1] = std::min(count, tensor.sizes[tensor.axes - 1] - first);
+  if (first > 0) tensor.data = static_cast<std::byte*>(tensor.data) + first * size_of(tensor.dtype);
+  return tensor;
+}
+
 TensorView with_axis(TensorView tensor, int axis) {
   for (int moved = tensor.axes++; moved > axis; --moved) {
     tensor.sizes.at(moved) = tensor.sizes[moved - 1];

@@ -14,6 +14,7 @@ namespace linfuse {
 /// The last two axes of a tensor, at one place on the others. Null data stands for no tensor.
 class Matrix {
  public:
+  Matrix() = default;
   /// `batch` counts through the leading axes in row-major order.
   LINFUSE_SHARED Matrix(const TensorView& tensor, std::int64_t batch)
       : data_(static_cast<std::byte*>(tensor.data)), dtype_(tensor.dtype) {
@@ -74,8 +75,8 @@ class Matrix {
     return row * row_stride_ + column * column_stride_;
   }
 
-  std::byte* data_;
-  DType dtype_;
+  std::byte* data_ = nullptr;
+  DType dtype_ = DType::kFloat32;
   std::int64_t row_stride_ = 0;
   std::int64_t column_stride_ = 0;
 };
@@ -87,6 +88,9 @@ std::int64_t batch_count(const TensorView& tensor);
 TensorView transposed(TensorView tensor);
 /// One matrix of the batch, with two axes.
 TensorView matrix_of(const TensorView& tensor, std::int64_t batch);
+
+/// At most `count` places of the last axis, which is contiguous.
+TensorView column_range(TensorView tensor, std::int64_t first, std::int64_t count);
 
 /// `tensor` with a new axis of one element in place `axis`.
 TensorView with_axis(TensorView tensor, int axis);

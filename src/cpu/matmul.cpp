@@ -1,5 +1,4 @@
 // Any matmul on the layer's CPU kernels. bfloat16 holds every int8 and fp8 value exactly.
-#include <algorithm>
 #include <optional>
 
 #include "matmul/as_layer.h"
@@ -11,12 +10,6 @@ namespace {
 
 /// This many int8 products sum to at most 2^24, and so are exact in fp32 in any order.
 constexpr std::int64_t kExactRun = 1024;
-
-TensorView column_range(TensorView tensor, std::int64_t first, std::int64_t count) {
-  tensor.sizes[tensor.axes - 1] = std::min(count, column_count(tensor) - first);
-  if (first > 0) tensor.data = static_cast<std::byte*>(tensor.data) + first * size_of(tensor.dtype);
-  return tensor;
-}
 
 /// The scratch of a call, and the steps that use it.
 class Route {

@@ -1,8 +1,10 @@
 // Stands in for the CUDA back end in a build without nvcc.
 #include "core/device.h"
+#include "cuda/capture.h"
 #include "elementwise/tiles.h"
 #include "linfuse/error.h"
 #include "lora/gather.h"
+#include "lora/staged_adapter.h"
 #include "matmul/plain_product.h"
 #include "quant/dequantize.h"
 
@@ -28,6 +30,14 @@ void copy(void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/, 
 
 void dequantize(const Dequantization& /*job*/, int /*device*/, Stream /*stream*/) { fail(); }
 
+bool is_capturing(Stream /*stream*/) { fail(); }
+
+Launch capture(int /*device*/, const Launch& /*launch*/) { fail(); }
+
+Turns::Turns(int /*device*/) { fail(); }
+
+void Turns::take(Stream /*stream*/, const Launch& /*launch*/) const { fail(); }
+
 }  // namespace linfuse::cuda
 
 namespace linfuse::gather {
@@ -45,6 +55,8 @@ void run_on_cuda(const Product& /*product*/, const Table& /*source*/, Stream /*s
 namespace linfuse {
 
 void elementwise::run_on_cuda(const TiledMap& /*job*/, Stream /*stream*/) { cuda::fail(); }
+
+void stage_on_cuda(const StagedAdapter& /*adapter*/, Stream /*stream*/) { cuda::fail(); }
 
 void run_on_cuda(const PlainProduct& /*product*/, Stream /*stream*/) { cuda::fail(); }
 

@@ -25,6 +25,7 @@ find_package(CUDAToolkit 12.4 REQUIRED)
 set(LINFUSE_WITH_CUDA ON)
 
 add_library(linfuse_cuda OBJECT
+  src/cuda/capture.cpp
   src/cuda/cublaslt/gemm.cpp
   src/cuda/cublaslt/library.cpp
   src/cuda/cublaslt/matmul.cpp
@@ -41,6 +42,7 @@ add_library(linfuse_cuda OBJECT
   src/cuda/plain/map.cu
   src/cuda/plain/product.cu
   src/cuda/plain/reference.cpp
+  src/cuda/plain/stage_adapter.cu
   src/cuda/prefill/add_lora.cpp
   src/cuda/prefill/expand.cu
   src/cuda/prefill/gemm.cu

@@ -64,7 +64,6 @@ namespace {
 
 constexpr Check kCheckPack{"pack"};
 constexpr Check kCheckPackQuantized{"pack_quantized"};
-constexpr float kLargestZeroPoint = 128.0F;  // keeps code - zero exact in bf16
 
 /// Calls `visit(row, values)` for each row of `matrix` on all threads. `visit` must not throw.
 template <class Visit>
@@ -175,9 +174,6 @@ Weight pack_quantized(const TensorView& codes, const TensorView& scales,
   const std::int64_t rows = codes.sizes[0];
   check_gate(check, options.gate, rows);
   const auto is_finite = [](float scale) { return std::isfinite(scale); };
-  const auto is_zero_point = [](float zero) {
-    return std::fabs(zero) <= kLargestZeroPoint && zero == std::trunc(zero);
-  };
 
   const std::vector<float> row_scales =
       read_per_row("scales", scales, rows, options.stream, is_finite, "a finite value");

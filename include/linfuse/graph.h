@@ -1,0 +1,95 @@
+// A small typed graph of the operations around linear layers.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "linfuse/linear.h"
+#include "linfuse/memory.h"
+#include "linfuse/tensor.h"
+
+namespace linfuse::graph {
+
+/// A node and its one result, numbered in the order of their making.
+using Value = int;
+inline constexpr Value kNoValue = -1;
+
+/// A size, or a name for one that the inputs of each run give.
+struct Axis {
+  // NOLINTBEGIN(google-explicit-constructor): so that a shape reads {"tokens", 64}
+  Axis(std::int64_t size) : size(size) {}
+  Axis(int size) : size(size) {}
+  Axis(std::string symbol) : symbol(std::move(symbol)) {}
+  Axis(const char* symbol) : symbol(symbol) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  [[nodiscard]] bool is_symbolic() const { return !symbol.empty(); }
+  bool operator==(const Axis&) const = default;
+
+  std::int64_t size = -1;
+  std::string symbol;
+};
+
+struct Type {
+  DType dtype = DType::kFloat32;
+  std::vector<Axis> shape;
+
+  bool operator==(const Type&) const = default;
+};
+
+/// Writes `out`, which is row-major, on `stream`. The views last only as long as the call.
+using OpaqueFunction =
+    std::function<void(std::span<const TensorView> operands, const TensorView& out, Stream stream)>;
+
+struct Body;
+
+/// Each method infers the type of its result, or throws InvalidArgument and adds nothing.
+class Graph {
+ public:
+  Graph();
+  Graph(Graph&&) noexcept;
+  Graph& operator=(Graph&&) noexcept;
+  ~Graph();
+
+  Value input(std::string name, Type type);
+  /// `data` is not copied. It must last, unchanged, as long as the graph and all that is made of
+  /// it; they keep `owner` that long.
+  Value constant(const TensorView& data, Buffer owner = nullptr);
+  /// An fp32 constant with no axes.
+  Value scalar(float value);
+
+  /// As `linfuse::matmul`. By default the result has the operands' dtype; int32 for int8, and fp32
+  /// for fp8.
+  Value matmul(Value a, Value b, std::optional<DType> dtype = std::nullopt);
+  /// Swaps two axes. Negative ones count from the end.
+  Value transpose(Value x, int first = -2, int second = -1);
+  /// These two broadcast and promote as PyTorch does.
+  Value add(Value a, Value b);
+  Value multiply(Value a, Value b);
+  Value activation(Value x, Activation activation);
+  Value cast(Value x, DType dtype);
+  /// (x - zero) · scale. Each has no axes, or one as long as x's `axis`; `zero` may be kNoValue.
+  Value dequantize(Value x, Value scale, Value zero, int axis, DType dtype);
+  /// Anything else. If it `has_effects`, it is kept even if unused, and no work is moved across it.
+  /// Only an Executor needs `function`.
+  Value opaque(std::string name, std::vector<Value> operands, Type type,
+               OpaqueFunction function = nullptr, bool has_effects = false);
+  /// Appends to the results.
+  void output(Value value);
+
+  [[nodiscard]] const Type& type(Value value) const;
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] std::string graphviz() const;
+
+ private:
+  friend class Program;
+
+  std::unique_ptr<Body> body_;
+};
+
+}  // namespace linfuse::graph

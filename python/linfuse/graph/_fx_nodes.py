@@ -1,0 +1,94 @@
+"""What a node of Dynamo's FX graph is: its operation, its type, and whether it has effects."""
+
+import inspect
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from linfuse._native import FLOAT_DTYPES
+
+_PURE_MODULES = (
+    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"),
+    *("torch._C._special", "torch._C._fft", "torch._tensor", "_operator", "builtins", "math"),
+)
+_WRITING_OPERATORS = {
+    *(getattr(operator, "i" + name) for name in ("add", "sub", "mul", "truediv", "floordiv")),
+    *(getattr(operator, "i" + name) for name in ("mod", "pow", "matmul", "and", "or", "xor")),
+    *(operator.ilshift, operator.irshift, operator.setitem, setattr),
+}
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def float_tensor(node: object) -> torch.Tensor | None:
+    """The example of a node whose result is a plain tensor that linfuse can read."""
+    value = example(node) if isinstance(node, fx.Node) else None
+    plain = type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+    if plain and value.dtype in FLOAT_DTYPES and value.device.type in ("cpu", "cuda"):
+        return value if value.ndim <= 8 else None
+    return None
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int | str, ...]:
+    """Sizes that are known to be equal get one name. Nothing here adds a guard."""
+    sizes: list[Any] = list(tensor.shape)
+    known = [size if isinstance(size, int) else size.node.expr for size in sizes]
+    return tuple(int(s) if isinstance(s, int) or s.is_number else str(s) for s in known)
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    expected: Any = 1
+    for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
+        if not (statically_known_true(size == 1) or statically_known_true(stride == expected)):
+            return False
+        expected = expected * size
+    return True
+
+
+def operation_of(node: fx.Node) -> str:
+    """One name for a method, PyTorch's function and Python's operator; empty for anything else."""
+    if node.op == "call_method":
+        return str(node.target)
+    if node.op != "call_function" or getattr(node.target, "__module__", "") not in _PURE_MODULES:
+        return ""
+    if node.target is getattr:
+        return str(node.args[1])
+    name: str = getattr(node.target, "__name__", "")
+    return name[1:] + "_" if node.target in (operator.iadd, operator.imul) else name
+
+
+def arguments_of(node: fx.Node, *names: str) -> dict[str, Any] | None:
+    """The arguments by name, if it has no others than these."""
+    if len(node.args) > len(names) or not set(node.kwargs) <= set(names):
+        return None
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def has_effects(node: fx.Node) -> bool:
+    """Whether it may write to a tensor or change a mode. What is not known to be pure may."""
+    if node.op == "get_attr":
+        return False
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    name = operation_of(node)
+    if not name or node.target in _WRITING_OPERATORS or "out" in node.kwargs:
+        return True
+    if name.endswith("_") and node.target not in (operator.and_, operator.or_, operator.not_):
+        return True
+    if inspect.isfunction(node.target) and "inplace" in inspect.signature(node.target).parameters:
+        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+        return bool(bound.arguments.get("inplace"))
+    return False
+
+
+def describe(node: fx.Node) -> str:
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    path = modules[-1][0].replace("._modules['", ".").replace("']", "") if modules else ""
+    owner = path.partition(".")[2]
+    return f"{owner}:{node.name}" if owner else node.name

@@ -1,7 +1,7 @@
 """Time the partitioner and, on a GPU, an MLP with a PEFT adapter under both compile back ends."""
 
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterator
 
 import peft
@@ -34,14 +34,12 @@ def stack_of_layers(nodes: int) -> Graph:
 
 def partition_row(nodes: int) -> Row:
     graph = stack_of_layers(nodes)
-    start = time.perf_counter()
-    partitions = len(Program(graph).partitions)
-    seconds = time.perf_counter() - start
-    return {"nodes": nodes, "partitions": partitions, "ms": 1e3 * seconds}
+    seconds = statistics.median(timeit.repeat(lambda: Program(graph), number=1, repeat=5))
+    return {"nodes": nodes, "partitions": len(Program(graph).partitions), "ms": 1e3 * seconds}
 
 
 def gpu_us(call: Callable[[], object], calls: int) -> float:
-    """The median of 9 runs of calls, queued behind a pause so that the host is not what is timed."""
+    """The median of 9 runs, each queued behind a pause so that the host is not timed."""
     samples = []
     for _ in range(9):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

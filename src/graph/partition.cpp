@@ -2,6 +2,7 @@
 // A match is a tree in which only the root is used outside, so no partition is part of a cycle.
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "graph/calls.h"
 #include "graph/siblings.h"
@@ -97,6 +98,7 @@ class Partitioner {
   /// Keeps each pattern's first reason. If a match was taken, only what would have gone further.
   void report(const std::vector<RefusedMatch>& refused, const std::optional<Partition>& found) {
     std::string_view last_pattern;
+    std::set<std::string_view> reasons;
     for (const RefusedMatch& match : refused) {
       const auto covers = [&](Value value) { return std::ranges::count(match.nodes, value) > 0; };
       const bool same_again = found && match.refusal.pattern == found->pattern &&
@@ -106,7 +108,7 @@ class Partitioner {
         continue;
       }
       last_pattern = match.refusal.pattern;
-      program_.refusals.push_back(match.refusal);
+      if (reasons.insert(match.refusal.reason).second) program_.refusals.push_back(match.refusal);
     }
   }
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from linfuse.graph import compile_report
 from linfuse.graph._backend import compile_graph, fuse
+from linfuse.graph._report import reports
 
 INSTALLED = any(
     entry.name == "linfuse" for entry in metadata.entry_points(group="torch_dynamo_backends")
@@ -27,7 +28,7 @@ def _fresh_compiler():
 
 
 def fused_only(module, _inputs):
-    fuse(module)
+    reports.append(fuse(module))
     return module
 
 
@@ -158,7 +159,7 @@ def autocast(x, w, b):
         (lambda x, w, b: functional.dropout(x @ w.T, 1.0) + b, ["layer"], None),
         (lambda x, w, b: x @ w.expand(2, 8, 8), [], "a batch of products"),
         (lambda x, w, b: x.double() @ w.double(), [], "not a plain floating tensor"),
-        (lambda x, w, b: ((y := x @ w.T).relu(), y), ["layer"], "matmul is used elsewhere"),
+        (lambda x, w, b: ((y := x @ w.T).relu(), y), ["layer"], "is used elsewhere"),
     ],
 )
 def test_what_python_code_does_is_kept(device, function, expected, reason):

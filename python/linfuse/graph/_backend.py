@@ -28,15 +28,17 @@ def compile_graph(
     from torch._inductor.compile_fx import compile_fx
 
     settings = {**(torch._inductor.list_mode_options(mode) if mode else {}), **(options or {})}
-    fuse(module)
-    return compile_fx(module, example_inputs, config_patches=settings)
+    report = fuse(module)
+    compiled = compile_fx(module, example_inputs, config_patches=settings)
+    _report.reports.append(report)  # not before, as Inductor may make Dynamo start again
+    return compiled
 
 
-def fuse(module: fx.GraphModule) -> None:
+def fuse(module: fx.GraphModule) -> _report.CompileReport:
     """Changes `module`, which Dynamo traced, in place."""
     products = [node for node in module.graph.nodes if _fx_nodes.operation_of(node) in PRODUCTS]
     if not products:
-        return
+        return _report.CompileReport()
     devices = {t.device for t in map(_fx_nodes.float_tensor, products) if t is not None}
     has_cuda_kernels = _native.default_device() == "cuda"
     gpus = [device for device in devices if device.type == "cuda" and has_cuda_kernels]
@@ -46,9 +48,9 @@ def fuse(module: fx.GraphModule) -> None:
     if NEEDS_GRADIENTS in translation.skipped.values():
         warnings.warn(f"linfuse leaves linear layers unfused, as {NEEDS_GRADIENTS}", stacklevel=2)
     program = Program(translation.graph, device=device)
-    _report.reports.append(_report_of(translation, program))
     rewrite(module.graph, translation, program)
     module.recompile()
+    return _report_of(translation, program)
 
 
 def _report_of(translation: Translation, program: Program) -> _report.CompileReport:

@@ -28,7 +28,7 @@ def example(node: fx.Node) -> Any:
 
 def float_tensor(node: object) -> torch.Tensor | None:
     """The example of a node whose result is a plain tensor that linfuse can read."""
-    value = example(node) if isinstance(node, fx.Node) else None
+    value: Any = example(node) if isinstance(node, fx.Node) else None
     plain = type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
     if plain and value.dtype in FLOAT_DTYPES and value.device.type in ("cpu", "cuda"):
         return value if value.ndim <= 8 else None
@@ -55,6 +55,9 @@ def operation_of(node: fx.Node) -> str:
     """One name for a method, PyTorch's function and Python's operator; empty for anything else."""
     if node.op == "call_method":
         return str(node.target)
+    if isinstance(node.target, torch._ops.OpOverloadPacket):
+        namespace, _, op = node.target._qualified_op_name.partition("::")
+        return {"numpy_T": "T"}.get(op, op) if namespace == "aten" else ""
     if node.op != "call_function" or getattr(node.target, "__module__", "") not in _PURE_MODULES:
         return ""
     if node.target is getattr:

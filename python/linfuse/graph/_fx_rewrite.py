@@ -129,7 +129,7 @@ class _Rewriter:
 
     def _scale(self, value: int, as_row: bool = False) -> fx.Node | None:
         if value in self._numbers:
-            options = {"dtype": torch.float32, "device": self._device}
+            options: dict[str, Any] = {"dtype": torch.float32, "device": self._device}
             return self._graph.call_function(torch.full, ((), self._numbers[value]), options)
         if value == NO_VALUE:
             return None

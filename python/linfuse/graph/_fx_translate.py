@@ -74,7 +74,7 @@ class Translation:
         if result.requires_grad:
             raise _NotTranslated(NEEDS_GRADIENTS)
         # A write to a result that nothing else can see is as good as a new tensor.
-        target = node.args[0] if node.args else None
+        target: Any = node.args[0] if node.args else None
         if _fx_nodes.has_effects(node) and not (target in self._fresh and len(target.users) == 1):
             raise _NotTranslated("it writes in place")
         known = len(self.nodes)

@@ -102,7 +102,8 @@ def _rearrange(
         rows.append(_row_pair("zero_point", b_zeros, b_zeros_reorder, N, device))
 
     signed = (b_qweight.T.contiguous() ^ 0x80).view(torch.int8)
-    weight = pack_quantized(signed, *(source[0] for source, _ in rows), format="int8")
+    zeros = rows[1][0][0] if has_zp else None
+    weight = pack_quantized(signed, b_scales[0], zeros, format="int8")
     b_qweight_reorder[:N] = weight._arrays[0].view(torch.uint8)
     b_qweight_reorder[N:] = 0
     for source, destination in rows:
@@ -112,7 +113,6 @@ def _rearrange(
         torch.cuda.current_stream(device).synchronize()
 
 
-@torch.library.register_fake("linfuse::allspark_w8a16_gemm")
 def _fake_gemm(
     a: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, zeros: Any, n: int, *_hints: Any
 ) -> torch.Tensor:
@@ -147,3 +147,6 @@ def _check(
 
 def _round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
+
+
+torch.library.register_fake("linfuse::allspark_w8a16_gemm", _fake_gemm)

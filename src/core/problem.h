@@ -41,6 +41,8 @@ struct AdapterData {
   int slots = 0;
   int max_rank = 0;
   Rows ids;  ///< one int32 or int64 per row
+  /// The launch before the layer's first writes the table, so it may not be read ahead.
+  bool staged = false;
 
   [[nodiscard]] LINFUSE_SHARED std::int64_t id(std::int64_t token) const {
     const std::int64_t index = token * ids.stride;

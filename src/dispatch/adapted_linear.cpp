@@ -93,30 +93,30 @@ class Route {
                          .slices = slices,
                          .slots = 1,
                          .max_rank = max_rank,
-                         .ids = {adapter_.id, 0, DType::kInt32}};
+                         .ids = {adapter_.id, 0, DType::kInt32},
+                         .staged = true};
   }
 
   const std::byte* carve_factor(const TensorView& source, const BLayout& layout) {
     auto* const memory = carver_.take<std::byte>(layout.elements * size_of(adapter_.dtype));
-    adapter_.groups += layout.elements / kFactorPadding;
-    adapter_.factors[factor_count_++] = {
-        Matrix(source, 0), memory, static_cast<int>(source.sizes[0]),
-        source.sizes[1],   layout, adapter_.groups};
+    adapter_.factors[adapter_.factor_count++] = {
+        Matrix(source, 0), memory, static_cast<int>(source.sizes[0]), source.sizes[1], layout};
     return memory;
   }
 
   void stage_on_cpu() const {
-    adapter_.write_table();
-    *adapter_.id = 0;
+    adapter_.write_routing();
+    for (const auto& factor : std::span(adapter_.factors, adapter_.factor_count)) {
 #pragma omp parallel for schedule(static)
-    for (std::int64_t group = 0; group < adapter_.groups; ++group) adapter_.write_group(group);
+      for (std::int64_t group = 0; group < factor.groups(); ++group)
+        factor.write_group(group, adapter_.dtype);
+    }
   }
 
   Problem problem_;
   DeviceInfo device_;
   ScratchCarver carver_;
   StagedAdapter adapter_;
-  int factor_count_ = 0;
   Choice choice_;
   void* layer_scratch_ = nullptr;
 };

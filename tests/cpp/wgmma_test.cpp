@@ -73,7 +73,9 @@ std::vector<Tiling> all_tilings() {
     const bool narrow = tokens <= prefill::kNarrowTokens;
     for (int groups = 1; groups <= prefill::kMaxGroups; ++groups) {
       if (narrow || groups == 2) tilings.push_back({tokens, groups * prefill::kGroupRows, 1});
-      if (narrow) tilings.push_back({tokens, groups * prefill::kGroupRows, 2});
+      for (int splits = 2; narrow && splits <= prefill::kMaxSplits; ++splits) {
+        tilings.push_back({tokens, groups * prefill::kGroupRows, splits});
+      }
     }
   }
   return tilings;
@@ -87,7 +89,7 @@ void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c
   const std::size_t bytes = cuda::kWgmma.offer(problem, device).scratch_bytes;
   for (Tiling tiling : all_tilings()) {
     const prefill::Schedule schedule(problem, device, tiling);
-    if (schedule.stages < prefill::kMinStages) continue;
+    if (!schedule.feasible()) continue;
     tiling.workers = tiling.k_splits > 1 ? schedule.block_tiles() : 2;  // so that blocks go on
     std::size_t room = bytes + ScratchCarver::kAlignment;
     const GuardedScratch scratch(backend, room);
@@ -113,7 +115,7 @@ TEST_P(Wgmma, EveryTiling) {
         Case c = suite.draw(Batch::kLarge, form);
         c.dtype = variant % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
         c.tokens = suite.random().between(257, 530);
-        c.k = 328;
+        c.k = variant == 1 ? 1416 : 328;  // 23 stages for most splits, and 6 for one stage each
         c.columns = variant == 3 ? 331 : 328;
         c.gate = gate;
         c.bias = c.dtype;
@@ -142,7 +144,7 @@ TEST_P(Wgmma, ThousandsOfTokens) {
       suite.add(c);
     }
   }
-  suite.check();
+  suite.check(Takers::kReference);
 }
 
 // Tensor maps come from the driver, which wants a context on the calling thread.

@@ -101,12 +101,15 @@ def test_tf32_is_used_only_when_allowed(gpu):
     assert ((fast - exact).abs() > 4 * FLOAT32_SUMS * magnitude).any()
 
 
-@pytest.mark.parametrize("fast_accum", [False, True])
-def test_long_fp8_sums(device, fast_accum):
+def test_long_fp8_sums_move_to_float32(device):
     a, b = (torch.rand(64, 4096).to(E4M3).to(device) for _ in range(2))
-    actual = linfuse.matmul(a, b.T, fast_accum=fast_accum)
     # Hopper's tensor cores keep about 14 bits between promotions to float32.
-    assert_rounded_once(actual, *exact_and_magnitude(a, b.T), 2**-5 if fast_accum else 2**-10)
+    assert_rounded_once(linfuse.matmul(a, b.T), *exact_and_magnitude(a, b.T), 2**-10)
+
+
+def test_fast_fp8_sums_are_exact_while_they_fit_the_tensor_cores(device):
+    a, b = (small_integers((64, 512), E4M3, device) for _ in range(2))
+    assert torch.equal(linfuse.matmul(a, b.T, fast_accum=True), a.float() @ b.float().T)
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed"])

@@ -34,7 +34,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     copy_inputs<F, kGeometry>(params, header, ring);
   } else {
     AdapterData adapters = params.problem.adapters;
-    if (params.problem.has_adapters()) adapters = lora::fetch_table(adapters, header.table);
+    if (params.problem.has_adapters() && !adapters.staged) {
+      adapters = lora::fetch_table(adapters, header.table);
+    }
     // In this order, the finish kernel may read the caller's tensors as soon as it starts.
     wait_for_predecessor();
     release_successor();

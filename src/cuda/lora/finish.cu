@@ -21,6 +21,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   const int first_thread = 32 * warp_index();
   const bool routes = first_thread == kOutputThreads + kGatherThreads;
   release_successor();
+  if (problem.adapters.staged) __threadfence();  // drops an earlier table at this address from L1
   if (routes) {
     touch_table(problem.adapters);
     route(header.routing, problem, problem.adapters, first_token);

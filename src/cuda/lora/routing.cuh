@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/load_id.cuh"
 #include "cuda/lora/routing.h"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/warp.cuh"
@@ -29,13 +30,6 @@ __device__ __forceinline__ void touch_table(const AdapterData& adapters) {
   if (adapters.table != nullptr && offset < table_bytes(adapters.slices, adapters.slots)) {
     touch(static_cast<const std::byte*>(adapters.table) + offset);
   }
-}
-
-/// From L2, as this kernel may not have waited yet, and so may still find old lines in L1.
-__device__ __forceinline__ std::int64_t load_id(const Rows& ids, std::int64_t token) {
-  return ids.dtype == DType::kInt32
-             ? __ldcg(static_cast<const std::int32_t*>(ids.data) + token * ids.stride)
-             : __ldcg(static_cast<const std::int64_t*>(ids.data) + token * ids.stride);
 }
 
 /// The number of K chunks that lets the busiest block finish first; each lane rates one.

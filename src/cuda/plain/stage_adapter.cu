@@ -1,26 +1,31 @@
-// Writes a staged adapter to scratch.
+// Writes a staged adapter to scratch, with a row of blocks for each factor.
 #include "cuda/plain/grid.cuh"
+#include "cuda/ptx/overlap.cuh"
 #include "lora/staged_adapter.h"
 
 namespace linfuse {
 namespace {
 
 __global__ void stage_kernel(const __grid_constant__ StagedAdapter adapter) {
-  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) adapter.write_table();
-  cuda::for_each_element(adapter.groups, 1,
-                         [&](std::int64_t group, std::int64_t) { adapter.write_group(group); });
+  const StagedAdapter::Factor factor = adapter.factors[blockIdx.y];
+  cuda::release_successor();
+  cuda::wait_for_predecessor();
+  if (blockIdx.x == gridDim.x - 1 && blockIdx.y == 0 && threadIdx.x == 0) adapter.write_routing();
+  cuda::for_each_element(factor.groups(), 1, [&](std::int64_t group, std::int64_t /*column*/) {
+    factor.write_group(group, adapter.dtype);
+  });
 }
-
-__global__ void clear_kernel(std::int32_t* id) { *id = 0; }
 
 }  // namespace
 
 void stage_on_cuda(const StagedAdapter& adapter, Stream stream) {
   const cuda::DeviceScope scope(adapter.device.index);
-  cuda::launch(stage_kernel, cuda::plain_shape(adapter.groups), adapter, stream);
-  // The layer may read a pool while the launch before it still runs, and ids only after. So the id
-  // has a launch of its own, which keeps the layer behind the one above.
-  cuda::launch(clear_kernel, {dim3(1), 1}, adapter.id, stream);
+  std::int64_t groups = 0;
+  for (const auto& factor : adapter.factors) groups = std::max(groups, factor.groups());
+  cuda::LaunchShape shape = cuda::plain_shape(groups);
+  shape.grid.y = adapter.factor_count;
+  shape.overlap = true;
+  cuda::launch(stage_kernel, shape, adapter, stream);
 }
 
 }  // namespace linfuse

@@ -87,9 +87,9 @@ class AdapterLoader {
 
   __device__ __forceinline__ void load_batch(const Batch& batch, int slice, const SliceRows& rows) {
     const int total = __shfl_sync(kAllLanes, batch.end_plane, 31);
-    const int blocks = params_.geometry.splits_k() ? 2 : 1;  // that take every other stage
-    for (int start = (rank_in_pair() & (blocks - 1)) * kPlanes; start < total;
-         start += blocks * kPlanes, stages_.advance()) {
+    // Blocks that split K deal these stages round.
+    for (int start = split_index(params_.geometry) * kPlanes; start < total;
+         start += params_.geometry.k_splits * kPlanes, stages_.advance()) {
       if (!takes_turn()) continue;
       const int mine = start + column();
       int owner = 0;  // the number of adapters that end by this lane's plane

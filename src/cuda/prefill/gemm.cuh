@@ -62,7 +62,7 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
   // Everything else of the caller's is touched after a stage of x has landed.
   if (params.problem.bias.data != nullptr && !params.problem.has_adapters()) wait_for_predecessor();
 
-  for (int index = first_tile(params); index < params.tiles(); index = next_tile(params, index)) {
+  for (int index = cluster_index(); index < params.tiles(); index += cluster_count()) {
     const Tile tile(params, index);
     const ThreadRows<F> rows(params, tile, warp);
     Sums<kMaxTokens> sums;
@@ -102,7 +102,7 @@ __device__ __forceinline__ void set_up(const GemmParams& params, Header& header,
   if (geometry.blocks() > 1) cluster_arrive();
   __syncthreads();  // all wait for the barriers of this block
   // Blocks that split K need each other's only at the end.
-  if (geometry.shares_inputs()) cluster_wait();
+  if (geometry.shared_inputs) cluster_wait();
 }
 
 struct Registers {

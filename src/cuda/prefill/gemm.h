@@ -29,17 +29,13 @@ inline constexpr int kMinTokens = 32;
 inline constexpr int kNarrowTokens = 128;
 inline constexpr int kWideTokens = 256;
 
-/// What the two blocks of a cluster do together, if there are clusters.
-enum class Pairing : std::uint8_t {
-  kNone,
-  kSharedInputs,  ///< neighbouring rows of W; each block loads half of x for both
-  kSplitK,        ///< one tile; each block takes half of K
-};
+/// The largest cluster that every Hopper card launches.
+inline constexpr int kMaxSplits = 8;
 
 struct alignas(1024) Header {
   std::uint64_t full[kMaxStages];
   std::uint64_t empty[kMaxStages];
-  /// By warpgroup: the residual, and the other half of a split K, have landed in its staging area.
+  /// By warpgroup: the residual, and the other parts of a split K, have landed in its staging area.
   std::uint64_t residual_landed[kMaxGroups];
   std::uint64_t sums_landed[kMaxGroups];
   /// By stage of the ring: its planes of B, if it holds adapters. 0 ends a tile.
@@ -54,30 +50,31 @@ struct Geometry {
   int tokens = 0;
   int groups = 0;
   int weight_row_bytes = 0;  ///< in one stage
-  Pairing pairing = Pairing::kNone;
+  /// A cluster does one of two things. Its blocks take a part of K each, for one tile; or its two
+  /// take neighbouring rows of W, and each loads half of x for both.
+  int k_splits = 1;
+  bool shared_inputs = false;
 
   [[nodiscard]] LINFUSE_SHARED int rows() const { return groups * kGroupRows; }
-  [[nodiscard]] LINFUSE_SHARED int blocks() const { return pairing == Pairing::kNone ? 1 : 2; }
-  [[nodiscard]] LINFUSE_SHARED bool splits_k() const { return pairing == Pairing::kSplitK; }
-  [[nodiscard]] LINFUSE_SHARED bool shares_inputs() const {
-    return pairing == Pairing::kSharedInputs;
-  }
+  [[nodiscard]] LINFUSE_SHARED int blocks() const { return shared_inputs ? 2 : k_splits; }
+  [[nodiscard]] LINFUSE_SHARED bool splits_k() const { return k_splits > 1; }
   /// The blocks that a stage of x goes to.
-  [[nodiscard]] LINFUSE_SHARED int sharers() const { return shares_inputs() ? 2 : 1; }
+  [[nodiscard]] LINFUSE_SHARED int sharers() const { return shared_inputs ? 2 : 1; }
   [[nodiscard]] LINFUSE_SHARED int box_tokens() const {
-    return shares_inputs() ? tokens / 2 : tokens;
+    return shared_inputs ? tokens / 2 : tokens;
   }
   [[nodiscard]] LINFUSE_SHARED int weight_bytes() const { return rows() * weight_row_bytes; }
   [[nodiscard]] LINFUSE_SHARED int stage_bytes() const {
     return weight_bytes() + tokens * kInputRowBytes;
   }
-  /// One warpgroup's results on their way out. With a split K, a block finishes every other
-  /// warpgroup, whose area first receives the other block's fp32 sums.
+  /// One warpgroup's results on their way out. With a split K, the blocks take turns to finish a
+  /// warpgroup, whose area first receives the other blocks' fp32 sums.
   [[nodiscard]] LINFUSE_SHARED int staging_bytes() const {
-    return kGroupRows * (splits_k() ? 4 * tokens : 2 * std::min(tokens, int{kNarrowTokens}));
+    return kGroupRows *
+           (splits_k() ? 4 * tokens * (k_splits - 1) : 2 * std::min(tokens, int{kNarrowTokens}));
   }
   [[nodiscard]] int shared_bytes(int stages) const {
-    const int areas = splits_k() ? ceil_div(groups, 2) : groups;
+    const int areas = ceil_div(groups, k_splits);
     return static_cast<int>(sizeof(Header)) + stages * stage_bytes() + areas * staging_bytes();
   }
 };
@@ -108,6 +105,7 @@ struct GemmParams {
   Geometry geometry;
   int stages = 0;
   int k_stages = 0;
+  int split_stages = 0;  ///< of each block but the last
   int token_tiles = 0;
   int last_box_tokens = 0;
   /// A cluster's rows of W are one strip.

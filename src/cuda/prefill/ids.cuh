@@ -1,6 +1,7 @@
 // Adapter ids as the kernels of this folder see them.
 #pragma once
 
+#include "cuda/load_id.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "lora/pool_table.h"
 
@@ -13,7 +14,7 @@ inline constexpr int kPlaneRanks = kFactorPadding;
 /// Every id past the pool becomes the first of them.
 __device__ __forceinline__ int id_of(const Problem& problem, std::int64_t token) {
   if (token >= problem.tokens) return kNoAdapter;
-  const std::int64_t id = problem.adapters.id(token);
+  const std::int64_t id = load_id(problem.adapters.ids, token);
   return id < 0 ? kNoAdapter : static_cast<int>(min(id, std::int64_t{problem.adapters.slots}));
 }
 

@@ -60,7 +60,7 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
     wait_for_predecessor();
   }
 
-  const int my_tokens = geometry.shares_inputs() ? rank_in_pair() * box_tokens : 0;
+  const int my_tokens = geometry.shared_inputs ? rank_in_cluster() * box_tokens : 0;
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, stages.advance()) {
     const SharedAddress inputs =
@@ -68,7 +68,7 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
     if (elect_one()) {
       if (stage >= weights_loaded) load_weights(stages, stage);
       const int token = tile.first_token + my_tokens;
-      if (geometry.shares_inputs()) {
+      if (geometry.shared_inputs) {
         load_box_for_pair(inputs, x, token, stage * kStageInputs, stages.full());
       } else {
         load_box(inputs, x, token, stage * kStageInputs, stages.full());
@@ -85,7 +85,7 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
   if (warp != 0 && !adapted) return;
   Stages stages(params, header);
   bool waits = !adapted;
-  for (int index = first_tile(params); index < params.tiles(); index = next_tile(params, index)) {
+  for (int index = cluster_index(); index < params.tiles(); index += cluster_count()) {
     const Tile tile(params, index);
     if (warp == 0) {
       load_base<F>(params, tile, stages, waits);
@@ -102,7 +102,7 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
   }
 
   // The other block's math warps arrive on this one's barriers, which must outlive that.
-  if (warp != 0 || !params.geometry.shares_inputs()) return;
+  if (warp != 0 || !params.geometry.shared_inputs) return;
   for (int stage = 0; stage < params.stages; ++stage, stages.advance()) stages.wait_until_empty();
 }
 

@@ -1,4 +1,4 @@
-// From a warpgroup's sums to the output: the other half of a split K, activation, gate, residual
+// From a warpgroup's sums to the output: the other parts of a split K, activation, gate, residual
 // and the one rounding.
 #pragma once
 
@@ -21,7 +21,7 @@ class Output {
 
   __device__ __forceinline__ void write(Sums<kMaxTokens>& sums, const Tile& tile) {
     if constexpr (kMaxTokens == kNarrowTokens) {
-      if (params_.geometry.splits_k() && !join_halves(sums)) return;
+      if (params_.geometry.splits_k() && !join_splits(sums)) return;
     }
     activate_all(sums);
     if (!params_.boxed_output) {
@@ -39,26 +39,34 @@ class Output {
   }
 
  private:
-  /// Returns whether this block finishes the warpgroup's rows. A pair has only one tile.
-  __device__ __forceinline__ bool join_halves(Sums<kMaxTokens>& sums) const {
+  /// Returns whether this block finishes the warpgroup's rows. Such a cluster has only one tile.
+  __device__ __forceinline__ bool join_splits(Sums<kMaxTokens>& sums) const {
+    const Geometry& geometry = params_.geometry;
     const Barrier landed(header_.sums_landed[group()]);
     const SharedAddress mine = staging() + threadIdx.x % kGroupThreads * 16;
-    const int owner = group() % 2;
-    cluster_wait();  // for the other block to have set up its barriers
-    if (owner != rank_in_pair()) {
-      const SharedAddress there = in_block(owner, mine);
+    const int part_bytes = kGroupRows * 4 * geometry.tokens;
+    const int owner = group() - area() * geometry.k_splits;
+    const int rank = rank_in_cluster();
+    cluster_wait();  // for the other blocks to have set up their barriers
+    if (owner != rank) {
+      const SharedAddress there =
+          in_block(owner, mine + (rank < owner ? rank : rank - 1) * part_bytes);
       const SharedAddress barrier = in_block(owner, landed.address());
       for_each_eight([&](int i) { send(there + i * 16 * kGroupThreads, sums[i], barrier); });
       return false;
     }
-    if (leads()) arrive_expecting(landed, params_.geometry.staging_bytes());
-    landed.wait(0);  // for the same warpgroup of the other block
-    const auto* theirs = static_cast<const float*>(__cvta_shared_to_generic(mine));
-    for_each_eight([&](int i) {
-      const Float4 other = Float4::at(theirs + i * 4 * kGroupThreads);
+    if (leads()) arrive_expecting(landed, geometry.staging_bytes());
+    landed.wait(0);  // for the same warpgroup of the other blocks
+#pragma unroll 1
+    for (int part = 0; part < geometry.k_splits - 1; ++part) {
+      const auto* theirs =
+          static_cast<const float*>(__cvta_shared_to_generic(mine + part * part_bytes));
+      for_each_eight([&](int i) {
+        const Float4 other = Float4::at(theirs + i * 4 * kGroupThreads);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i][j] += other[j];
-    });
+        for (int j = 0; j < 4; ++j) sums[i][j] += other[j];
+      });
+    }
     fence_async_proxy();
     sync_group();  // no warp still reads what the residual or the results will replace
     return true;
@@ -214,10 +222,16 @@ class Output {
   [[nodiscard]] __device__ __forceinline__ SharedAddress staging() const {
     const Geometry& geometry = params_.geometry;
     return shared_address(&header_ + 1) + params_.stages * geometry.stage_bytes() +
-           (geometry.splits_k() ? group() / 2 : group()) * geometry.staging_bytes();
+           area() * geometry.staging_bytes();
   }
 
   [[nodiscard]] __device__ __forceinline__ int group() const { return warp_ / 4; }
+  /// group() / k_splits, without a division.
+  [[nodiscard]] __device__ __forceinline__ int area() const {
+    static_assert(kMaxGroups <= 4);
+    const int splits = params_.geometry.k_splits;
+    return splits == 1 ? group() : group() >= splits ? 1 : 0;
+  }
   [[nodiscard]] __device__ __forceinline__ bool leads() const {
     return warp_ % 4 == 0 && elect_one();
   }

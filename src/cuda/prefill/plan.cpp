@@ -23,7 +23,7 @@ bool fits_parts(const Problem& problem, int tile_rows) {
   return true;
 }
 
-/// A pair that splits K has one tile. Other blocks stay, and take as few as their rounds need.
+/// A cluster that splits K has one tile. Other blocks stay, and take as few as their rounds need.
 int workers_of(const Schedule& schedule, const DeviceInfo& device) {
   const int blocks = schedule.geometry.blocks();
   if (schedule.geometry.splits_k()) return schedule.block_tiles();
@@ -41,7 +41,7 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
   // A last round that leaves multiprocessors idle runs at a higher clock.
   const double load = static_cast<double>(schedule.block_tiles()) / device.processors;
   const double rounds = 0.8 * std::ceil(load) + 0.2 * std::max(load, 1.0);
-  const double stages = geometry.splits_k() ? schedule.k_stages / 2.0 : schedule.k_stages;
+  const double stages = schedule.split_stages;
 
   // A stage takes one warpgroup's latency, or the time that all hold the tensor cores.
   const double cycles = std::max({250 + 0.6 * tokens, geometry.groups * (165 + 0.42 * tokens),
@@ -69,7 +69,8 @@ bool is_plain_product(const Problem& problem) {
   return problem.weight.format == Format::kDense && !problem.has_adapters() &&
          problem.bias.data == nullptr && problem.activation == Activation::kNone &&
          !problem.gated() && problem.residual.data == nullptr && problem.weight.part_count == 1 &&
-         problem.out.dtype == problem.x.dtype && can_map(problem.x, problem.k) && can_map(problem.out, problem.n);
+         problem.out.dtype == problem.x.dtype && can_map(problem.x, problem.k) &&
+         can_map(problem.out, problem.n);
 }
 
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
@@ -77,7 +78,7 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
     const Schedule schedule(problem, device, tiling);
-    if (tiling.k_splits > schedule.k_stages || schedule.stages < kMinStages) return;
+    if (!schedule.feasible()) return;
     const double time = microseconds(problem, device, schedule);
     if (time >= least) return;
     least = time;

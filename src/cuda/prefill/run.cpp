@@ -24,7 +24,7 @@ void map_operands(GemmParams& params) {
   const Geometry& geometry = params.geometry;
   const auto last_tokens = static_cast<int>((problem.tokens - 1) % geometry.tokens + 1);
   // The second half of a shared box starts where the swizzle does, at a multiple of 8 rows.
-  params.last_box_tokens = geometry.shares_inputs() ? round_up(last_tokens, 16) / 2 : last_tokens;
+  params.last_box_tokens = geometry.shared_inputs ? round_up(last_tokens, 16) / 2 : last_tokens;
   params.x = map_of(problem.x, {problem.tokens, problem.k}, {geometry.box_tokens(), kStageInputs});
   params.last_x =
       map_of(problem.x, {problem.tokens, problem.k}, {params.last_box_tokens, kStageInputs});
@@ -51,17 +51,13 @@ void map_operands(GemmParams& params) {
 
 Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling)
     : geometry{tiling.tile_tokens, tiling.tile_rows / kGroupRows,
-               is_int8(problem) ? kStageInputs : kInputRowBytes},
+               is_int8(problem) ? kStageInputs : kInputRowBytes, tiling.k_splits},
       k_stages(static_cast<int>(ceil_div(problem.k, kStageInputs))),
+      split_stages(ceil_div(k_stages, tiling.k_splits)),
       token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
   const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
   // Sharing x saves L2 bandwidth, which only wide tiles lack, and makes a block slower to start.
-  const bool shares = row_tiles > 1 && geometry.tokens > kNarrowTokens;
-  if (tiling.k_splits > 1) {
-    geometry.pairing = Pairing::kSplitK;
-  } else if (shares) {
-    geometry.pairing = Pairing::kSharedInputs;
-  }
+  geometry.shared_inputs = row_tiles > 1 && geometry.tokens > kNarrowTokens;
   strips = ceil_div(row_tiles, geometry.sharers());
 
   int room = device.max_shared_bytes - geometry.shared_bytes(0);
@@ -92,6 +88,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
                     .geometry = geometry,
                     .stages = schedule.stages,
                     .k_stages = schedule.k_stages,
+                    .split_stages = schedule.split_stages,
                     .token_tiles = schedule.token_tiles,
                     .strips = schedule.strips,
                     .band_tiles = Divisor(band_tiles),

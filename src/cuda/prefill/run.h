@@ -11,6 +11,7 @@ struct Schedule {
   Geometry geometry;
   int stages = 0;
   int k_stages = 0;
+  int split_stages = 0;
   int token_tiles = 0;
   int strips = 0;
   /// Whether a block leaves room for one of the shrink, so that the two overlap.
@@ -18,6 +19,10 @@ struct Schedule {
 
   Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
 
+  /// Whether the ring fits, and every block has a part of K.
+  [[nodiscard]] bool feasible() const {
+    return stages >= kMinStages && (geometry.k_splits - 1) * split_stages < k_stages;
+  }
   /// What all blocks together go through, one at a time each.
   [[nodiscard]] int block_tiles() const { return token_tiles * strips * geometry.blocks(); }
 };

@@ -23,8 +23,8 @@ class Stages {
         count_(params.stages),
         every_lane_(params.problem.has_adapters()) {
     const Geometry& geometry = params.geometry;
-    const int loader = geometry.splits_k() ? blockIdx.x : lane_index();
-    const SharedAddress barriers = in_block(loader & (geometry.blocks() - 1), header_ + kEmpty);
+    const int loader = geometry.shared_inputs ? lane_index() % 2 : rank_in_cluster();
+    const SharedAddress barriers = in_block(loader, header_ + kEmpty);
     const SharedAddress mine = lane_index() < geometry.sharers() ? barriers : 0;
     released_ = __shfl_sync(kAllLanes, mine, lane_index());  // as in `kept`
   }

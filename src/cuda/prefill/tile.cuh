@@ -2,10 +2,13 @@
 #pragma once
 
 #include "cuda/prefill/gemm.h"
+#include "cuda/ptx/cluster.cuh"
 
 namespace linfuse::cuda::prefill {
 
-__device__ __forceinline__ int rank_in_pair() { return blockIdx.x % 2; }
+__device__ __forceinline__ int split_index(const Geometry& geometry) {
+  return geometry.splits_k() ? rank_in_cluster() : 0;
+}
 
 /// A tile's rows of W are two boxes: gate rows and up rows if W is stacked, otherwise neighbours.
 class Tile {
@@ -19,11 +22,10 @@ class Tile {
     const Divisor tiles = is_last ? params.last_band_tiles : params.band_tiles;
     const int strip = tiles.divide(in_band);
     first_token = (band_start + in_band - strip * tiles.value) * geometry.tokens;
-    index_ = geometry.shares_inputs() ? 2 * strip + rank_in_pair() : strip;
+    index_ = geometry.shared_inputs ? 2 * strip + rank_in_cluster() : strip;
 
-    const int half = (params.k_stages + 1) / 2;
-    first_stage = geometry.splits_k() && rank_in_pair() == 1 ? half : 0;
-    end_stage = geometry.splits_k() && rank_in_pair() == 0 ? half : params.k_stages;
+    first_stage = split_index(geometry) * params.split_stages;
+    end_stage = min(first_stage + params.split_stages, params.k_stages);
   }
 
   [[nodiscard]] __device__ __forceinline__ int box_rows() const {
@@ -69,15 +71,6 @@ class Tile {
   const GemmParams& params_;
   int index_;
 };
-
-/// The blocks of a pair count as one.
-__device__ __forceinline__ int first_tile(const GemmParams& params) {
-  return blockIdx.x >> (params.geometry.blocks() - 1);
-}
-
-__device__ __forceinline__ int next_tile(const GemmParams& params, int index) {
-  return index + (gridDim.x >> (params.geometry.blocks() - 1));
-}
 
 /// The place among a tile's rows of row `index` of a warp's fragments. Rows g and g + 8 meet in one
 /// thread, so they get a gate row and its up row.

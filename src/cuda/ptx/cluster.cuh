@@ -6,6 +6,25 @@
 
 namespace linfuse::cuda {
 
+/// This block's place in its cluster, that of the cluster in the grid, and how many there are.
+__device__ __forceinline__ int rank_in_cluster() {
+  int rank = 0;
+  LINFUSE_HOPPER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ __forceinline__ int cluster_index() {
+  int index = 0;
+  LINFUSE_HOPPER_ASM("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ int cluster_count() {
+  int count = 1;
+  LINFUSE_HOPPER_ASM("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
+}
+
 /// Where this block's `address` lies in the cluster's block `rank`.
 __device__ __forceinline__ SharedAddress in_block(int rank, SharedAddress address) {
   LINFUSE_HOPPER_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

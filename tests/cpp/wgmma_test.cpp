@@ -54,6 +54,14 @@ TEST(WgmmaPlanner, TakesADenseProductOnlyWithSomethingToFuse) {
   EXPECT_EQ(choose(kCheckLinear, problem, kH100).kernel, &cuda::kWgmma);
 }
 
+TEST(WgmmaPlanner, ANarrowDeepLayerSplitsKManyWays) {
+  for (const Format format : {Format::kDense, Format::kInt8}) {
+    const Choice choice = choose(kCheckLinear, layer_of(format, 33, 8192, 2048), kH100);
+    EXPECT_EQ(choice.kernel, &cuda::kWgmma);
+    EXPECT_GT(choice.tiling.k_splits, 2);
+  }
+}
+
 TEST(WgmmaPlanner, AddLoraIsSegmentedWhereTheDecodeKernelStops) {
   const auto kernel_for = [](int tokens, int slices) {
     Problem problem = layer_of(Format::kDense, tokens, 4096, 4096);
@@ -115,7 +123,7 @@ TEST_P(Wgmma, EveryTiling) {
         Case c = suite.draw(Batch::kLarge, form);
         c.dtype = variant % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
         c.tokens = suite.random().between(257, 530);
-        c.k = variant == 1 ? 1416 : 328;  // 23 stages for most splits, and 6 for one stage each
+        c.k = variant % 2 == 1 ? 456 : 328;  // 8 or 6 stages
         c.columns = variant == 3 ? 331 : 328;
         c.gate = gate;
         c.bias = c.dtype;
@@ -126,6 +134,20 @@ TEST_P(Wgmma, EveryTiling) {
         check_all_tilings(backend(), device, c);
       }
     }
+  }
+}
+
+// A shrink that does not run beside the GEMM takes larger teams for a long K.
+TEST_P(Wgmma, ALongKAfterTheShrink) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  for (const int k : {8184, 8192}) {
+    Case c = Suite(backend()).draw(Batch::kLarge, Form::kInt8);
+    c.tokens = 70;
+    c.k = k;
+    c.columns = 200;
+    c.ranks = {16, 40};
+    check_all_tilings(backend(), device, c);
   }
 }
 

@@ -25,6 +25,9 @@ constexpr double kManyTokensStepUs = 0.35;
 constexpr double kWideStepUs = 0.15;
 constexpr double kWideDrainUs = 0.12;
 constexpr double kTileUs = 0.4;
+/// With weights to convert, the stream also stalls between a block's tiles.
+constexpr double kDeepTurnUs = 1.2;
+constexpr double kWideTurnUs = 0.8;
 constexpr double kFinishUs = 1.8;
 /// Only an unsplit call can end in its first launch when no token has an adapter.
 constexpr double kSplitUs = 0.5;
@@ -71,6 +74,8 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
   // The longer of the two sets the time, and they hinder each other when they are close.
   double time = std::sqrt(std::hypot(memory * memory, busiest * busiest)) +
                 (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
+  if (steps_of(problem) > 1)
+    time += static_cast<double>(rounds - 1) * (wide ? kWideTurnUs : kDeepTurnUs);
   if (needs_finish(problem, splits)) {
     const auto product_bytes = static_cast<double>(4 * problem.tokens * problem.n * splits);
     time += kFinishUs + 3 * product_bytes / blocks / kL2BytesPerUs;  // written, kept and read

@@ -29,8 +29,8 @@ inline constexpr int kMinTokens = 32;
 inline constexpr int kNarrowTokens = 128;
 inline constexpr int kWideTokens = 256;
 
-/// The largest cluster that every Hopper card launches.
-inline constexpr int kMaxSplits = 8;
+/// Larger clusters spend on joining their sums what they gain.
+inline constexpr int kMaxSplits = 4;
 
 struct alignas(1024) Header {
   std::uint64_t full[kMaxStages];

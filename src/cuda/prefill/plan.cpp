@@ -56,7 +56,10 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
   double sum = 0;
   for (const double limit : limits) sum += std::pow(limit, 8);
   const double area = geometry.groups * tokens / 256;
-  const double output = 0.4 + (geometry.splits_k() ? 0.8 + 2 * area : 1.2 * area);
+  const double more_splits = std::max(geometry.k_splits - 2, 0);
+  const double output = 0.4 + (geometry.splits_k() ? 0.8 + 2 * area : 1.2 * area) +
+                        more_splits * (0.3 + area) +
+                        (more_splits > 0 && problem.has_adapters() ? 1 : 0);
   const bool waits_for_shrink = problem.has_adapters() && !schedule.beside_shrink;
   // The shrink's share of shared memory can leave too few stages in flight.
   const bool starved = schedule.beside_shrink && schedule.stages < 6;
@@ -64,7 +67,6 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
          (waits_for_shrink ? 4 : 0);
 }
 
-/// Where nothing is fused, cuBLASLt measures up to 12% faster.
 bool is_plain_product(const Problem& problem) {
   return problem.weight.format == Format::kDense && !problem.has_adapters() &&
          problem.bias.data == nullptr && problem.activation == Activation::kNone &&
@@ -73,12 +75,23 @@ bool is_plain_product(const Problem& problem) {
          can_map(problem.out, problem.n);
 }
 
+/// Where nothing is fused, cuBLASLt measures up to 25% faster. But it is up to 15% slower on few
+/// tokens of a long K, which it splits with a second launch.
+bool cublaslt_is_faster(const Problem& problem, const Tiling& tiling) {
+  constexpr int kLongK = 8192;
+  const bool splits_better =
+      tiling.k_splits > 1 && problem.tokens <= kNarrowTokens && problem.k >= kLongK;
+  return is_plain_product(problem) && !splits_better;
+}
+
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
     const Schedule schedule(problem, device, tiling);
     if (!schedule.feasible()) return;
+    if (tiling.k_splits > 2 && schedule.block_tiles() > processors_for_large_clusters(device))
+      return;
     const double time = microseconds(problem, device, schedule);
     if (time >= least) return;
     least = time;
@@ -89,8 +102,8 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
     if (!fits_parts(problem, rows)) continue;
     const int most_tokens = rows == 2 * kGroupRows ? kWideTokens : kNarrowTokens;
     for (int tokens = kMinTokens; tokens <= most_tokens; tokens += kTokenStep) {
-      consider({tokens, rows, 1});
-      if (tokens <= kNarrowTokens) consider({tokens, rows, 2});
+      const int most_splits = tokens <= kNarrowTokens ? kMaxSplits : 1;
+      for (int splits = 1; splits <= most_splits; ++splits) consider({tokens, rows, splits});
     }
   }
   return best;
@@ -107,10 +120,12 @@ Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (!fits_parts(problem, kGroupRows)) return refuse("needs parts in multiples of 32 rows");
   ScratchCarver carver;
   const Inputs inputs(problem, carver);
-  return {
-      .deferral = is_plain_product(problem) ? "leaves a plain dense product to cuBLASLt" : nullptr,
-      .tiling = best_tiling(problem, device),
-      .scratch_bytes = carver.bytes()};
+  const Tiling tiling = best_tiling(problem, device);
+  return {.deferral = cublaslt_is_faster(problem, tiling)
+                          ? "leaves a plain dense product to cuBLASLt"
+                          : nullptr,
+          .tiling = tiling,
+          .scratch_bytes = carver.bytes()};
 }
 
 }  // namespace

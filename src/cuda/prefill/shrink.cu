@@ -7,6 +7,8 @@
 namespace linfuse::cuda::prefill {
 namespace {
 
+/// From here, large teams gain more than they delay a GEMM that follows.
+constexpr int kLongK = 8192;
 /// Before the expand, two blocks can share a multiprocessor.
 constexpr int kLoneShrinkBytes = 104 << 10;
 
@@ -120,10 +122,10 @@ void launch_shrink(const Problem& problem, const Shrunk& shrunk, bool beside_gem
   if (problem.tokens > kMaxModestTokens) {
     launch_as<false>(in_clusters(1), blocks, device.max_shared_bytes, stream);
   } else if (beside_gemm) {
-    // Clusters of four do not reach every multiprocessor. More of them would double up on some,
-    // where the GEMM would have to wait.
-    launch_as<true>(in_clusters(2), blocks * 7 / 8, kModestShrinkBytes, stream);
-  } else if (problem.has_base()) {
+    // More blocks would double up on some multiprocessors, where the GEMM would have to wait.
+    launch_as<true>(in_clusters(2), processors_for_large_clusters(device), kModestShrinkBytes,
+                    stream);
+  } else if (problem.has_base() && problem.k < kLongK) {
     launch_as<true>(in_clusters(1), blocks, kModestShrinkBytes, stream);
   } else {
     launch_as<true>(in_clusters(kMaxClusterShift), blocks, kLoneShrinkBytes, stream);

@@ -33,6 +33,11 @@ struct Windows {
         tokens(static_cast<int>(round_up(ceil_div(problem.tokens, count), 16))) {}
 };
 
+/// Clusters of more than two blocks do not reach every multiprocessor.
+constexpr int processors_for_large_clusters(const DeviceInfo& device) {
+  return device.processors * 7 / 8;
+}
+
 /// What a block of the shrink takes of a multiprocessor, if it is to leave room for a GEMM.
 inline constexpr int kModestShrinkBytes = 56 << 10;
 /// Above this, the shrink takes whole multiprocessors.

@@ -42,7 +42,8 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
-/// Writes `out`, which is row-major, on `stream`. The views last only as long as the call.
+/// Writes `out`, which is row-major, on `stream`. The views last only as long as the call. It must
+/// not use the Executor that calls it.
 using OpaqueFunction =
     std::function<void(std::span<const TensorView> operands, const TensorView& out, Stream stream)>;
 

@@ -13,10 +13,14 @@ namespace linfuse {
 namespace {
 
 constexpr Check kCheck{"TensorView"};
+/// So that the bytes of a widened and padded copy still fit 64 bits.
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 52;
 
 std::int64_t checked_product(std::int64_t a, std::int64_t b) {
   std::int64_t product = 0;
-  if (__builtin_mul_overflow(a, b, &product)) kCheck.fail("the sizes overflow 64 bits");
+  if (__builtin_mul_overflow(a, b, &product) || product > kMaxElements) {
+    kCheck.fail("the sizes overflow, expected at most 2^52 elements");
+  }
   return product;
 }
 

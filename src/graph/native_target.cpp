@@ -14,7 +14,8 @@ namespace {
 
 /// Reads through transpositions. They stay in the graph for any other user.
 Operand untransposed(const Body& body, Operand operand) {
-  while (body[operand.value].swaps_last_axes()) {
+  constexpr int kMostSteps = 4;  // so that the time stays linear in a long shared chain
+  for (int step = 0; step < kMostSteps && body[operand.value].swaps_last_axes(); ++step) {
     operand = {body[operand.value].operands[0], !operand.transposed};
   }
   return operand;

@@ -166,7 +166,8 @@ TEST_F(Arguments, TensorViewsCheckThemselves) {
   EXPECT_TRUE(refused(x[0], {-1}).starts_with("TensorView: a size is -1"));
   EXPECT_TRUE(refused(nullptr, {1}).ends_with("expected a pointer to float32"));
   EXPECT_TRUE(refused(&scratch[1], {1}).ends_with("expected a pointer to float32"));
-  EXPECT_EQ(refused(x[0], {INT64_MAX, 2}), "TensorView: the sizes overflow 64 bits");
+  EXPECT_EQ(refused(x[0], {INT64_MAX, 2}),
+            "TensorView: the sizes overflow, expected at most 2^52 elements");
 }
 
 }  // namespace

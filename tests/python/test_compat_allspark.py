@@ -51,7 +51,9 @@ def test_upstream_cases(device, m, n, k, has_zp, dtype):
     layer.check(out, a)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(0, 16, 16), (3, 1, 1), (5, 37, 75), (70, 37, 75)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(0, 16, 16), (2, 0, 17), (3, 1, 1), (5, 37, 75), (70, 37, 75)]
+)
 def test_shapes_that_upstream_refuses(device, m, n, k):
     layer = Layer(device, torch.float16, n, k, has_zp=True)
     a = torch.randn(m, k).to(device, torch.float16)

@@ -121,7 +121,7 @@ def test_an_id_past_the_slots_is_loud(device):
     call.ids[5] = 4
     y = call.y.clone()
     if device == "cpu":
-        with pytest.raises(ValueError, match="ids is 4 for token 5"):
+        with pytest.raises(ValueError, match="indicies is 4 for token 5"):
             punica.add_lora(y, *call.arguments())
         assert torch.equal(y, call.y)
     else:
@@ -152,9 +152,9 @@ def test_a_captured_graph_reads_the_weights_in_place(gpu):
         (lambda c: {"y_offset": 1}, "y_offset is 1 and y_slice_size 48"),
         (lambda c: {"y_slice_size": 40}, r"y has shape \[32, 40\], expected \[32, 48\]"),
         (lambda c: {"wa_t_all": c.a[0]}, "wa_t_all has shape"),
-        (lambda c: {"wa_t_all": c.a[:, :, :4]}, r"a has shape \[4, 4, 64\], expected \[4, 8, 64\]"),
-        (lambda c: {"indicies": c.ids[1:]}, r"ids has shape \[31\]"),
-        (lambda c: {"indicies": c.ids.float()}, "ids is float32"),
+        (lambda c: {"wa_t_all": c.a[:, :, :4]}, r"wa_t_all\[:, layer_idx\] has shape \[4, 4, 64\]"),
+        (lambda c: {"indicies": c.ids[1:]}, r"add_lora_slice: indicies has shape \[31\]"),
+        (lambda c: {"indicies": c.ids.float()}, "indicies is float32"),
         (lambda c: {"buffer": c.x[:, :8]}, "buffer overlaps x"),
         (lambda c: {"x": c.x.double()}, "x has dtype Double"),
     ],

@@ -6,6 +6,7 @@ from importlib import metadata
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from linfuse.graph import compile_report
@@ -143,6 +144,22 @@ def strided_sum(x, w, b):
     return (x.t() + functional.linear(x, w)).t().view(-1)
 
 
+def returns_nothing(x, w, b):
+    x[:4] = functional.linear(x, w)[4:]
+
+
+def reshaped_later(x, w, b):
+    column = b[:, None] * 2
+    y = functional.linear(x, w) + column
+    column.squeeze_(1)
+    return y, column
+
+
+def renormalised_in_between(x, w, b):
+    y = functional.linear(x, w)
+    return y + functional.embedding(torch.arange(8, device=x.device), w, max_norm=0.5)
+
+
 def autocast(x, w, b):
     with torch.autocast(x.device.type, torch.bfloat16):
         return functional.linear(x, w, b)
@@ -157,6 +174,13 @@ def autocast(x, w, b):
         (siblings_viewed_flat, ["sibling_layers"], None),
         (strided_sum, ["layer"], None),
         (autocast, [], "autocast"),
+        (returns_nothing, ["layer"], None),
+        (reshaped_later, ["layer"], None),
+        (renormalised_in_between, ["layer"], "a node with effects"),
+        (lambda x, w, b: x @ (w * w).transpose_(1, 1), [], "is reshaped in place"),
+        (lambda x, w, b: torch.matmul(x, other=w.T), ["layer"], None),
+        (lambda x, w, b: torch.ops.aten.linear.default(x, w, b), ["layer"], None),
+        (lambda x, w, b: torch.einsum("mk,nk->mn", x, w), [], "not looked for"),
         (lambda x, w, b: functional.gelu(torch.addmm(b, x, w)), ["matmul"], "stored [K, N]"),
         (lambda x, w, b: (x.T @ w) * 0.5 * b, ["matmul"], None),
         (lambda x, w, b: torch.addmm(x, x, w), [], "only a part of this node"),
@@ -176,6 +200,27 @@ def test_what_python_code_does_is_kept(device, function, expected, reason):
     report = compile_report()
     assert patterns(report) == expected
     assert reason in str(report) if reason else report.refused == ()
+
+
+def test_a_changing_factor_does_not_recompile():
+    def scaled(x, w, factor):
+        return (x @ w.T @ w) * x.shape[0] ** -0.5, (x @ w) * factor
+
+    compiled, w = torch.compile(scaled, backend=fused_only, dynamic=True), torch.randn(9, 9)
+    for tokens in 3, 4, 5:
+        x = torch.randn(tokens, 9)
+        torch.testing.assert_close(compiled(x, w, tokens / 7), scaled(x, w, tokens / 7))
+    assert len(reports) == 1
+
+
+def test_forward_mode_gradients_are_left_to_pytorch():
+    def tangent(x, w):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(functional.linear(forward_ad.make_dual(x, x), w)).tangent
+
+    x, w = torch.randn(2, 4, 4)
+    with pytest.warns(UserWarning, match="leaves linear layers unfused"):
+        torch.testing.assert_close(torch.compile(tangent, backend=fused_only)(x, w), x @ w.T)
 
 
 def test_the_report_names_modules():

@@ -106,6 +106,14 @@ def test_outputs_may_be_inputs_constants_views_or_repeated(device, cuda_graphs):
     t.check(cuda_graphs=cuda_graphs)
 
 
+def test_an_absurd_intermediate_is_refused():
+    graph = Graph()
+    column = graph.input("column", ("m", 1), torch.float32)
+    graph.output(graph.opaque("f", [graph.add(column, graph.transpose(column))], (), HALF, print))
+    with pytest.raises(RuntimeError, match="the sizes overflow"):
+        Executor(Program(graph))(torch.ones(1).expand(2**31, 1))
+
+
 def test_an_opaque_node_s_exception_comes_through_and_the_executor_goes_on(device):
     answers = [KeyError("mine"), torch.zeros(3), None]
 

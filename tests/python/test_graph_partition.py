@@ -4,7 +4,7 @@ import pytest
 import torch
 from traced import Traced
 
-from linfuse.graph import Graph, Program
+from linfuse.graph import Executor, Graph, Program
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -116,6 +116,15 @@ def test_more_siblings_than_a_call_takes():
     x = t.input("m", 8)
     t.output(*(t.linear(x, t.input(n, 8)) for n in range(1, 11)))
     assert [len(partition.outputs) for partition in t.check().partitions] == [8, 2]
+
+
+def test_an_integer_factor_wraps_as_it_would_unfused():
+    graph = Graph()
+    x = graph.constant(torch.full((2, 64), 127, dtype=torch.int8))
+    factor = torch.tensor([5000], dtype=torch.int32)
+    scaled = graph.multiply(graph.matmul(x, graph.transpose(x)), graph.constant(factor))
+    graph.output(graph.cast(scaled, torch.float32))
+    assert (Executor(Program(graph))()[0] == (64 * 127 * 127 * factor).float()).all()
 
 
 def test_a_rounding_on_the_way_is_kept():

@@ -5,6 +5,7 @@ one past the slots raises on the CPU, and makes its row NaN on a GPU.
 """
 
 import operator
+import re
 
 import torch
 
@@ -126,7 +127,13 @@ def _add(
     if buffer is not None:
         check_tensor(operation, "buffer", buffer)
     _calls.refuse_gradients(operation, y, x, a, b, buffer)
-    _native.call(_add_stacked_lora, y, x, a, b, ids, scale, buffer)
+    try:
+        _native.call(_add_stacked_lora, y, x, a, b, ids, scale, buffer)
+    except ValueError as error:  # in the names of the C++ API
+        names = {"add_lora": operation, "ids": "indicies", "a": "wa_t_all[:, layer_idx]"}
+        names["b"] = f"{'w' if a is None else 'wb'}_t_all[:, layer_idx]"
+        message = re.sub(r"^add_lora|(?<=: )(ids|a|b)\b", lambda m: names[m[0]], str(error))
+        raise ValueError(message) from None
     _calls.mark_written(y)
     if buffer is not None:
         _calls.mark_written(buffer)

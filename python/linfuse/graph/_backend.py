@@ -37,11 +37,8 @@ def compile_graph(
 def fuse(module: fx.GraphModule) -> _report.CompileReport:
     """Changes `module`, which Dynamo traced, in place."""
     products = [node for node in module.graph.nodes if _fx_nodes.operation_of(node) in PRODUCTS]
-    if not products:
-        return _report.CompileReport()
     devices = {t.device for t in map(_fx_nodes.float_tensor, products) if t is not None}
-    has_cuda_kernels = _native.default_device() == "cuda"
-    gpus = [device for device in devices if device.type == "cuda" and has_cuda_kernels]
+    gpus = [d for d in devices if d.type == "cuda" and _native.default_device() == "cuda"]
     device = min(gpus, key=str, default=torch.device("cpu"))
 
     translation = Translation(module.graph, device)

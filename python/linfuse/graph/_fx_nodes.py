@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from linfuse._native import FLOAT_DTYPES
@@ -20,6 +21,10 @@ _WRITING_OPERATORS = {
     *(getattr(operator, "i" + name) for name in ("mod", "pow", "matmul", "and", "or", "xor")),
     *(operator.ilshift, operator.irshift, operator.setitem, setattr),
 }
+_RESHAPING_METHODS = (
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
+    *("resize_", "resize_as_", "as_strided_", "set_"),
+)
 
 
 def example(node: fx.Node) -> Any:
@@ -55,8 +60,8 @@ def operation_of(node: fx.Node) -> str:
     """One name for a method, PyTorch's function and Python's operator; empty for anything else."""
     if node.op == "call_method":
         return str(node.target)
-    if isinstance(node.target, torch._ops.OpOverloadPacket):
-        namespace, _, op = node.target._qualified_op_name.partition("::")
+    if isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        namespace, op, *_ = str(node.target).split(".")
         return {"numpy_T": "T"}.get(op, op) if namespace == "aten" else ""
     if node.op != "call_function" or getattr(node.target, "__module__", "") not in _PURE_MODULES:
         return ""
@@ -84,10 +89,27 @@ def has_effects(node: fx.Node) -> bool:
         return True
     if name.endswith("_") and node.target not in (operator.and_, operator.or_, operator.not_):
         return True
-    if inspect.isfunction(node.target) and "inplace" in inspect.signature(node.target).parameters:
-        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
-        return bool(bound.arguments.get("inplace"))
-    return False
+    if "batch_norm" in name or "instance_norm" in name:  # their running statistics
+        return True
+    if not inspect.isfunction(node.target):
+        return False
+    given = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
+    return bool(given.get("inplace")) or given.get("max_norm") is not None
+
+
+def reshaped_in_place(graph: fx.Graph) -> set[int]:
+    """The `id` of each example that no longer has the shape that it had at its earlier nodes."""
+    return {
+        id(example(node))
+        for node in graph.nodes
+        if operation_of(node) in _RESHAPING_METHODS or "out" in node.kwargs
+    }
+
+
+def has_tangents(graph: fx.Graph) -> bool:
+    """Whether forward-mode gradients may flow through it."""
+    names = (getattr(node.target, "__name__", "") for node in graph.nodes)
+    return forward_ad._current_level >= 0 or any(name.endswith("_dual_level") for name in names)
 
 
 def describe(node: fx.Node) -> str:
@@ -95,3 +117,9 @@ def describe(node: fx.Node) -> str:
     path = modules[-1][0].replace("._modules['", ".").replace("']", "") if modules else ""
     owner = path.partition(".")[2]
     return f"{owner}:{node.name}" if owner else node.name
+
+
+def runs_unread_products(node: fx.Node) -> bool:
+    """Whether it may hold linear layers that have no translation."""
+    holds_graphs = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return holds_graphs or operation_of(node) in ("einsum", "tensordot", "bilinear")

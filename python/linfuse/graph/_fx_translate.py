@@ -11,7 +11,14 @@ from linfuse.graph import _fx_nodes
 from linfuse.graph._fx_nodes import arguments_of, example, float_tensor, operation_of, shape_of
 from linfuse.graph._graph import Graph, Value
 
-PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm")
+# What each product calls its input, its weight and its bias.
+_PARAMETERS = {
+    "linear": ("input", "weight", "bias"),
+    "matmul": ("input", "other", ""),
+    "mm": ("input", "mat2", ""),
+    "addmm": ("mat1", "mat2", "input"),
+}
+PRODUCTS = (*_PARAMETERS, "bmm", "baddbmm")
 NEEDS_GRADIENTS = "gradients are tracked; call it under torch.no_grad()"
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 
@@ -40,14 +47,18 @@ class Translation:
         self._device = device
         self._values: dict[fx.Node, Value] = {}
         self._products: set[Value] = set()
+        self._low_rank: set[Value] = set()
         self._fresh: set[fx.Node] = set()
+        self._reshaped = _fx_nodes.reshaped_in_place(source)
+        self._has_tangents = _fx_nodes.has_tangents(source)
         for node in source.nodes:
             self._add(node)
 
     def _add(self, node: fx.Node) -> None:
         operands = [self._values[n] for n in node.all_input_nodes]
         if node.op == "output":
-            self.graph.output(*operands)
+            # A graph that only has effects returns nothing.
+            self.graph.output(*operands or [self.graph.constant(0)])
             return
         first = len(self.nodes)
         tensor = float_tensor(node)
@@ -61,6 +72,8 @@ class Translation:
             except _NotTranslated as reason:
                 if operation_of(node) in PRODUCTS:
                     self.skipped[node] = str(reason)
+                elif _fx_nodes.runs_unread_products(node):
+                    self.skipped[node] = "products within this operation are not looked for"
                 effects = _fx_nodes.has_effects(node)
                 value = self.graph.opaque(node.name, operands, *kind, has_effects=effects)
         self._values[node] = value
@@ -71,7 +84,7 @@ class Translation:
         name = operation_of(node)
         rule = self._rule_for(name.rstrip("_"))
         result = self._tensor(node)
-        if result.requires_grad:
+        if result.requires_grad or self._has_tangents:
             raise _NotTranslated(NEEDS_GRADIENTS)
         # A write to a result that nothing else can see is as good as a new tensor.
         target: Any = node.args[0] if node.args else None
@@ -108,6 +121,8 @@ class Translation:
         tensor = float_tensor(node)
         if tensor is None or tensor.device != self._device:
             raise _NotTranslated(f"{node} is not a plain floating tensor on {self._device}")
+        if id(tensor) in self._reshaped:
+            raise _NotTranslated(f"{node} is reshaped in place")
         return tensor
 
     def _value(self, node: Any) -> Value:
@@ -122,18 +137,21 @@ class Translation:
 
     def _product(self, node: fx.Node) -> Value:
         name = operation_of(node)
-        orders = {"linear": ("input", "weight", "bias"), "addmm": ("bias", "input", "weight")}
-        if name in ("bmm", "baddbmm"):
+        if name not in _PARAMETERS:
             raise _NotTranslated("a batch of products is not a linear layer")
-        arguments = self._arguments(node, *orders.get(name, ("input", "weight")))
-        x, weight = self._value(arguments["input"]), self._value(arguments["weight"])
+        x_name, weight_name, bias_name = _PARAMETERS[name]
+        order = (bias_name, x_name, weight_name) if name == "addmm" else _PARAMETERS[name]
+        arguments = self._arguments(node, *filter(None, order))
+        x, weight = self._value(arguments.get(x_name)), self._value(arguments.get(weight_name))
         if len(weight.shape) != 2:
             raise _NotTranslated("a batch of products is not a linear layer")
         if x.dtype != example(node).dtype or weight.dtype != x.dtype:
             raise _NotTranslated("autocast changes the type of its operands")
         product = self.graph.matmul(x, self.graph.transpose(weight) if name == "linear" else weight)
         self._products.add(product)
-        bias = arguments.get("bias")
+        if x in self._products:
+            self._low_rank.add(product)
+        bias = arguments.get(bias_name)
         return product if bias is None else self.graph.add(product, self._value(bias))
 
     def _transpose(self, node: fx.Node) -> Value:
@@ -152,14 +170,19 @@ class Translation:
             a, b = b, a
         if float_tensor(b) is not None:
             return self.graph.multiply(self._value(a), self._value(b))
-        # Only an adapter's scale is worth a guard on its value.
-        number = example(b) if isinstance(b, fx.Node) else b
-        if self._value(a) not in self._products or type(number) not in (int, float, torch.SymFloat):
-            raise _NotTranslated
-        scale = guard_float(number) if isinstance(number, torch.SymFloat) else float(number)
+        scale = self._scale_of(self._value(a), example(b) if isinstance(b, fx.Node) else b)
         constant = self.graph.constant(scale)
         self.numbers[constant.index] = scale
         return self.graph.multiply(self._value(a), constant)
+
+    def _scale_of(self, product: Value, number: Any) -> float:
+        if product in self._products and type(number) in (int, float):
+            return float(number)
+        # With dynamic shapes a module's floats are symbols too. Only an adapter's is worth a guard.
+        symbolic = product in self._low_rank and isinstance(number, torch.SymFloat)
+        if symbolic and number.node.expr.is_Symbol and number.node.has_hint():
+            return guard_float(number)
+        raise _NotTranslated
 
     def _activation(self, node: fx.Node) -> Value:
         name = operation_of(node).rstrip("_")

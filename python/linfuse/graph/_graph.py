@@ -107,7 +107,7 @@ class Graph:
 
         Args:
             function: takes a tensor for each operand and returns the result. It must neither write
-                to those tensors nor keep them. Only an `Executor` needs it.
+                to those tensors nor keep them, nor use the `Executor` that calls it.
             has_effects: keeps the node even if it is unused, and lets no work move across it.
         """
         if function is not None and not callable(function):

@@ -33,8 +33,8 @@ class Executor {
   };
 
   explicit Executor(const Program& program, ExecutorOptions options = {});
-  Executor(Executor&&) noexcept;
-  Executor& operator=(Executor&&) noexcept;
+  Executor(Executor&& other) noexcept;
+  Executor& operator=(Executor&& other) noexcept;
   ~Executor();
 
   /// Views with no data, in the shapes that these inputs give the results.

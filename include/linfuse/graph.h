@@ -53,8 +53,8 @@ struct Body;
 class Graph {
  public:
   Graph();
-  Graph(Graph&&) noexcept;
-  Graph& operator=(Graph&&) noexcept;
+  Graph(Graph&& other) noexcept;
+  Graph& operator=(Graph&& other) noexcept;
   ~Graph();
 
   Value input(std::string name, Type type);

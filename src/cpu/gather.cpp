@@ -79,10 +79,9 @@ void finish_token(const gather::Product& product, float scale, std::int64_t toke
 void multiply_run(const gather::Product& product, const gather::Factor& factor, const Tile& run) {
   const Range inputs{0, factor.inputs};
   const auto add = factor.input_stride == 1 ? add_contiguous : add_strided;
-  for (std::int64_t column = run.columns.begin; column < run.columns.end; column += kTileOutputs) {
+  for (std::int64_t first = run.columns.begin; first < run.columns.end; first += kTileOutputs) {
     for (std::int64_t token = run.tokens.begin; token < run.tokens.end; token += kTileTokens) {
-      const Tile tile{run.tokens.piece(token, kTileTokens),
-                      run.columns.piece(column, kTileOutputs)};
+      const Tile tile{run.tokens.piece(token, kTileTokens), run.columns.piece(first, kTileOutputs)};
       TileSums sums{};
       for (std::int64_t k = 0; k < inputs.end; k += kStagedInputs) {
         add(product, factor, tile, inputs.piece(k, kStagedInputs), sums);

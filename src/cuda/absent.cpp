@@ -34,9 +34,9 @@ bool is_capturing(Stream /*stream*/) { fail(); }
 
 Launch capture(int /*device*/, const Launch& /*launch*/) { fail(); }
 
-Turns::Turns(int /*device*/) { fail(); }
+Turns::Turns(int device) : device_(device) { fail(); }
 
-void Turns::take(Stream /*stream*/, const Launch& /*launch*/) const { fail(); }
+void Turns::take(Stream /*stream*/, const Launch& /*launch*/) const { query_device(device_); }
 
 }  // namespace linfuse::cuda
 

@@ -1,6 +1,7 @@
 #include "graph/calls.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/dtype.h"
 #include "core/int8_layout.h"
@@ -19,10 +20,8 @@ TensorView stand_in(const Body& body, Device device, Value value) {
   std::vector<std::int64_t> sizes;
   for (const Axis& axis : body[value].type.shape)
     sizes.push_back(axis.is_symbolic() ? kAnySize : axis.size);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const auto* address =
-      reinterpret_cast<const void*>((static_cast<std::uintptr_t>(value) + 1) << 38U);
-  return {address, body[value].type.dtype, device, sizes};
+  const std::uintptr_t address = (static_cast<std::uintptr_t>(value) + 1) << 38U;
+  return {std::bit_cast<const void*>(address), body[value].type.dtype, device, sizes};
 }
 
 WeightView packed_stand_in(const Branch& branch, const TensorView& rows) {

@@ -258,8 +258,8 @@ Executor::Executor(const Program& program, ExecutorOptions options) {
   state_ = std::make_unique<State>(program.state_, std::move(options));
 }
 
-Executor::Executor(Executor&&) noexcept = default;
-Executor& Executor::operator=(Executor&&) noexcept = default;
+Executor::Executor(Executor&& other) noexcept = default;
+Executor& Executor::operator=(Executor&& other) noexcept = default;
 Executor::~Executor() = default;
 
 std::vector<TensorView> Executor::output_shapes(Tensors inputs) const {

@@ -86,8 +86,8 @@ std::optional<Shape> product_shape(const Shape& a, const Shape& b) {
 }  // namespace
 
 Graph::Graph() : body_(std::make_unique<Body>()) {}
-Graph::Graph(Graph&&) noexcept = default;
-Graph& Graph::operator=(Graph&&) noexcept = default;
+Graph::Graph(Graph&& other) noexcept = default;
+Graph& Graph::operator=(Graph&& other) noexcept = default;
 Graph::~Graph() = default;
 
 Value Graph::input(std::string name, Type type) {

@@ -60,7 +60,8 @@ Batch describe_matrices(const TensorView& x, const TensorView& out) {
     kCheck.fail("x has shape ", shape_text(x), ", expected [tokens, K] or [requests, length, K]");
   }
   const int last = x.axes - 1;
-  if (out.axes != x.axes || !std::equal(&x.sizes[0], &x.sizes[last], out.sizes.begin())) {
+  if (out.axes != x.axes ||
+      !std::equal(x.sizes.begin(), x.sizes.begin() + last, out.sizes.begin())) {
     kCheck.fail("out has shape ", shape_text(out), ", expected the leading axes of x ",
                 shape_text(x));
   }

@@ -111,6 +111,21 @@ void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c
   }
 }
 
+Case ragged_case(Suite& suite, Form form, Gate gate, int variant) {
+  Case c = suite.draw(Batch::kLarge, form);
+  c.dtype = variant % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
+  c.tokens = suite.random().between(257, 530);
+  c.k = variant % 2 == 1 ? 456 : 328;  // 8 or 6 stages
+  c.columns = variant == 3 ? 331 : 328;
+  c.gate = gate;
+  c.bias = c.dtype;
+  c.residual = variant == 0 ? std::nullopt : std::optional(c.dtype);
+  c.residual_is_out = variant == 2;
+  c.ranks = variant == 1 ? std::vector<int>{} : std::vector{16, 4, 72, 24};
+  c.slices = 3;
+  return c;
+}
+
 using Wgmma = DeviceTest;
 
 TEST_P(Wgmma, EveryTiling) {
@@ -120,18 +135,7 @@ TEST_P(Wgmma, EveryTiling) {
   for (const Form form : kLinearForms) {
     for (const Gate gate : {Gate::kNone, Gate::kStacked, Gate::kInterleaved}) {
       for (int variant = 0; variant < 4; ++variant) {
-        Case c = suite.draw(Batch::kLarge, form);
-        c.dtype = variant % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
-        c.tokens = suite.random().between(257, 530);
-        c.k = variant % 2 == 1 ? 456 : 328;  // 8 or 6 stages
-        c.columns = variant == 3 ? 331 : 328;
-        c.gate = gate;
-        c.bias = c.dtype;
-        c.residual = variant == 0 ? std::nullopt : std::optional(c.dtype);
-        c.residual_is_out = variant == 2;
-        c.ranks = variant == 1 ? std::vector<int>{} : std::vector{16, 4, 72, 24};
-        c.slices = 3;
-        check_all_tilings(backend(), device, c);
+        check_all_tilings(backend(), device, ragged_case(suite, form, gate, variant));
       }
     }
   }

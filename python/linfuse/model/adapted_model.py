@@ -22,7 +22,7 @@ class AdaptedModel(torch.nn.Module):
     _adapter_registry: AdapterRegistry
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Load a PEFT LoRA folder under a new name. On an error, nothing has changed."""
+        """Load a PEFT LoRA folder or Hub name under a new name, or raise and change nothing."""
         check_adapter_name(name)
         with naming_adapter(name):
             adapter = read_adapter(path)

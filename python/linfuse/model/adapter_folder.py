@@ -7,18 +7,15 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load as load_safetensors
 
-from linfuse.model.adapter_config import AdapterConfig, read_adapter_config, refuse_lfs_pointer
+from linfuse.model.adapter_config import AdapterConfig, read_adapter_config
+from linfuse.model.adapter_files import CONFIG_FILE, find_folder, read_tensors
 
-CONFIG_FILE = "adapter_config.json"
-_TENSOR_FILE = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
-_FACTOR_KEY = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+# A raw state dict has the adapter's name in each key.
+_FACTOR_KEY = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])(\.(?P<name>[^.]+))?\.weight")
 _NAMES_IN_A_MESSAGE = 4
 
 
@@ -38,23 +35,26 @@ class Adapter:
 
 
 def read_adapter(path: str | os.PathLike[str]) -> Adapter:
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder, expected one with {CONFIG_FILE}")
-    if not (folder / CONFIG_FILE).is_file():
-        raise FileNotFoundError(f"{folder} has no {CONFIG_FILE}")
+    folder = find_folder(path)
     config = read_adapter_config(folder / CONFIG_FILE)
 
     pairs: dict[str, dict[str, torch.Tensor]] = {}
-    other_tensors = {}
-    for key, tensor in _read_tensors(folder).items():
-        if match := _FACTOR_KEY.fullmatch(key):
-            pairs.setdefault(match["module"], {})[match["factor"]] = tensor
-        else:
-            other_tensors[key] = tensor
+    other_tensors: dict[str, torch.Tensor] = {}
+    spellings = set()
+    for stored_key, tensor in sorted(read_tensors(folder).items()):
+        key = stored_key.removeprefix(_PEFT_PREFIX)
+        match = _FACTOR_KEY.fullmatch(key)
+        place = pairs.setdefault(match["module"], {}) if match else other_tensors
+        name = match["factor"] if match else key
+        if name in place:
+            raise ValueError(f"{key} is stored twice, under different spellings")
+        place[name] = tensor
+        spellings.add(match["name"] if match else None)
+    if len(names := sorted(filter(None, spellings))) > 1:
+        raise ValueError(f"the file holds several adapters ({abridged(names)}), expected one")
     if not pairs:
         raise ValueError(
-            f"{_TENSOR_FILE} has no lora_A.weight and lora_B.weight tensors; it holds "
+            "the file has no lora_A.weight and lora_B.weight tensors; it holds "
             f"{abridged(list(other_tensors)) or 'nothing'}"
         )
     factors = {module: _checked_factors(module, pair, config) for module, pair in pairs.items()}
@@ -76,26 +76,6 @@ def abridged(names: Sequence[str]) -> str:
     shown = ", ".join(sorted(names)[:_NAMES_IN_A_MESSAGE])
     hidden = len(names) - _NAMES_IN_A_MESSAGE
     return f"{shown} and {hidden} more" if hidden > 0 else shown
-
-
-def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    path = folder / _TENSOR_FILE
-    if not path.is_file():
-        if (folder / "adapter_model.bin").is_file():
-            raise ValueError(
-                f"adapter_model.bin is not supported; save the adapter as {_TENSOR_FILE} with "
-                "PEFT's save_pretrained"
-            )
-        raise FileNotFoundError(f"{folder} has no {_TENSOR_FILE}")
-    refuse_lfs_pointer(path)
-    try:
-        # Read, not mapped: a trainer may rewrite the file while it is being loaded.
-        stored = load_safetensors(path.read_bytes())
-    except SafetensorError as error:
-        raise ValueError(f"{_TENSOR_FILE} is damaged: {error}") from error
-    if twice := [key for key in stored if _PEFT_PREFIX + key in stored]:
-        raise ValueError(f"{abridged(twice)} stored both with and without {_PEFT_PREFIX!r}")
-    return {key.removeprefix(_PEFT_PREFIX): stored[key] for key in sorted(stored)}
 
 
 def _checked_factors(

@@ -74,6 +74,18 @@ def convert_model(model: PreTrainedModel, options: LayerOptions) -> list[RoutedL
     return [module for module in model.modules() if isinstance(module, RoutedLinear)]
 
 
+def adaptable_layers(model: PreTrainedModel) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each layer that `convert_model` would let adapters change."""
+    head = model.get_output_embeddings()
+    names = [aliases[0] for aliases in _body_layers(model, head)]
+    names += [name for name, m in model.named_modules() if m is head and _is_plain_linear(m)]
+    modules: dict[str, Any] = {name: model.get_submodule(name) for name in names}
+    return {
+        name: (m.nx, m.nf) if isinstance(m, Conv1D) else (m.in_features, m.out_features)
+        for name, m in modules.items()
+    }
+
+
 class _Converter:
     """Works from names, not modules, so that each original is freed once it is replaced."""
 

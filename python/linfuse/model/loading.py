@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from linfuse.model.adapted_model import attach_adapters
+from linfuse.model.adapter_files import CONFIG_FILE
 from linfuse.model.adapter_folder import (
-    CONFIG_FILE,
     Adapter,
     abridged,
     naming_adapter,
@@ -47,11 +47,11 @@ def load_model(
     Args:
         name_or_folder: A model's name on the Hugging Face Hub, or its folder.
         weights: None keeps the checkpoint's format; "int8" quantises all but the output head.
-        adapters: PEFT LoRA folders, by the names that will select them.
+        adapters: PEFT LoRA folders or Hub names, by the names that will select them.
         dtype: The type of activations, adapters and dense weights; the checkpoint's by default.
         device: Where the model runs; PyTorch's default device by default.
         group_size, zero_point, activations: As in `pack`.
-        slots: How many adapters can be loaded at once.
+        slots: How many adapters are on the device at once. Any number may be loaded.
         max_rank: The highest rank that an adapter may have.
     """
     options = LayerOptions(
@@ -114,17 +114,24 @@ def _read_adapters(folders: Mapping[str, str | os.PathLike[str]]) -> dict[str, A
     return adapters
 
 
-def _read_checkpoint(source: str, dtype: torch.dtype | None) -> PreTrainedModel:
-    is_an_adapter = ValueError(
+def read_config(source: str) -> Any:
+    source = os.path.expanduser(source)
+    if Path(source, CONFIG_FILE).exists():
+        raise _is_an_adapter(source)
+    if not Path(source).exists() and (os.path.isabs(source) or source.startswith(".")):
+        raise FileNotFoundError(f"load_model: the folder {source} does not exist")
+    return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def _is_an_adapter(source: str) -> ValueError:
+    return ValueError(
         f"load_model: {source} holds an adapter; load its base model, with "
         f"adapters={{name: folder}}"
     )
-    if Path(source, CONFIG_FILE).exists():
-        raise is_an_adapter
-    if not Path(source).exists() and (os.path.isabs(source) or source.startswith(".")):
-        raise FileNotFoundError(f"load_model: the folder {source} does not exist")
 
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+def _read_checkpoint(source: str, dtype: torch.dtype | None) -> PreTrainedModel:
+    config = read_config(source)
     if quantization := getattr(config, "quantization_config", None):
         raise ValueError(
             f"load_model: {source} is already quantised (quant_method "
@@ -138,7 +145,7 @@ def _read_checkpoint(source: str, dtype: torch.dtype | None) -> PreTrainedModel:
     model, report = loaded
     # Where PEFT is installed, Transformers applies an adapter that a hub repository contains.
     if getattr(model, "_hf_peft_config_loaded", False):
-        raise is_an_adapter
+        raise _is_an_adapter(source)
     if missing := list(report["missing_keys"]):
         raise ValueError(f"load_model: {source} has no weights for {abridged(missing)}")
     frozen: PreTrainedModel = model.requires_grad_(False)

@@ -56,6 +56,7 @@ struct Layout {
     return layout;
   }
 
+  // NOLINTNEXTLINE(modernize-use-nullptr,readability-implicit-bool-conversion): in generated code
   auto operator<=>(const Layout&) const = default;
 
   DType dtype;
@@ -80,6 +81,7 @@ struct PlanKey {
   std::uint64_t workspace_bytes;
   std::uintptr_t handle = 0;  ///< stands for the device
 
+  // NOLINTNEXTLINE(modernize-use-nullptr,readability-implicit-bool-conversion): in generated code
   auto operator<=>(const PlanKey&) const = default;
 };
 

@@ -102,3 +102,21 @@ def test_an_error_is_one_line_and_a_failing_status(command, llama, folder, argum
     assert status != 0
     assert output == ""
     assert re.fullmatch(rf"linfuse: error: .*{re.escape(message)}.*\n", errors)
+
+
+def test_inspect_shows_modules_ranks_and_size(command, llama):
+    status, out, _ = command("inspect", llama.adapters["narrow"])
+    assert status == 0
+    assert re.search(r"model\.layers\.\*\.mlp\.up_proj +48 +70 +3 +1\.67 +2\n", out)
+    assert f"{2 * 3 * (48 + 70 + 48 + 48 + 48 + 24):,} parameters" in out
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_inspect_says_whether_it_fits(command, tiny, family, model):
+    status, out, _ = command(
+        "inspect", tiny[family].adapters["wide"], "--model", tiny[model].folder
+    )
+    verdict = "It fits" if family == model else "It does not fit .*no adaptable layer named"
+    assert status == (family != model)
+    assert re.match(verdict, out.splitlines()[-1])

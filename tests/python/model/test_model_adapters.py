@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tiny_models import MIXED, assert_logits_close, random_tokens, save_adapter, save_model
 
@@ -78,13 +80,63 @@ def test_a_freed_slot_holds_nothing_of_its_last_adapter(llama, device):
         model.unload_adapter("only")
 
 
-def test_keys_without_pefts_prefix(llama, folder):
-    tensors = load_file(llama.adapters["wide"] / TENSORS)
-    save_file({key.removeprefix(PREFIX): value for key, value in tensors.items()}, folder / TENSORS)
+def assert_is_wide(llama, source):
     model = llama.load()
-    model.load_adapter("bare", folder)
-    bare, wide = (model(random_tokens(1), adapter_names=[n]).logits for n in ("bare", "wide"))
-    assert torch.equal(bare, wide)
+    model.load_adapter("new", source)
+    new, wide = (model(random_tokens(1), adapter_names=[n]).logits for n in ("new", "wide"))
+    assert torch.equal(new, wide)
+
+
+@pytest.mark.parametrize(("old", "new"), [(PREFIX, ""), (".weight", ".default.weight")])
+def test_other_spellings_of_the_keys(llama, folder, old, new):
+    tensors = load_file(llama.adapters["wide"] / TENSORS)
+    save_file({key.replace(old, new): value for key, value in tensors.items()}, folder / TENSORS)
+    assert_is_wide(llama, folder)
+
+
+def to_pickle(folder, change=lambda tensors: tensors):
+    tensors = {
+        key: value.T.clone(memory_format=torch.contiguous_format).T
+        for key, value in load_file(folder / TENSORS).items()
+    }
+    (folder / TENSORS).unlink()
+    torch.save(change(tensors), folder / "adapter_model.bin")
+
+
+def test_a_bin_file(llama, folder):
+    to_pickle(folder)
+    assert_is_wide(llama, folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: {**tensors, "step": 3}, "no plain tensor under 'step'"),
+        (lambda tensors: {**tensors, "f": shutil.copy}, "holds more than tensors"),
+        (lambda tensors: list(tensors.values()), "holds a list"),
+        (lambda tensors: {"w": torch.ones(1).expand(10**12)}, "more than its file could hold"),
+    ],
+)
+def test_a_bin_file_of_more_than_weights(llama, folder, change, message):
+    to_pickle(folder, change)
+    assert_refused(llama.load(), folder, message)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_hub_name(llama, folder, tmp_path, monkeypatch, pickled):
+    if pickled:
+        to_pickle(folder)
+    cached, commit = tmp_path / "cache" / "models--team--wide", "0" * 40
+    shutil.copytree(folder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    offline = partial(snapshot_download, cache_dir=cached.parent, local_files_only=True)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    monkeypatch.chdir(tmp_path)
+    assert_is_wide(llama, "team/wide")
+    assert_refused(llama.load(), "team/other", "could not be fetched", FileNotFoundError)
+    (tmp_path / "team").mkdir()
+    assert_refused(llama.load(), "team/wide", "is not a folder, expected", FileNotFoundError)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +149,11 @@ def test_keys_without_pefts_prefix(llama, folder):
         ({f"{LAST}.lora_B.weight": torch.ones(47, 8)}, "maps 70 features to 48.*70 to 47"),
         ({f"{LAST}.lora_A.weight": torch.ones(8, 71)}, "maps 70 features to 48.*71 to 48"),
         ({f"{LAST}.lora_magnitude_vector": torch.ones(48)}, "unused.*lora_magnitude_vector"),
+        ({f"{LAST}.lora_B.default.weight": torch.ones(48, 8)}, "is stored twice"),
+        (
+            {f"{name}.lora_A.{name}.weight": torch.ones(1, 1) for name in "xy"},
+            r"several adapters \(x, y\)",
+        ),
         ({f"{LAST}.lora_B.bias": torch.ones(48)}, "unused.*lora_B.bias"),
         ({f"{LAST}.base_layer.bias": torch.ones(48)}, "unused.*base_layer.bias"),
         ({"model.embed_tokens.lora_embedding_A": torch.ones(8, 101)}, "unused.*lora_embedding_A"),
@@ -109,9 +166,10 @@ def test_a_tensor_that_cannot_be_used_is_named(llama, folder, changes, message):
     assert_refused(llama.load(), folder, message)
 
 
-def test_a_failure_in_the_last_layer_undoes_the_others(llama, folder, device):
+@pytest.mark.parametrize("slots", [2, 3])
+def test_an_overflow_is_refused_with_or_without_a_free_slot(llama, folder, device, slots):
     edit_tensors(folder, {f"{LAST}.lora_B.weight": torch.full((48, 8), 1e9)})  # Past fp16's range.
-    assert_refused(llama.load(dtype=torch.float16, device=device), folder, "down_proj")
+    assert_refused(llama.load(dtype=torch.float16, device=device, slots=slots), folder, "down_proj")
 
 
 @pytest.mark.parametrize(
@@ -144,8 +202,9 @@ def test_broken_tensor_files(llama, folder, content, message):
 
 def test_incomplete_folders(llama, folder):
     model = llama.load()
-    (folder / TENSORS).rename(folder / "adapter_model.bin")
-    assert_refused(model, folder, "adapter_model.bin is not supported")
+    (folder / TENSORS).unlink()
+    (folder / "adapter_model.bin").write_bytes(b"PK\x03\x04")
+    assert_refused(model, folder, "adapter_model.bin is damaged")
     (folder / "adapter_model.bin").unlink()
     assert_refused(model, folder, f"has no {TENSORS}", FileNotFoundError)
     (folder / "adapter_config.json").unlink()
@@ -173,8 +232,7 @@ def test_an_adapter_on_a_layer_that_the_model_never_calls_is_refused(tmp_path):
     assert model(random_tokens()).logits.isfinite().all()
 
 
-def test_limits(llama, folder, tmp_path):
-    assert_refused(llama.load(slots=2), folder, "all 2 slots are taken")
+def test_the_highest_rank(llama, tmp_path):
     rank_nine = save_adapter(llama.folder, tmp_path / "nine", r=9)
     assert_refused(llama.load(max_rank=8), rank_nine, "rank 9, above load_model's max_rank=8")
 

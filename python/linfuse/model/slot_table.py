@@ -1,0 +1,83 @@
+"""Which adapters have a slot on the device: those in use, and then the most recently used."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+
+@dataclass(eq=False)
+class Tenant:
+    slot: int | None = None
+    filled: bool = False
+    """Whether its slot holds its factors yet."""
+    users: int = 0
+
+
+_Tenants = TypeVar("_Tenants", bound=Collection[Tenant])
+
+
+class SlotTable:
+    def __init__(self, slots: int) -> None:
+        self.lock = threading.Condition()
+        self._slots = slots
+        self._free = list(reversed(range(slots)))
+        self._placed: list[Tenant] = []  # the least recently used first
+        self._holders: list[int] = []  # the thread of each `holding` that is open
+
+    @contextmanager
+    def holding(self, find: Callable[[], _Tenants]) -> Iterator[_Tenants]:
+        """Gives a slot to each tenant that `find` returns under the lock, and keeps it there.
+
+        It takes all of them at once, when other threads have left enough room.
+        """
+        thread = threading.get_ident()
+        with self.lock:
+            while (busy := self._busy_beside(tenants := find())) + len(tenants) > self._slots:
+                # Within a call of its own, a thread could wait for itself.
+                if len(tenants) > self._slots or thread in self._holders:
+                    held = f", and running batches hold {busy}" * (len(tenants) <= self._slots)
+                    raise ValueError(
+                        f"the batch uses {len(tenants)} adapters{held}, but the model has "
+                        f"{self._slots} slots; split the batch or raise load_model's slots"
+                    )
+                self.lock.wait()
+            for tenant in tenants:
+                tenant.users += 1
+            for tenant in tenants:
+                self._place(tenant)
+            self._holders.append(thread)
+        try:
+            yield tenants
+        finally:
+            with self.lock:
+                for tenant in tenants:
+                    tenant.users -= 1
+                self._holders.remove(thread)
+                self.lock.notify_all()
+
+    def has_free_slot(self) -> bool:
+        return bool(self._free)
+
+    def vacate(self, tenant: Tenant) -> int | None:
+        """Returns the slot that an idle tenant had. The caller has the lock."""
+        slot, tenant.slot, tenant.filled = tenant.slot, None, False
+        if slot is not None:
+            self._placed.remove(tenant)
+            self._free.append(slot)
+        return slot
+
+    def _busy_beside(self, tenants: Collection[Tenant]) -> int:
+        return sum(other.users > 0 and other not in tenants for other in self._placed)
+
+    def _place(self, tenant: Tenant) -> None:
+        if tenant.slot is not None:
+            self._placed.remove(tenant)
+        else:
+            if not self._free:
+                self.vacate(next(other for other in self._placed if other.users == 0))
+            tenant.slot = self._free.pop()
+        self._placed.append(tenant)

@@ -7,7 +7,7 @@ CMAKE_FLAGS ?=
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: all demo test lint format clean
+.PHONY: all demo test sanitize lint format clean
 
 all: $(VENV)/.installed
 	cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DLINFUSE_TORCH=ON \
@@ -29,6 +29,14 @@ test: all
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
+
+# This is also the build without CUDA, which nothing else compiles where there is nvcc.
+sanitize: $(VENV)/.installed
+	cmake -S . -B $(BUILD)-sanitize -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+	  -DLINFUSE_CUDA=OFF -DLINFUSE_TESTS=ON -DLINFUSE_STRICT=ON \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+	cmake --build $(BUILD)-sanitize
+	$(BUILD)-sanitize/tests/cpp/linfuse_tests --gtest_brief=1 --gtest_filter='-*/cuda'
 
 lint: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
 lint: all

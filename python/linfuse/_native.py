@@ -30,7 +30,7 @@ DTYPES = (
 # PyTorch turns every C++ exception into a RuntimeError. A refusal starts with its operation's name.
 _REFUSAL = re.compile(
     r"(linear|matmul|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool"
-    r"|Graph|partition|Executor)[\w.]*: "
+    r"|TensorView|Graph|partition|Executor)[\w.]*: "
 )
 
 

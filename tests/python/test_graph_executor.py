@@ -110,7 +110,7 @@ def test_an_absurd_intermediate_is_refused():
     graph = Graph()
     column = graph.input("column", ("m", 1), torch.float32)
     graph.output(graph.opaque("f", [graph.add(column, graph.transpose(column))], (), HALF, print))
-    with pytest.raises(RuntimeError, match="the sizes overflow"):
+    with pytest.raises(ValueError, match="the sizes overflow"):
         Executor(Program(graph))(torch.ones(1).expand(2**31, 1))
 
 

@@ -74,8 +74,19 @@ class AdaptedModel(torch.nn.Module):
                 yield selection
 
 
-def attach_adapters(model: Any, layers: list[RoutedLinear]) -> AdapterRegistry:
-    """Make a converted Transformers model an AdaptedModel, in place."""
+def check_head_slots(head_slots: object) -> None:
+    if type(head_slots) is not int or head_slots < 0:
+        raise ValueError(f"load_model: head_slots is {head_slots!r}, expected an integer from 0 up")
+
+
+def attach_adapters(
+    model: Any, layers: list[RoutedLinear], *, head_slots: int = 4
+) -> AdapterRegistry:
+    """Make a converted Transformers model an AdaptedModel, in place.
+
+    `head_slots` adapters with a saved head or embedding can be on the device at once.
+    """
+    check_head_slots(head_slots)
     registry = AdapterRegistry(model, layers)
     model.__class__ = _adapted_class(model.__class__)
     model._adapter_registry = registry

@@ -37,6 +37,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(linfuse STATIC
   src/core/check.cpp
   src/core/describe.cpp
+  src/core/describe_weight.cpp
   src/core/device.cpp
   src/core/strided.cpp
   src/core/tensor.cpp
@@ -69,7 +70,9 @@ add_library(linfuse STATIC
   src/matmul/staging.cpp
   src/quant/dequantize.cpp
   src/quant/pack.cpp
+  src/quant/pack_quantized.cpp
   src/quant/quantize.cpp
+  src/quant/weight_builder.cpp
   src/quant/weight_view.cpp)
 add_library(linfuse::linfuse ALIAS linfuse)
 target_include_directories(linfuse PUBLIC include PRIVATE src)

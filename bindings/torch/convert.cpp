@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <string>
 #include <utility>
 
@@ -113,8 +114,22 @@ WeightView Arguments::weight(const std::vector<Tensor>& tensors, const Ints& spe
   weight.k = spec.at(2);
   weight.parts[weight.part_count++] = view("weight", tensors[0]);
   weight.scales = view("scales", tensors.at(1));
-  if (tensors.size() > 2) weight.zeros = view("zeros", tensors[2]);
+  for (const Tensor& tensor : std::span(tensors).subspan(2)) {
+    (tensor.scalar_type() == ScalarType::Int ? weight.places : weight.zeros) =
+        view("weight", tensor);
+  }
+  weight.group_size = spec.at(3);
+  weight.activations = activation_quantization(spec.at(4), spec.at(5));
   return weight;
+}
+
+std::optional<ActivationQuantization> activation_quantization(std::int64_t format,
+                                                              std::int64_t scale_bits) {
+  ActivationQuantization activations{static_cast<Format>(format)};
+  if (activations.format == Format::kDense) return std::nullopt;
+  if (scale_bits >= 0)
+    activations.scale = std::bit_cast<float>(static_cast<std::uint32_t>(scale_bits));
+  return activations;
 }
 
 Ints pool_spec(const PoolView& pool) {

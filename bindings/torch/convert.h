@@ -32,7 +32,8 @@ class Arguments {
   std::optional<TensorView> row_major(std::string_view name, const std::optional<Tensor>& tensor);
   TensorView ids(const Tensor& ids);
 
-  /// `spec` is (format, gate, K). The tensors are a dense weight's parts, or codes, scales, zeros.
+  /// `spec` is (format, gate) for a dense weight's parts. For codes, scales, any zeros and any
+  /// places, K, the group size and the arguments of `activation_quantization` follow.
   WeightView weight(const std::vector<Tensor>& tensors, const Ints& spec);
   /// `spec` is what `pool_spec` gave.
   [[nodiscard]] PoolView pool(const Tensor& table, const Ints& spec) const;
@@ -59,6 +60,10 @@ class Output {
   std::optional<Tensor> copy_;
   TensorView view_;
 };
+
+/// A dense `format` stands for none. `scale_bits` are a float's, or negative for no static scale.
+std::optional<ActivationQuantization> activation_quantization(std::int64_t format,
+                                                              std::int64_t scale_bits);
 
 Ints pool_spec(const PoolView& pool);
 

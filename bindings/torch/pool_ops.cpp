@@ -36,19 +36,25 @@ std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints
   return {Pools::add(std::move(pool)), tensor_of(*table), std::move(spec)};
 }
 
-/// `a`, `b` and `scales` have an entry for each slice whose `present` is not 0.
-void pool_load_op(std::int64_t handle, std::int64_t slot, const Ints& present,
-                  const std::vector<Tensor>& a, const std::vector<Tensor>& b,
-                  const std::vector<double>& scales) {
+/// The bits of `given` say which tensors a slice has.
+enum Given : std::int64_t { kFactors = 1, kGain = 2, kBias = 4 };
+
+/// `tensors` has each slice's a and b, gain and bias in turn, as far as they are `given`.
+void pool_load_op(std::int64_t handle, std::int64_t slot, const Ints& given,
+                  const std::vector<Tensor>& tensors, const std::vector<double>& scales) {
   const Arguments arguments("AdapterPool.load");
   const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
-  std::vector<std::optional<AdapterSlice>> slices(present.size());
-  for (std::size_t slice = 0, next = 0; slice < slices.size(); ++slice) {
-    if (present[slice] == 0) continue;
-    slices[slice] = {.a = arguments.view("a", a.at(next)),
-                     .b = arguments.view("b", b.at(next)),
-                     .scale = static_cast<float>(scales.at(next))};
-    ++next;
+  std::vector<std::optional<AdapterSlice>> slices(given.size());
+  std::size_t taken = 0;
+  const auto next = [&](std::string_view name) {
+    return arguments.view(name, tensors.at(taken++));
+  };
+  for (std::size_t index = 0; index < slices.size(); ++index) {
+    if ((given[index] & kFactors) == 0) continue;
+    AdapterSlice slice{next("a"), next("b"), static_cast<float>(scales.at(index))};
+    if ((given[index] & kGain) != 0) slice.gain = next("gain");
+    if ((given[index] & kBias) != 0) slice.bias = next("bias");
+    slices[index] = slice;
   }
   pool->load(slot, slices, current_stream(pool->view().device));
 }
@@ -70,8 +76,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def(
       "pool_create(int k, int[] widths, int slots, int max_rank, Tensor like) -> "
       "(int, Tensor, int[])");
-  m.def(
-      "pool_load(int pool, int slot, int[] present, Tensor[] a, Tensor[] b, float[] scales) -> ()");
+  m.def("pool_load(int pool, int slot, int[] given, Tensor[] tensors, float[] scales) -> ()");
   m.def("pool_unload(int pool, int slot) -> ()");
   m.def("pool_bytes(int pool) -> int");
   m.def("pool_destroy(int pool) -> ()");

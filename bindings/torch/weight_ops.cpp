@@ -6,7 +6,7 @@
 namespace linfuse::binding {
 namespace {
 
-/// Runs `pack` with PyTorch's allocator, and returns the bytes of codes, scales and any zeros.
+/// Runs `pack` with PyTorch's allocator, and returns the bytes of the weight's arrays.
 template <class Pack>
 std::vector<Tensor> packed_arrays(PackOptions options, const TensorView& source,
                                   const Tensor& destination, const Pack& pack) {
@@ -28,28 +28,35 @@ std::vector<Tensor> packed_arrays(PackOptions options, const TensorView& source,
   return arrays;
 }
 
-std::vector<Tensor> pack_op(const Tensor& weight, std::int64_t format, std::int64_t gate,
-                            bool zero_point, const Tensor& destination) {
+/// `spec` is what `Arguments::weight` takes.
+PackOptions options_of(const Ints& spec) {
+  return {.format = static_cast<Format>(spec.at(0)),
+          .gate = static_cast<Gate>(spec.at(1)),
+          .group_size = spec.at(3),
+          .activations = activation_quantization(spec.at(4), spec.at(5))};
+}
+
+std::vector<Tensor> pack_op(const Tensor& weight, const Ints& spec, bool zero_point,
+                            const Tensor& destination) {
   const TensorView source = Arguments("pack").view("weight", weight);
-  return packed_arrays({.format = static_cast<Format>(format),
-                        .gate = static_cast<Gate>(gate),
-                        .zero_point = zero_point},
-                       source, destination,
+  PackOptions given = options_of(spec);
+  given.zero_point = zero_point;
+  return packed_arrays(given, source, destination,
                        [&](const PackOptions& options) { pack(source, options); });
 }
 
 std::vector<Tensor> pack_quantized_op(const Tensor& codes, const Tensor& scales,
-                                      const std::optional<Tensor>& zeros, std::int64_t format,
-                                      std::int64_t gate, const Tensor& destination) {
+                                      const std::optional<Tensor>& zeros,
+                                      const std::optional<Tensor>& g_idx, const Ints& spec,
+                                      const Tensor& destination) {
   const Arguments arguments("pack_quantized");
   const TensorView source = arguments.view("codes", codes);
-  return packed_arrays({.format = static_cast<Format>(format), .gate = static_cast<Gate>(gate)},
-                       source, destination, [&](const PackOptions& options) {
-                         pack_quantized(
-                             source, arguments.view("scales", scales),
-                             zeros ? std::optional(arguments.view("zeros", *zeros)) : std::nullopt,
-                             options);
-                       });
+  PackOptions given = options_of(spec);
+  given.g_idx = arguments.view("g_idx", g_idx);
+  return packed_arrays(given, source, destination, [&](const PackOptions& options) {
+    pack_quantized(source, arguments.view("scales", scales), arguments.view("zeros", zeros),
+                   options);
+  });
 }
 
 void dequantize_op(const std::vector<Tensor>& weight, const Ints& spec, const Tensor& out) {
@@ -68,10 +75,10 @@ void unpack_codes_op(const std::vector<Tensor>& weight, const Ints& spec, const 
 
 // `destination` is any tensor on the device where the result should live.
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
+  m.def("pack(Tensor weight, int[] weight_spec, bool zero_point, Tensor destination) -> Tensor[]");
   m.def(
-      "pack(Tensor weight, int format, int gate, bool zero_point, Tensor destination) -> Tensor[]");
-  m.def(
-      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, int format, int gate, "
+      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, int[] "
+      "weight_spec, "
       "Tensor destination) -> Tensor[]");
   m.def("dequantize(Tensor[] weight, int[] weight_spec, Tensor(a!) out) -> ()");
   m.def("unpack_codes(Tensor[] weight, int[] weight_spec, Tensor(a!) out) -> ()");

@@ -39,11 +39,14 @@ struct PoolView {
   Device device;
 };
 
-/// One slice of an adapter: it adds scale * (x * Aᵀ) * Bᵀ.
+/// One slice of an adapter. Before the layer's own bias, its rows give
+/// gain * (x · Wᵀ + scale * (x · Aᵀ) · Bᵀ) + bias.
 struct AdapterSlice {
   TensorView a;  ///< [rank, K], of any floating-point type, strides and device
   TensorView b;  ///< [width, rank], likewise
   float scale = 1.0F;
+  std::optional<TensorView> gain;  ///< [width], likewise; DoRA's magnitude over the row's norm
+  std::optional<TensorView> bias;  ///< [width], likewise
 };
 
 /// A fixed table of slots on one device. Memory is taken only for the ranks that are loaded.

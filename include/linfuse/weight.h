@@ -12,7 +12,20 @@
 
 namespace linfuse {
 
-enum class Format : std::uint8_t { kDense, kInt8 };
+enum class Format : std::uint8_t {
+  kDense,
+  kInt8,
+  kInt4,
+  kFp8,  ///< e4m3
+};
+
+/// W8A8: the base product multiplies x quantised to the weight's own format. Adapters read x
+/// itself.
+struct ActivationQuantization {
+  Format format = Format::kInt8;
+  /// Without it, each token gets the scale that spans its values.
+  std::optional<float> scale;
+};
 
 /// Where the two halves of a gated layer, act(gate) * up, lie among W's rows.
 enum class Gate : std::uint8_t {
@@ -39,12 +52,23 @@ struct WeightView {
   std::array<TensorView, kMaxParts> parts;
   std::optional<TensorView> scales;
   std::optional<TensorView> zeros;
+  std::int64_t group_size = 0;
+  /// For a weight packed with `g_idx`: where each input's code lies. Over `group_size`, its group.
+  std::optional<TensorView> places;
+  std::optional<ActivationQuantization> activations;
 };
 
 struct PackOptions {
   Format format = Format::kDense;
   Gate gate = Gate::kNone;
+  /// The inputs that share a scale: a multiple of 32, or 0 for a whole row. The last may be fewer.
+  std::int64_t group_size = 0;
+  /// For `pack`, and the integer formats.
   bool zero_point = false;
+  /// For `pack_quantized`: the group of each input, as int32 or int64 [K].
+  std::optional<TensorView> g_idx;
+  /// For int8 and fp8 with one scale a row and no zero points.
+  std::optional<ActivationQuantization> activations;
   /// Where the result lives; by default, with the source.
   std::optional<Device> device;
   Stream stream = nullptr;
@@ -63,23 +87,24 @@ class Weight {
   Weight() = default;
 
   WeightView view_;
-  std::array<Buffer, 3> buffers_;
+  std::array<Buffer, 4> buffers_;
   std::size_t bytes_ = 0;
 };
 
-/// Packs `weight` [N, K], quantising each row to nearest if the format asks for it. A dense result
-/// shares `weight` if that is row-major and on the right device. Synchronises the stream.
+/// Packs `weight` [N, K], rounding to nearest if the format asks for it. A dense result shares
+/// `weight` if that is row-major and on the right device. Synchronises the stream.
 Weight pack(const TensorView& weight, const PackOptions& options = {});
 
-/// Keeps another tool's int8 `codes` [N, K] exactly: W = (codes - zeros) * scales, with `scales`
-/// and `zeros` [N, 1]. Zero points are whole numbers from -128 to 128. Synchronises the stream.
+/// Keeps another tool's `codes` [N, K] exactly: W = (codes - zeros) * scales, with `scales` and
+/// `zeros` [N, groups]. Codes are e4m3, or signed and one to a byte. Zero points are whole numbers
+/// from -128 to 128, or from -8 to 8 for int4. Synchronises the stream.
 Weight pack_quantized(const TensorView& codes, const TensorView& scales,
                       const std::optional<TensorView>& zeros, const PackOptions& options);
 
 /// Writes W to the row-major floating-point `out` [N, K], on the weight's device.
 void dequantize(const WeightView& weight, const TensorView& out, Stream stream = nullptr);
 
-/// Writes a quantised weight's codes to the contiguous int8 `out` [N, K], on the CPU.
+/// Writes a quantised weight's codes, as `pack_quantized` takes them, to `out` [N, K] on the CPU.
 void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream = nullptr);
 
 }  // namespace linfuse

@@ -1,5 +1,6 @@
 """Loads the compiled ops, and tells PyTorch's tracers what they return."""
 
+import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,7 +17,7 @@ torch.ops.load_library(str(_LIBRARY))
 ops: Any = torch.ops.linfuse
 
 # The values of the enums in include/linfuse.
-FORMATS = {"dense": 0, "int8": 1}
+FORMATS = {"dense": 0, "int8": 1, "int4": 2, "fp8": 3}
 GATES = {None: 0, "stacked": 1, "interleaved": 2}
 ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu": 3, "gelu_tanh": 4}
 
@@ -55,6 +56,16 @@ def check_tensor(operation: str, argument: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{operation}: {argument} is a {type(value).__name__}, expected a tensor")
     return value
+
+
+def check_integer(operation: str, argument: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{operation}: {argument} is {value!r}, expected an integer") from None
+    if number.bit_length() > 63:
+        raise ValueError(f"{operation}: {argument} is {number}, expected a 64-bit integer")
+    return number
 
 
 def check_float_dtype(operation: str, argument: str, dtype: torch.dtype) -> torch.dtype:

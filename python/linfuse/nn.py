@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +13,14 @@ from linfuse.weight import Weight, pack, pack_quantized
 
 __all__ = ["Linear"]
 
-# The state of a quantised weight, in the order of Weight.unpack().
-_QUANTIZED_KEYS = ("weight_codes", "weight_scales", "weight_zeros")
+# The state of a quantised weight, and the argument of pack_quantized that each part is.
+_QUANTIZED_KEYS = {
+    "weight_codes": "codes",
+    "weight_scales": "scales",
+    "weight_zeros": "zeros",
+    "weight_g_idx": "g_idx",
+    "weight_activation_scale": "activation_scale",
+}
 
 
 class Linear(torch.nn.Module):
@@ -139,7 +145,7 @@ class Linear(torch.nn.Module):
                     "None, convert, and attach a new pool"
                 )
             if isinstance(weight, Weight):
-                self.weight = _repacked(weight, weight.unpack(), target.dtype, target.device)
+                self.weight = weight.to(target.device)._of_dtype(target.dtype)
         super()._apply(fn, recurse)
         return self
 
@@ -192,8 +198,8 @@ class Linear(torch.nn.Module):
                 raise ValueError(
                     f"Linear: {key} has shape {tuple(shape)}, expected {tuple(tensor.shape)}"
                 )
-        parts = [state_dict.get(prefix + key) for key in _QUANTIZED_KEYS]
-        return _repacked(self.weight, parts, self.weight.dtype, self.weight.device)
+        parts: Any = {name: state_dict.get(prefix + key) for key, name in _QUANTIZED_KEYS.items()}
+        return pack_quantized(**(self.weight._options() | parts), device=self.weight.device)
 
 
 def _frozen(name: str, tensor: torch.Tensor) -> torch.nn.Parameter:
@@ -205,14 +211,11 @@ def _frozen(name: str, tensor: torch.Tensor) -> torch.nn.Parameter:
 
 
 def _quantized_state(weight: Weight, prefix: str) -> dict[str, torch.Tensor]:
-    parts = zip(_QUANTIZED_KEYS, weight.unpack(), strict=True)
-    return {prefix + key: tensor for key, tensor in parts if tensor is not None}
-
-
-def _repacked(
-    like: Weight, parts: Sequence[Any], dtype: torch.dtype, device: torch.device
-) -> Weight:
-    codes, scales, zeros = parts
-    return pack_quantized(
-        codes, scales, zeros, like.format, gate=like.gate, dtype=dtype, device=device
-    )
+    parts = weight._contents()
+    if weight.activation_scale is not None:
+        parts["activation_scale"] = torch.tensor(weight.activation_scale, dtype=torch.float32)
+    return {
+        prefix + key: parts[name].to(weight.device)
+        for key, name in _QUANTIZED_KEYS.items()
+        if parts[name] is not None
+    }

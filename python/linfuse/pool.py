@@ -1,7 +1,6 @@
 """The LoRA adapters of one layer."""
 
 import numbers
-import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -9,8 +8,12 @@ from typing import Any, NoReturn
 import torch
 
 from linfuse import _native
+from linfuse._native import check_integer
 
 Factors = torch.Tensor | Sequence[torch.Tensor | None] | None
+
+# How the compiled op learns which tensors a slice has.
+_GIVEN_BITS = {"a": 1, "gain": 2, "bias": 4}
 
 
 class AdapterPool:
@@ -33,12 +36,12 @@ class AdapterPool:
     ) -> None:
         name = "AdapterPool"
         self._widths = tuple(
-            _integer(name, "a width", width)
+            check_integer(name, "a width", width)
             for width in (widths if isinstance(widths, Sequence) else [widths])
         )
-        self._slots = _integer(name, "slots", slots)
-        self._max_rank = _integer(name, "max_rank", max_rank)
-        self._k = _integer(name, "k", k)
+        self._slots = check_integer(name, "slots", slots)
+        self._max_rank = check_integer(name, "max_rank", max_rank)
+        self._k = check_integer(name, "k", k)
         self._dtype = _native.check_float_dtype(name, "dtype", dtype or torch.get_default_dtype())
         device = torch.get_default_device() if device is None else device
         like = torch.empty(0, dtype=self._dtype, device=_native.resolve_device(name, device))
@@ -76,47 +79,59 @@ class AdapterPool:
     def nbytes(self) -> int:
         return int(_native.ops.pool_bytes(self._handle))
 
-    def load(self, slot: int, a: Factors, b: Factors, scale: float | Sequence[float] = 1.0) -> None:
+    def load(
+        self,
+        slot: int,
+        a: Factors,
+        b: Factors,
+        scale: float | Sequence[float] = 1.0,
+        *,
+        gain: Factors = None,
+        bias: Factors = None,
+    ) -> None:
         """Copies an adapter into `slot`, replacing what was there, or raises and changes nothing.
 
-        A slice gains scale * (x @ a.T) @ b.T, with `a` [rank, K] and `b` [width, rank]. Give lists
-        with one entry per slice, and None to skip a slice. No other stream may be using the slot.
+        A slice gives gain * (x @ W.T + scale * (x @ a.T) @ b.T) + bias, before the layer's own
+        bias, with `a` [rank, K], `b` [width, rank], and `gain` and `bias` [width]. Give lists with
+        one entry per slice, and None to skip a slice. No other stream may be using the slot.
         """
         name = "AdapterPool.load"
-        a_list, b_list = self._per_slice("a", a), self._per_slice("b", b)
+        arguments = {"a": a, "b": b, "gain": gain, "bias": bias}
+        lists = {key: self._per_slice(key, value) for key, value in arguments.items()}
         scales = (
             self._per_slice("scale", scale)
             if isinstance(scale, Sequence)
             else [scale] * len(self._widths)
         )
-        present = [factor is not None for factor in a_list]
-        for index, (has_a, b_factor) in enumerate(zip(present, b_list, strict=True)):
-            if has_a != (b_factor is not None):
+        given, tensors = [], []
+        for index, slice_scale in enumerate(scales):
+            own = {key: each[index] for key, each in lists.items() if each[index] is not None}
+            if ("a" in own) != ("b" in own):
                 raise ValueError(f"{name}: slice {index} has one of a and b, expected both or none")
-            if has_a and not isinstance(scales[index], numbers.Real | torch.Tensor):
-                raise TypeError(f"{name}: scale is {scales[index]!r}, expected a number")
-
-        def given(argument: str, factors: list[Any]) -> list[torch.Tensor]:
-            return [
-                _native.reachable_from(self.device, _native.check_tensor(name, argument, factor))
-                for factor in factors
-                if factor is not None
+            if own and "a" not in own:
+                raise ValueError(
+                    f"{name}: slice {index} has a gain or a bias, expected a and b too"
+                )
+            if own and not isinstance(slice_scale, numbers.Real | torch.Tensor):
+                raise TypeError(f"{name}: scale is {slice_scale!r}, expected a number")
+            given.append(sum(_GIVEN_BITS.get(key, 0) for key in own))
+            tensors += [
+                _native.reachable_from(self.device, _native.check_tensor(name, key, value))
+                for key, value in own.items()
             ]
-
         _native.call(
             _native.ops.pool_load,
             self._handle,
-            _integer(name, "slot", slot),
-            [int(flag) for flag in present],
-            given("a", a_list),
-            given("b", b_list),
-            [float(value) for value, flag in zip(scales, present, strict=True) if flag],
+            check_integer(name, "slot", slot),
+            given,
+            tensors,
+            [float(value) if bits else 1.0 for value, bits in zip(scales, given, strict=True)],
         )
 
     def unload(self, slot: int) -> None:
         """Empties `slot` and frees its memory. No other stream may be using it."""
         _native.call(
-            _native.ops.pool_unload, self._handle, _integer("AdapterPool.unload", "slot", slot)
+            _native.ops.pool_unload, self._handle, check_integer("AdapterPool.unload", "slot", slot)
         )
 
     def __reduce__(self) -> NoReturn:
@@ -138,13 +153,3 @@ class AdapterPool:
                 f"of the pool's {len(self._widths)} slices"
             )
         return values
-
-
-def _integer(operation: str, argument: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{operation}: {argument} is {value!r}, expected an integer") from None
-    if number.bit_length() > 63:
-        raise ValueError(f"{operation}: {argument} is {number}, expected a 64-bit integer")
-    return number

@@ -6,44 +6,58 @@ from typing import Any
 import torch
 
 from linfuse import _native
-from linfuse._native import FORMATS, GATES, check_float_dtype, check_tensor, enum_value
+from linfuse._native import check_float_dtype, check_tensor
+from linfuse._scheme import Scheme, checked_scheme
 
 DeviceLike = torch.device | str | int
+
+# The rows and inputs that share a scale in block-scaled checkpoints.
+_BLOCK = 128
 
 
 class Weight:
     """A layer's matrix W [N, K], ready for `linear`. `pack` and `pack_quantized` make one."""
 
-    def __init__(
-        self,
-        arrays: list[torch.Tensor],
-        k: int,
-        format: str,
-        gate: str | None,
-        dtype: torch.dtype,
-    ) -> None:
-        self._arrays = arrays  # the matrix; or packed codes, scales and any zero points
-        self._spec = [FORMATS[format], GATES[gate], k]
-        self._format = format
-        self._gate = gate
+    def __init__(self, arrays: list[torch.Tensor], scheme: Scheme, dtype: torch.dtype) -> None:
+        self._arrays = arrays  # the matrix; or packed codes, scales, any zeros and any places
+        self._scheme = scheme
+        self._spec = scheme.spec()
         self._dtype = dtype
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._arrays[0].shape[0], self._spec[2]))
+        return torch.Size((self._arrays[0].shape[0], self._scheme.k))
 
     @property
     def out_features(self) -> int:
         """The width of the layer's output: N, or half of it with a gate."""
-        return self.shape[0] // (2 if self._gate else 1)
+        return self.shape[0] // (2 if self.gate else 1)
 
     @property
     def format(self) -> str:
-        return self._format
+        return self._scheme.format
 
     @property
     def gate(self) -> str | None:
-        return self._gate
+        return self._scheme.gate
+
+    @property
+    def group_size(self) -> int | None:
+        return self._scheme.group_size
+
+    @property
+    def g_idx(self) -> torch.Tensor | None:
+        """The group of each input, or None if the groups are in order."""
+        places = self._arrays[-1]
+        return places // self.group_size if self.group_size and places.ndim == 1 else None
+
+    @property
+    def activations(self) -> str | None:
+        return self._scheme.activations
+
+    @property
+    def activation_scale(self) -> float | None:
+        return self._scheme.activation_scale
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,7 +80,7 @@ class Weight:
         return out
 
     def unpack(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """Returns copies of a quantised weight's codes [N, K], scales [N, 1] and zero points."""
+        """Returns copies of a quantised weight's codes [N, K], and scales and zeros [N, groups]."""
         codes, scales, zeros = self._unpack_to_cpu()
         device = self.device
         return codes.to(device), scales.to(device), None if zeros is None else zeros.to(device)
@@ -74,31 +88,45 @@ class Weight:
     def to(self, device: DeviceLike) -> "Weight":
         """Returns this weight on `device`: itself if it is there already."""
         device = _native.resolve_device("Weight.to", device)
-        if device == self.device:
-            return self
-        return _restore(self._contents(), self._format, self._gate, self._dtype, device)
+        return self if device == self.device else _restore(self._contents(), device)
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[Any, ...]]:
         # The packed layout may change, so it is never stored. The device goes as a tensor, which
         # torch.load's map_location can move.
-        where = torch.empty(1, device=self.device)
-        return _restore, (self._contents(), self._format, self._gate, self._dtype, where)
+        return _restore, (self._contents(), torch.empty(1, device=self.device))
 
     def __repr__(self) -> str:
-        gate = f", gate={self._gate!r}" if self._gate else ""
-        return (
-            f"Weight({list(self.shape)}, format={self._format!r}{gate}, dtype={self._dtype}, "
-            f"device='{self.device}')"
-        )
+        options = self._options().items()
+        listed = ", ".join(f"{name}={value!r}" for name, value in options if value is not None)
+        return f"Weight({list(self.shape)}, {listed}, device='{self.device}')"
+
+    def _of_dtype(self, dtype: torch.dtype) -> "Weight":
+        """The same quantised weight, with another default for `dequantize`."""
+        return Weight(self._arrays, self._scheme, check_float_dtype("Weight", "dtype", dtype))
 
     def _unpack_to_cpu(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        codes = torch.empty(self.shape, dtype=torch.int8, device="cpu")
+        dtype = torch.float8_e4m3fn if self.format == "fp8" else torch.int8
+        codes = torch.empty(self.shape, dtype=dtype, device="cpu")
         _native.call(_native.ops.unpack_codes, self._arrays, self._spec, codes)
-        scales, *zeros = (array.to("cpu", copy=True)[:, None] for array in self._arrays[1:])
-        return codes, scales, zeros[0] if zeros else None
+        scales, *zeros = (
+            array.to("cpu", copy=True) if self.group_size else array.to("cpu", copy=True)[:, None]
+            for array in self._arrays[1:]
+            if array.is_floating_point()
+        )
+        return codes, scales, zeros[0].float() if zeros else None
 
-    def _contents(self) -> tuple[Any, ...]:
-        return (self._arrays[0],) if self._format == "dense" else self._unpack_to_cpu()
+    def _options(self) -> dict[str, Any]:
+        """The arguments of `pack_quantized`, other than tensors, that gave this weight."""
+        names = ("format", "group_size", "activations", "activation_scale", "gate", "dtype")
+        return {name: getattr(self, name) for name in names}
+
+    def _contents(self) -> dict[str, Any]:
+        """All the arguments that `pack` or `pack_quantized` needs to make it again."""
+        if self.format == "dense":
+            return {"weight": self._arrays[0], "gate": self.gate}
+        codes, scales, zeros = self._unpack_to_cpu()
+        tensors = {"codes": codes, "scales": scales, "zeros": zeros, "g_idx": self.g_idx}
+        return tensors | self._options()
 
 
 def pack(
@@ -114,25 +142,26 @@ def pack(
     """Packs `weight` [N, K] for `linear`.
 
     Args:
-        format: "dense" shares a contiguous `weight`; "int8" rounds it, with one scale per row.
-        zero_point: fit each row's range with a zero point, not symmetrically.
+        format: "dense" shares a contiguous `weight`; "int8", "int4" and "fp8" round it to nearest.
+        group_size: how many inputs share a scale: a multiple of 32, or None for a whole row.
+        zero_point: fit each integer group's range with a zero point, not symmetrically.
+        activations: the same as `format`, "int8" or "fp8", to quantise each token of x too (W8A8).
         gate: "stacked" (gate rows, then up rows) or "interleaved", for act(gate) * up.
         device: where the result lives; by default, with `weight`.
     """
     weight = check_tensor("pack", "weight", weight).detach()
-    format_value = enum_value("pack", "format", format, FORMATS)
-    gate_value = enum_value("pack", "gate", gate, GATES)
-    _check_per_channel("pack", group_size, activations=activations)
+    scheme = checked_scheme("pack", weight, format, gate, group_size, activations)
     device = _native.resolve_device("pack", weight.device if device is None else device)
     if format == "dense":
         # The library shares a row-major matrix, so here it only checks the arguments.
         weight = weight.to(device).contiguous()
     source = _native.reachable_from(device, weight)
-    packed = _native.call(
-        _native.ops.pack, source, format_value, gate_value, zero_point, _marker(device)
-    )
-    arrays = [weight] if format == "dense" else _typed(packed, weight.shape[0], weight.shape[1])
-    return Weight(arrays, weight.shape[1], format, gate, weight.dtype)
+    packed = _native.call(_native.ops.pack, source, scheme.spec(), zero_point, _marker(device))
+    if format == "dense":
+        return Weight([weight], scheme, weight.dtype)
+    groups = -(-scheme.k // (scheme.group_size or 1))
+    arrays = _typed(packed, scheme, (len(weight), groups), weight.dtype, zero_point)
+    return Weight(arrays, scheme, weight.dtype)
 
 
 def pack_quantized(
@@ -143,6 +172,8 @@ def pack_quantized(
     *,
     group_size: int | None = None,
     g_idx: torch.Tensor | None = None,
+    activations: str | None = None,
+    activation_scale: float | torch.Tensor | None = None,
     gate: str | None = None,
     dtype: torch.dtype | None = None,
     device: DeviceLike | None = None,
@@ -150,66 +181,74 @@ def pack_quantized(
     """Keeps another tool's quantised weight exactly: W = (codes - zeros) * scales.
 
     Args:
-        codes: signed int8 [N, K].
-        scales: [N, 1] or [N].
-        zeros: like `scales`; whole numbers from -128 to 128.
+        codes: [N, K]; float8_e4m3fn for "fp8", and otherwise signed int8 with one value a byte.
+        scales: [N, groups]. Without groups, also [N] or one value for all. With a `group_size` of
+            128, also [ceil(N / 128), groups] for square blocks.
+        zeros: like `scales`; whole numbers from -128 to 128, or from -8 to 8 for "int4".
+        g_idx: the group of each input, as in GPTQ's activation order.
+        activations, activation_scale: W8A8 as in `pack`, and its static scale if it has one.
         dtype: what `dequantize` returns by default; that of `scales` if not given.
         device: where the result lives; by default, with `codes`.
     """
     name = "pack_quantized"
     codes = check_tensor(name, "codes", codes)
-    format_value = enum_value(name, "format", format, FORMATS)
-    gate_value = enum_value(name, "gate", gate, GATES)
-    _check_per_channel(name, group_size, g_idx=g_idx)
+    scheme = checked_scheme(name, codes, format, gate, group_size, activations, activation_scale)
     device = _native.resolve_device(name, codes.device if device is None else device)
 
-    def as_column(argument: str, values: torch.Tensor) -> torch.Tensor:
-        values = _native.reachable_from(device, check_tensor(name, argument, values))
-        return values[:, None] if values.ndim == 1 else values
+    def given(argument: str, values: torch.Tensor) -> torch.Tensor:
+        return _native.reachable_from(device, check_tensor(name, argument, values))
 
+    rows = len(codes) if codes.ndim else 0
+    scales = _per_row(given("scales", scales), rows, scheme)
+    dtype = check_float_dtype(name, "dtype" if dtype else "scales", dtype or scales.dtype)
     packed = _native.call(
         _native.ops.pack_quantized,
-        _native.reachable_from(device, codes),
-        as_column("scales", scales),
-        None if zeros is None else as_column("zeros", zeros).float(),
-        format_value,
-        gate_value,
+        given("codes", codes),
+        scales,
+        None if zeros is None else _per_row(given("zeros", zeros).float(), rows, scheme),
+        None if g_idx is None else given("g_idx", g_idx),
+        scheme.spec(),
         _marker(device),
     )
-    dtype = check_float_dtype(name, "dtype", dtype or scales.dtype)
-    n, k = codes.shape
-    return Weight(_typed(packed, n, k), k, format, gate, dtype)
+    arrays = _typed(packed, scheme, (rows, scales.shape[1]), scales.dtype, zeros is not None)
+    return Weight(arrays, scheme, dtype)
 
 
-def _check_per_channel(operation: str, group_size: int | None, **unsupported: object) -> None:
-    for argument, value in {"group_size": group_size, **unsupported}.items():
-        if value is not None:
-            raise ValueError(
-                f"{operation}: {argument} is {value!r}, expected None: weights are dense, or int8 "
-                "with one scale per row and unquantised activations"
-            )
+def _per_row(values: torch.Tensor, rows: int, scheme: Scheme) -> torch.Tensor:
+    """Gives each row its own scales or zeros. The library refuses any other shape."""
+    if values.numel() == 1 and scheme.group_size is None:
+        return values.reshape(1, 1).expand(rows, 1)
+    if values.ndim == 1:
+        return values[:, None]
+    if values.ndim == 2 and scheme.group_size == _BLOCK and len(values) == -(-rows // _BLOCK):
+        return values.repeat_interleave(_BLOCK, 0)[:rows]
+    return values
 
 
 def _marker(device: torch.device) -> torch.Tensor:
     return torch.empty(0, device=device)
 
 
-def _typed(packed: list[torch.Tensor], n: int, k: int) -> list[torch.Tensor]:
+def _typed(
+    packed: list[torch.Tensor],
+    scheme: Scheme,
+    table_shape: tuple[int, int],
+    scale_dtype: torch.dtype,
+    has_zeros: bool,
+) -> list[torch.Tensor]:
     """Gives the library's byte arrays their shapes and types."""
-    codes, *per_row = packed
-    row_bytes = codes.numel() // n if n else k
-    return [codes.view(n, row_bytes), *(array.view(torch.float32) for array in per_row)]
+    codes, *rest = packed
+    rows = table_shape[0]
+    codes = codes.view(rows, codes.numel() // rows if rows else scheme.k)
+    if scheme.group_size is None:
+        return [codes, *(array.view(torch.float32) for array in rest)]
+    arrays = [codes, rest.pop(0).view(scale_dtype).view(table_shape)]
+    if has_zeros:
+        arrays.append(rest.pop(0).view(torch.bfloat16).view(table_shape))
+    return arrays + [places.view(torch.int32) for places in rest]
 
 
-def _restore(
-    contents: tuple[Any, ...],
-    format: str,
-    gate: str | None,
-    dtype: torch.dtype,
-    where: torch.device | torch.Tensor,
-) -> Weight:
+def _restore(contents: dict[str, Any], where: torch.device | torch.Tensor) -> Weight:
     device = where.device if isinstance(where, torch.Tensor) else where
-    if format == "dense":
-        return pack(contents[0], gate=gate, device=device)
-    codes, scales, zeros = contents
-    return pack_quantized(codes, scales, zeros, format, gate=gate, dtype=dtype, device=device)
+    make: Callable[..., Weight] = pack if "weight" in contents else pack_quantized
+    return make(**contents, device=device)

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "core/describe_weight.h"
 #include "core/footprint.h"
-#include "core/int8_layout.h"
 
 namespace linfuse {
 namespace {
@@ -97,36 +97,7 @@ AdapterData describe_adapters(const Check& check, const PoolView& pool, const Te
           .ids = describe_ids(check, ids, x, problem.tokens)};
 }
 
-Rows describe_per_row(const Check& check, std::string_view name, const TensorView& values,
-                      const TensorView& codes) {
-  check.shape(name, values, {codes.sizes[0]});
-  check.floating(name, values.dtype);
-  check.device(name, values.device, codes.device);
-  check.row_major(name, values);
-  return rows_of(values);
-}
-
-void describe_int8(const Check& check, const WeightView& weight, WeightData& data) {
-  const TensorView& codes = weight.parts[0];
-  if (weight.part_count != 1 || !weight.scales ||
-      (codes.elements() > 0 && !rows_of(codes).aligned_to(kInt8Group))) {
-    check.fail("weight is not a packed int8 weight, expected the result of pack");
-  }
-  check.dtype("weight's codes", codes.dtype, DType::kInt8);
-  if (codes.sizes[0] > 0)
-    check.shape("weight's codes", codes, {codes.sizes[0], int8_row_bytes(weight.k)});
-  data.scales = describe_per_row(check, "weight's scales", *weight.scales, codes);
-  if (weight.zeros) data.zeros = describe_per_row(check, "weight's zeros", *weight.zeros, codes);
-}
-
 }  // namespace
-
-void check_gate(const Check& check, Gate gate, std::int64_t rows) {
-  check.range("gate", static_cast<int>(gate), 0, static_cast<int>(Gate::kInterleaved));
-  if (gate != Gate::kNone && rows % 2 != 0) {
-    check.fail("weight has ", rows, " rows, expected an even number for a gate");
-  }
-}
 
 Rows describe_output(const Check& check, std::string_view name, const TensorView& out) {
   check.floating(name, out.dtype);
@@ -137,30 +108,6 @@ Rows describe_output(const Check& check, std::string_view name, const TensorView
                ", expected rows that do not overlap");
   }
   return rows;
-}
-
-WeightData describe(const Check& check, const WeightView& weight) {
-  check.range("the number of matrices in weight", weight.part_count, 1, WeightView::kMaxParts);
-  check.range("format", static_cast<int>(weight.format), 0, static_cast<int>(Format::kInt8));
-  WeightData data{.format = weight.format, .part_count = weight.part_count};
-  std::int64_t rows = 0;
-  for (int index = 0; index < weight.part_count; ++index) {
-    const TensorView& part = weight.parts[index];
-    check.axes("weight", part, 2);
-    check.row_major("weight", part);
-    check.device("weight", part.device, weight.parts[0].device);
-    if (weight.format == Format::kDense) {
-      check.floating("weight", part.dtype);
-      check.dtype("weight", part.dtype, weight.parts[0].dtype);
-      check.shape("weight", part, {part.sizes[0], weight.k});
-    }
-    rows += part.sizes[0];
-    const Rows matrix = rows_of(part);
-    data.parts[index] = {matrix.row(0), matrix.stride_bytes(), rows};
-  }
-  check_gate(check, weight.gate, rows);
-  if (weight.format == Format::kInt8) describe_int8(check, weight, data);
-  return data;
 }
 
 Problem describe(const LinearArgs& args) {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <new>
 
-#include "core/dtype.h"
+#include "core/fp8.h"
 
 namespace linfuse {
 namespace {
@@ -24,6 +24,9 @@ std::size_t spanned_bytes(const TensorView& tensor) {
 float load_any(const void* data, DType dtype, std::int64_t index) {
   switch (dtype) {
     case DType::kInt8: return static_cast<const std::int8_t*>(data)[index];
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+      return fp8_to_float(static_cast<const std::uint8_t*>(data)[index], dtype);
     case DType::kInt32: return static_cast<float>(static_cast<const std::int32_t*>(data)[index]);
     case DType::kInt64: return static_cast<float>(static_cast<const std::int64_t*>(data)[index]);
     default: return load_float(data, dtype, index);

@@ -39,19 +39,31 @@ constexpr bool is_fp8(DType dtype) {
 
 constexpr bool is_integer(DType dtype) { return !is_floating(dtype) && !is_fp8(dtype); }
 
-LINFUSE_SHARED float bfloat16_to_float(std::uint16_t bits) {
+LINFUSE_SHARED float float_of(std::uint32_t bits) {
 #ifdef __CUDA_ARCH__
-  return __uint_as_float(std::uint32_t{bits} << 16U);
+  return __uint_as_float(bits);
 #else
-  return std::bit_cast<float>(std::uint32_t{bits} << 16U);
+  return std::bit_cast<float>(bits);
 #endif
+}
+
+LINFUSE_SHARED std::uint32_t bits_of(float value) {
+#ifdef __CUDA_ARCH__
+  return __float_as_uint(value);
+#else
+  return std::bit_cast<std::uint32_t>(value);
+#endif
+}
+
+LINFUSE_SHARED float bfloat16_to_float(std::uint16_t bits) {
+  return float_of(std::uint32_t{bits} << 16U);
 }
 
 LINFUSE_SHARED std::uint16_t float_to_bfloat16(float value) {
 #ifdef __CUDA_ARCH__
   return __bfloat16_as_ushort(__float2bfloat16_rn(value));
 #else
-  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const auto bits = bits_of(value);
   const std::uint32_t nearest_even = bits + 0x7FFFU + ((bits >> 16U) & 1U);
   return static_cast<std::uint16_t>(std::isnan(value) ? 0x7FC0U : nearest_even >> 16U);
 #endif
@@ -64,11 +76,10 @@ LINFUSE_SHARED float float16_to_float(std::uint16_t bits) {
   const std::uint32_t sign = (bits & 0x8000U) << 16U;
   const std::uint32_t magnitude = bits & 0x7FFFU;
   if (magnitude < 0x0400U) {  // subnormal
-    return std::bit_cast<float>(
-        sign | std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+    return float_of(sign | bits_of(static_cast<float>(magnitude) * 0x1p-24F));
   }
   const std::uint32_t rebias = magnitude >= 0x7C00U ? 255 - 31 : 127 - 15;
-  return std::bit_cast<float>(sign | ((magnitude << 13U) + (rebias << 23U)));
+  return float_of(sign | ((magnitude << 13U) + (rebias << 23U)));
 #endif
 }
 
@@ -76,16 +87,16 @@ LINFUSE_SHARED std::uint16_t float_to_float16(float value) {
 #ifdef __CUDA_ARCH__
   return __half_as_ushort(__float2half_rn(value));
 #else
-  const std::uint32_t sign = (std::bit_cast<std::uint32_t>(value) >> 16U) & 0x8000U;
+  const std::uint32_t sign = (bits_of(value) >> 16U) & 0x8000U;
   const float magnitude = std::fabs(value);
   std::uint32_t result = 0;
   if (!(magnitude < 65520.0F)) {
     result = std::isnan(value) ? 0x7E00U : 0x7C00U;
   } else if (magnitude < 0x1p-14F) {
     // Floats from 0.5 up are spaced like fp16's subnormals, so the addition does the rounding.
-    result = std::bit_cast<std::uint32_t>(magnitude + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
+    result = bits_of(magnitude + 0.5F) - bits_of(0.5F);
   } else {
-    const std::uint32_t bits = std::bit_cast<std::uint32_t>(magnitude) - ((127U - 15U) << 23U);
+    const std::uint32_t bits = bits_of(magnitude) - ((127U - 15U) << 23U);
     result = (bits + 0x0FFFU + ((bits >> 13U) & 1U)) >> 13U;
   }
   return static_cast<std::uint16_t>(sign | result);
@@ -97,6 +108,12 @@ LINFUSE_SHARED float load_float(const void* data, DType dtype, std::int64_t inde
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
   const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
   return dtype == DType::kBFloat16 ? bfloat16_to_float(bits) : float16_to_float(bits);
+}
+
+/// Element `index` of an int32 or int64 array.
+LINFUSE_SHARED std::int64_t load_index(const void* data, DType dtype, std::int64_t index) {
+  return dtype == DType::kInt32 ? static_cast<const std::int32_t*>(data)[index]
+                                : static_cast<const std::int64_t*>(data)[index];
 }
 
 /// Rounds to nearest even.

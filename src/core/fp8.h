@@ -8,6 +8,8 @@
 
 namespace linfuse {
 
+inline constexpr float kLargestE4M3 = 448.0F;
+
 LINFUSE_SHARED float fp8_to_float(std::uint8_t bits, DType dtype) {
   if (dtype == DType::kFloat8E5M2) return float16_to_float(static_cast<std::uint16_t>(bits << 8U));
   const unsigned sign = (bits & 0x80U) << 8U;
@@ -18,17 +20,24 @@ LINFUSE_SHARED float fp8_to_float(std::uint8_t bits, DType dtype) {
 }
 
 /// Rounds to nearest even. What is too large becomes the largest finite value, as in cuBLASLt.
-LINFUSE_SHARED std::uint8_t float_to_fp8(float value, DType dtype) {
+LINFUSE_SHARED float round_to_fp8(float value, DType dtype) {
   const bool e4m3 = dtype == DType::kFloat8E4M3;
-  const int mantissa_bits = e4m3 ? 3 : 2;
-  const int least_exponent = e4m3 ? -6 : -14;
+  const float largest = e4m3 ? kLargestE4M3 : 57344.0F;
+  const float least_normal = e4m3 ? 0x1p-6F : 0x1p-14F;
+  const float magnitude = fabsf(value) > largest ? largest : fabsf(value);
+  const float binade = magnitude < least_normal ? least_normal : magnitude;
+  // Floats of this size are spaced like the fp8 values near `magnitude`, so the addition rounds.
+  const float rounder = float_of(bits_of(binade) & 0x7F800000U) * (e4m3 ? 0x1p20F : 0x1p21F);
+  return copysignf((magnitude + rounder) - rounder, value);
+}
+
+LINFUSE_SHARED std::uint8_t float_to_fp8(float value, DType dtype) {
   if (std::isnan(value)) return 0x7F;
-  const float magnitude = fminf(fabsf(value), e4m3 ? 448.0F : 57344.0F);
-  const int exponent = ilogbf(fmaxf(magnitude, ldexpf(1.0F, least_exponent)));
-  // The leading one of a normal value, and any carry, step the exponent field.
-  const auto steps = static_cast<int>(rintf(ldexpf(magnitude, mantissa_bits - exponent)));
-  return static_cast<std::uint8_t>((std::signbit(value) ? 0x80 : 0) +
-                                   ((exponent - least_exponent) << mantissa_bits) + steps);
+  const float rounded = round_to_fp8(value, dtype);
+  if (dtype == DType::kFloat8E5M2)
+    return static_cast<std::uint8_t>(float_to_float16(rounded) >> 8U);
+  const unsigned half = float_to_float16(rounded / 256.0F);
+  return static_cast<std::uint8_t>((half >> 8U & 0x80U) | (half >> 7U & 0x7FU));
 }
 
 }  // namespace linfuse

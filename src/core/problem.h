@@ -19,9 +19,27 @@ struct WeightData {
   Format format = Format::kDense;
   int part_count = 0;  ///< 0 in `add_lora`, which has no base product
   Part parts[WeightView::kMaxParts] = {};
-  Rows scales;  ///< a vector with a value for each row of W; null data if absent
-  Rows zeros;   ///< likewise
+  /// A vector with a value for each row of W, or [N, groups]; null data if absent.
+  Rows scales;
+  Rows zeros;          ///< likewise
+  int group_size = 0;  ///< 0 if a row has one scale
+  bool quantizes_inputs = false;
+  float input_scale = 0.0F;  ///< 0 if each token has its own
+  /// Where each input's code lies among the `place_count` of a row; null if they are in order.
+  const std::int32_t* places = nullptr;
+  std::int64_t place_count = 0;
 
+  [[nodiscard]] LINFUSE_SHARED bool grouped() const { return group_size > 0; }
+  [[nodiscard]] bool is_int8_by_row() const { return format == Format::kInt8 && !grouped(); }
+  /// The length of the base product's sums, for `k` inputs.
+  [[nodiscard]] std::int64_t depth(std::int64_t k) const {
+    return places != nullptr ? place_count : k;
+  }
+  [[nodiscard]] LINFUSE_SHARED std::int64_t place_of(std::int64_t input) const {
+    return places != nullptr ? places[input] : input;
+  }
+
+  /// Of a row with one scale.
   [[nodiscard]] LINFUSE_SHARED float zero(std::int64_t index) const {
     return zeros.data != nullptr ? zeros.load(0, index) : 0.0F;
   }
@@ -45,9 +63,7 @@ struct AdapterData {
   bool staged = false;
 
   [[nodiscard]] LINFUSE_SHARED std::int64_t id(std::int64_t token) const {
-    const std::int64_t index = token * ids.stride;
-    return ids.dtype == DType::kInt32 ? static_cast<const std::int32_t*>(ids.data)[index]
-                                      : static_cast<const std::int64_t*>(ids.data)[index];
+    return load_index(ids.data, ids.dtype, token * ids.stride);
   }
 };
 

@@ -16,6 +16,7 @@ endif()
 
 target_sources(linfuse PRIVATE
   src/cpu/adapter_runs.cpp
+  src/cpu/base_input.cpp
   src/cpu/decode.cpp
   src/cpu/epilogue.cpp
   src/cpu/gather.cpp

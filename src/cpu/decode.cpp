@@ -26,7 +26,7 @@ float* staged_row(const StagedInputs& staged, std::int64_t token) {
 void stage_rows(const Problem& problem, const StagedInputs& staged, Range tokens, Range inputs) {
   Formats::with_format_of(problem, [&]<class Row>() HWY_ATTR {
     for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
-      stage_token<Row>(problem, token, inputs, staged_row(staged, token) + inputs.begin);
+      stage_token<Row>(staged, token, inputs, staged_row(staged, token) + inputs.begin);
     }
   });
 }
@@ -39,7 +39,7 @@ void multiply_rows(const Problem& problem, const StagedInputs& staged, const Sum
     tokens[count++] = {DenseRow<float>(staged_row(staged, token)), sums.of(token)};
   }
   Formats::with_format_of(problem, [&]<class Row>() HWY_ATTR {
-    dot_rows<Row, float>(problem.weight, sums.rows, problem.k, {tokens.data(), count});
+    dot_rows<Row, float>(problem.weight, sums.rows, staged.inputs, {tokens.data(), count});
   });
 }
 
@@ -47,7 +47,7 @@ const BaseProduct& decode_product() {
   static constexpr BaseProduct kProduct{.max_tile_tokens = kBlockTokens,
                                         .token_granule = 1,
                                         .column_granule = kMaxLanes,
-                                        .depth_granule = kOrderGroup,
+                                        .depth_granule = kBlockInputs,
                                         .needs_partials = false,
                                         .stage = stage_rows,
                                         .multiply = multiply_rows};

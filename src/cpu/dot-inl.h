@@ -7,6 +7,7 @@
 #define LINFUSE_CPU_DOT_INL_H
 #endif
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -39,18 +40,63 @@ struct DotRows {
 /// About what a stream consumes during one trip to memory; 512 to 2048 measured alike.
 inline constexpr int kStreamAheadBytes = 1024;
 
-/// Adds one vector of products to every sum. `read` takes a vector from a row or a token.
-template <int kTokens, class Row, class Element, class Read>
-HWY_INLINE void dot_step(const std::array<Row, kDotRows>& rows, const DotToken<Element>* tokens,
-                         const Read& read, RegisterTile<kTokens, kDotRows>& sums) {
+/// Adds one vector of products to every sum.
+template <int kTokens, class OfRow, class OfToken>
+HWY_INLINE void dot_step(const OfRow& of_row, const OfToken& of_token,
+                         RegisterTile<kTokens, kDotRows>& sums) {
   Vec inputs[kTokens];
   LINFUSE_UNROLL
-  for (int t = 0; t < kTokens; ++t) inputs[t] = read(tokens[t].inputs);
+  for (int t = 0; t < kTokens; ++t) inputs[t] = of_token(t);
   LINFUSE_UNROLL
   for (int r = 0; r < kDotRows; ++r) {
-    const Vec weights = read(rows[r]);
+    const Vec weights = of_row(r);
     LINFUSE_UNROLL
     for (int t = 0; t < kTokens; ++t) sums[t][r] = hn::MulAdd(weights, inputs[t], sums[t][r]);
+  }
+}
+
+template <int kTokens, ReadByVector Row, class Element>
+HWY_INLINE void add_products(const DotRows<Row>& group, const DotToken<Element>* tokens,
+                             RegisterTile<kTokens, kDotRows>& sums) {
+  std::int64_t k = 0;
+  const auto whole_row = [&](int r) HWY_ATTR { return group.rows[r].at(k); };
+  const auto whole_token = [&](int t) HWY_ATTR { return tokens[t].inputs.at(k); };
+
+  while (k + Row::kInputsPerLine <= group.positions) {
+    for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
+    const std::int64_t line_end = k + Row::kInputsPerLine;
+#pragma GCC unroll 2
+    for (; k < line_end; k += kLanes) dot_step<kTokens>(whole_row, whole_token, sums);
+  }
+  for (; k + kLanes <= group.positions; k += kLanes) {
+    dot_step<kTokens>(whole_row, whole_token, sums);
+  }
+  if (const std::int64_t left = group.positions - k; left > 0) {
+    dot_step<kTokens>([&](int r) HWY_ATTR { return group.rows[r].last(k, left); },
+                      [&](int t) HWY_ATTR { return tokens[t].inputs.last(k, left); }, sums);
+  }
+}
+
+template <int kTokens, ReadByGroup Row, class Element>
+HWY_INLINE void add_products(const DotRows<Row>& group, const DotToken<Element>* tokens,
+                             RegisterTile<kTokens, kDotRows>& sums) {
+  const std::int64_t group_size = group.rows[0].group_size();
+  for (std::int64_t k = 0, index = 0; k < group.positions; ++index) {
+    typename Row::Group scaled[kDotRows];
+    LINFUSE_UNROLL
+    for (int r = 0; r < kDotRows; ++r) scaled[r] = group.rows[r].group(index);
+    for (const std::int64_t end = std::min(k + group_size, group.positions); k < end;
+         k += kBlockInputs) {
+      if (k % Row::kInputsPerLine == 0) {
+        for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
+      }
+      LINFUSE_UNROLL
+      for (std::int64_t v = 0; v < kBlockVectors; ++v) {
+        dot_step<kTokens>([&](int r) HWY_ATTR { return scaled[r].at(group.rows[r].block(k), v); },
+                          [&](int t) HWY_ATTR { return tokens[t].inputs.at(k + v * kLanes); },
+                          sums);
+      }
+    }
   }
 }
 
@@ -58,22 +104,7 @@ template <int kTokens, RowFormat Row, class Element>
 HWY_NOINLINE void dot_tile(const DotRows<Row>& group, const DotToken<Element>* tokens) {
   RegisterTile<kTokens, kDotRows> sums;
   clear(sums);
-  std::int64_t k = 0;
-  const auto whole_vector = [&k](const auto& row) HWY_ATTR { return row.at(k); };
-  const auto last_vector = [&](const auto& row)
-                               HWY_ATTR { return row.last(k, group.positions - k); };
-
-  while (k + Row::kInputsPerLine <= group.positions) {
-    for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
-    const std::int64_t line_end = k + Row::kInputsPerLine;
-#pragma GCC unroll 2
-    for (; k < line_end; k += kLanes) dot_step<kTokens>(group.rows, tokens, whole_vector, sums);
-  }
-  for (; k + kLanes <= group.positions; k += kLanes) {
-    dot_step<kTokens>(group.rows, tokens, whole_vector, sums);
-  }
-  if (k < group.positions) dot_step<kTokens>(group.rows, tokens, last_vector, sums);
-
+  add_products<kTokens>(group, tokens, sums);
   LINFUSE_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     LINFUSE_UNROLL

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cpu/targets.h"
+#include "lora/adjustment.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/lora.cpp"
@@ -102,6 +103,17 @@ HWY_NOINLINE void expand_tokens(const Factor<Element> b, const ExpandToken* toke
   for (; column < b.width; column += kLanes) expand_tile<kTokens, 1>(b, column, tokens);
 }
 
+/// `rows` lie in one slice.
+void adjust(const Problem& problem, const AdapterRun& run, Range rows, const Sums& sums) {
+  const Adjustment* first = adjustment_of(problem, problem.adapters.id(run.tokens[0]), rows.begin);
+  for (const std::int64_t token : std::span(run.tokens, run.token_count)) {
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      float& sum = sums.of(token)[row - sums.rows.begin];
+      sum = adjusted_sum(problem, first + (row - rows.begin), token, row, sum);
+    }
+  }
+}
+
 template <class Element>
 void expand_slice(const Problem& problem, const AdapterRun& run, int slice, const Shrunk& shrunk,
                   const Sums& sums) {
@@ -122,6 +134,7 @@ void expand_slice(const Problem& problem, const AdapterRun& run, int slice, cons
   }
   for_token_groups(run.token_count, [&]<int kTokens>(int first)
                                         HWY_ATTR { expand_tokens<kTokens>(b, &tokens[first]); });
+  if (entry.adjusted) adjust(problem, run, rows, sums);
 }
 
 void expand_runs(const Problem& problem, std::span<const AdapterRun> runs, const Shrunk& shrunk,

@@ -33,7 +33,7 @@ struct Shrunk {
 void shrink(const Problem& problem, std::span<const AdapterRun> runs, const Shrunk& shrunk,
             RoundRobin turns);
 
-/// Adds scale * shrunk · Bᵀ to the sums of the tokens in `runs`.
+/// Adds scale * shrunk · Bᵀ to the sums of the tokens in `runs`, then applies any gain and bias.
 void expand(const Problem& problem, std::span<const AdapterRun> runs, const Shrunk& shrunk,
             const Sums& sums);
 

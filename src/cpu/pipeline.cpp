@@ -9,6 +9,7 @@
 
 #include "core/scratch.h"
 #include "cpu/adapter_runs.h"
+#include "cpu/base_input.h"
 #include "cpu/epilogue.h"
 #include "cpu/lora.h"
 #include "cpu/round_robin.h"
@@ -24,13 +25,18 @@ constexpr std::int64_t kBlockBudgetBytes = std::int64_t{32} << 20;
 constexpr double kMinParallelProducts = 1 << 16;
 
 std::int64_t staged_depth(const BaseProduct& product, const Problem& problem) {
-  return problem.has_base() ? round_up(problem.k, product.depth_granule) : 0;
+  return problem.has_base() ? round_up(problem.weight.depth(problem.k), product.depth_granule) : 0;
+}
+
+/// A token's rewritten inputs, then their scale.
+std::int64_t rewritten_floats(const Problem& problem) {
+  return rewrites_input(problem.weight) ? problem.weight.depth(problem.k) + 1 : 0;
 }
 
 /// Blocks of equal length, so that the last does not read all of W for a few tokens.
 int block_tokens(const BaseProduct& product, const Problem& problem) {
   const std::int64_t token_floats =
-      staged_depth(product, problem) + shrunk_floats(problem.adapters);
+      staged_depth(product, problem) + rewritten_floats(problem) + shrunk_floats(problem.adapters);
   const std::int64_t affordable =
       kBlockBudgetBytes / std::int64_t{sizeof(float)} / std::max<std::int64_t>(token_floats, 1);
   const std::int64_t longest =
@@ -55,12 +61,14 @@ struct Buffers {
       : tile_floats(std::int64_t{tiling.tile_tokens} * kMaxTileRows),
         worker_floats(product.needs_partials ? 2 * tile_floats : tile_floats),
         staged(carver.take<float>(tiling.tile_tokens * staged_depth(product, problem))),
+        rewritten(carver.take<float>(tiling.tile_tokens * rewritten_floats(problem))),
         shrunk(carver.take<float>(tiling.tile_tokens * shrunk_floats(problem.adapters))),
         tiles(carver.take<float>(tiling.workers * worker_floats)) {}
 
   std::int64_t tile_floats;
   std::int64_t worker_floats;
   float* staged;
+  float* rewritten;
   float* shrunk;
   float* tiles;  ///< each worker's sums, then its partials
 };
@@ -71,7 +79,10 @@ class Worker {
   Worker(const BaseProduct& product, const Problem& problem, const Buffers& buffers)
       : product_(product),
         problem_(problem),
-        staged_{.data = buffers.staged, .depth = staged_depth(product, problem)},
+        staged_{.data = buffers.staged,
+                .depth = staged_depth(product, problem),
+                .source = {buffers.rewritten, rewritten_floats(problem)},
+                .inputs = problem.weight.depth(problem.k)},
         shrunk_{.data = buffers.shrunk},
         sums_(buffers.tiles + omp_get_thread_num() * buffers.worker_floats),
         partials_(sums_ + buffers.tile_floats) {}
@@ -79,6 +90,7 @@ class Worker {
   void run_block(Range block) {
     staged_.tokens = block;
     shrunk_.first_token = block.begin;
+    find_source(block);
     stage_and_shrink(block);
     // Every tile reads what all the threads have staged and shrunk.
 #pragma omp barrier
@@ -89,6 +101,24 @@ class Worker {
   }
 
  private:
+  void find_source(Range block) {
+    const Rows& x = problem_.x;
+    if (!rewrites_input(problem_.weight)) {
+      staged_.source = {x.row(block.begin), x.stride, x.dtype};
+      return;
+    }
+    // It ends in a barrier, as any thread may stage any part of a token.
+#pragma omp for schedule(static)
+    for (std::int64_t token = block.begin; token < block.end; ++token) {
+      float* values = rewritten(token);
+      values[staged_.inputs] = write_base_input(problem_, token, values);
+    }
+  }
+
+  [[nodiscard]] float* rewritten(std::int64_t token) const {
+    return reinterpret_cast<float*>(staged_.source.row(token - staged_.tokens.begin));
+  }
+
   void stage_and_shrink(Range block) {
     RoundRobin turns(omp_get_thread_num(), omp_get_num_threads());
     const Range inputs{0, staged_.depth};
@@ -109,6 +139,7 @@ class Worker {
       const Sums sums = sums_of(problem_, tile, range, sums_);
       if (staged_.depth > 0) {
         product_.multiply(problem_, staged_, sums, partials_);
+        if (problem_.weight.quantizes_inputs) apply_input_scales(sums);
       } else {
         clear(sums);
       }
@@ -117,6 +148,13 @@ class Worker {
       }
     }
     finish_tile(problem_, tile, sums_);
+  }
+
+  void apply_input_scales(const Sums& sums) const {
+    for (std::int64_t token = sums.tokens.begin; token < sums.tokens.end; ++token) {
+      const float scale = rewritten(token)[staged_.inputs];
+      for (float& sum : std::span(sums.of(token), sums.rows.size())) sum *= scale;
+    }
   }
 
   static void clear(const Sums& sums) {

@@ -13,7 +13,9 @@ namespace linfuse::cpu {
 struct StagedInputs {
   float* data = nullptr;
   Range tokens;
-  std::int64_t depth = 0;  ///< K, rounded up to the depth granule
+  std::int64_t depth = 0;  ///< `inputs`, rounded up to the depth granule
+  Rows source;             ///< from the block's first token on
+  std::int64_t inputs = 0;
 };
 
 /// One thread stages at most this many inputs of a token at a time.

@@ -49,10 +49,10 @@ float* staged_strip(const StagedInputs& staged, std::int64_t token, std::int64_t
 }
 
 template <RowFormat Row>
-void stage_strip(const Problem& problem, Range tokens, std::int64_t k, float* strip) {
+void stage_strip(const StagedInputs& staged, Range tokens, std::int64_t k, float* strip) {
   HWY_ALIGN std::array<float, kStripTokens * kBlockDepth> rows;
   for (std::int64_t i = 0; i < tokens.size(); ++i) {
-    stage_token<Row>(problem, tokens.begin + i, {k, k + kBlockDepth}, &rows[i * kBlockDepth]);
+    stage_token<Row>(staged, tokens.begin + i, {k, k + kBlockDepth}, &rows[i * kBlockDepth]);
   }
   std::fill(rows.begin() + tokens.size() * kBlockDepth, rows.end(), 0.0F);
   transpose<kStripTokens, kBlockDepth>(rows.data(), strip, kStripTokens);
@@ -63,7 +63,7 @@ void stage_strips(const Problem& problem, const StagedInputs& staged, Range toke
   Formats::with_format_of(problem, [&]<class Row>() HWY_ATTR {
     for (std::int64_t token = tokens.begin; token < tokens.end; token += kStripTokens) {
       for (std::int64_t k = inputs.begin; k < inputs.end; k += kBlockDepth) {
-        stage_strip<Row>(problem, tokens.piece(token, kStripTokens), k,
+        stage_strip<Row>(staged, tokens.piece(token, kStripTokens), k,
                          staged_strip(staged, token, k));
       }
     }
@@ -77,15 +77,30 @@ struct PanelSource {
   Range positions;
 };
 
+template <ReadByVector Row>
+HWY_INLINE void convert_row(const Row row, Range positions, float* to) {
+  std::int64_t k = positions.begin;
+  for (; k + kLanes <= positions.end; k += kLanes, to += kLanes) store(row.at(k), to);
+  if (k < positions.end) store(row.last(k, positions.end - k), to);
+}
+
+template <ReadByGroup Row>
+HWY_INLINE void convert_row(const Row row, Range positions, float* to) {
+  const std::int64_t group_size = row.group_size();
+  for (std::int64_t k = positions.begin, index = k / group_size; k < positions.end; ++index) {
+    const typename Row::Group group = row.group(index);
+    for (const std::int64_t end = std::min((index + 1) * group_size, positions.end); k < end;
+         k += kBlockInputs) {
+      LINFUSE_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v, to += kLanes) store(group.at(row.block(k), v), to);
+    }
+  }
+}
+
 template <RowFormat Row>
 void convert_panel(const PanelSource<Row>& source, Panel& panel) {
-  const Range positions = source.positions;
   for (int r = 0; r < kPanelRows; ++r) {
-    const Row row = source.rows[r];
-    float* to = &panel[r * kBlockDepth];
-    std::int64_t k = positions.begin;
-    for (; k + kLanes <= positions.end; k += kLanes, to += kLanes) store(row.at(k), to);
-    if (k < positions.end) store(row.last(k, positions.end - k), to);
+    convert_row(source.rows[r], source.positions, &panel[r * kBlockDepth]);
   }
 }
 
@@ -202,7 +217,7 @@ void multiply_panels(const Problem& problem, const StagedInputs& staged, const S
   // Fewer tokens leave room in L2 for more of K, and then W is read in longer runs.
   const std::int64_t span_depth = kMaxTileTokens / padded_tokens * kBlockDepth;
   Formats::with_format_of(problem, [&]<class Row>() HWY_ATTR {
-    const Range positions{0, Row::positions(problem.k)};
+    const Range positions{0, Row::positions(staged.inputs)};
     for (std::int64_t k = 0; k < positions.end; k += span_depth) {
       multiply_span<Row>(problem, staged, sums, positions.piece(k, span_depth), partials);
     }

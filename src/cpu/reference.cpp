@@ -1,8 +1,10 @@
 // The layer as its formula reads. It takes every problem.
 #include "core/epilogue.h"
 #include "core/scratch.h"
+#include "cpu/base_input.h"
 #include "cpu/kernels.h"
 #include "lora/lora_element.h"
+#include "quant/codes.h"
 #include "quant/weight_element.h"
 
 namespace linfuse::cpu {
@@ -35,11 +37,15 @@ void shrink(const Problem& problem, float* shrunk, std::int64_t token) {
 float base_product(const Problem& problem, std::int64_t token, std::int64_t row) {
   if (!problem.has_base()) return 0.0F;
   const WeightRow weights(problem.weight, problem.x.dtype, row);
+  const bool quantized = problem.weight.quantizes_inputs;
+  const float scale = quantized ? input_scale(problem, token) : 1.0F;
   float sum = 0.0F;
   for (std::int64_t k = 0; k < problem.k; ++k) {
-    sum += problem.x.load(token, k) * weights.unscaled(k);
+    const float input = problem.x.load(token, k);
+    sum += (quantized ? nearest_code(problem.weight.format, input / scale) : input) *
+           weights.unscaled(k);
   }
-  return sum * weights.scale();
+  return sum * weights.scale() * scale;
 }
 
 void compute(const Problem& problem, const float* shrunk, std::int64_t token, std::int64_t column) {
@@ -47,7 +53,7 @@ void compute(const Problem& problem, const float* shrunk, std::int64_t token, st
   if (id < 0 && !problem.has_base()) return;
   const float value = output_element(problem, token, column, [&](std::int64_t row) {
     const float base = base_product(problem, token, row);
-    return id < 0 ? base : base + expand_element(problem, shrunk, id, token, row);
+    return id < 0 ? base : adapted_element(problem, shrunk, id, token, row, base);
   });
   problem.out.store(token, column, value);
 }

@@ -30,4 +30,13 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+/// It passes over NaNs.
+__device__ __forceinline__ float warp_max(float value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
 }  // namespace linfuse::cuda

@@ -83,9 +83,10 @@ class Route {
       const auto rank = static_cast<int>(factors->a.sizes[0]);
       const std::int64_t stride = a_stride(problem_.k);
       adapter_.entries[index] = {
-          carve_factor(factors->a, {1, stride, rank * stride}),
-          carve_factor(transposed(factors->b), b_layout(device_.type, width, rank)), rank,
-          factors->scale};
+          .a = carve_factor(factors->a, {1, stride, rank * stride}),
+          .b = carve_factor(transposed(factors->b), b_layout(device_.type, width, rank)),
+          .rank = static_cast<std::int16_t>(rank),
+          .scale = factors->scale};
       max_rank = std::max(max_rank, rank);
     }
     // A call that only asks for its size has no table yet, but must be planned as having one.

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/code_layout.h"
 #include "core/dtype.h"
-#include "core/int8_layout.h"
 #include "core/strided.h"
 
 namespace linfuse::graph {

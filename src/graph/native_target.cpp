@@ -7,7 +7,7 @@
 #include "graph/calls.h"
 #include "graph/constants.h"
 #include "graph/target.h"
-#include "quant/quantize.h"
+#include "quant/codes.h"
 
 namespace linfuse::graph {
 namespace {
@@ -37,7 +37,7 @@ void read_codes(const Candidate& c, Branch& branch) {
     if (c.body[value].axes() > 0 && node.axis != channel_axis)
       refuse_match("its scales vary along K");
     const auto valid = [&](float v) {
-      return value == branch.weight_zero ? is_zero_point(v) : std::isfinite(v);
+      return value == branch.weight_zero ? is_zero_point(Format::kInt8, v) : std::isfinite(v);
     };
     if (!std::ranges::all_of(host_values(c.body[value].data, c.options.stream), valid)) {
       refuse_match("its scales must be finite, and its zero points whole numbers from -128 to 128");

@@ -58,6 +58,28 @@ int check_slice(const AdapterSlice& slice, std::size_t index, const PoolOptions&
   return static_cast<int>(rank);
 }
 
+/// Empty if the slice has neither a gain nor a bias.
+std::vector<Adjustment> read_adjustments(const AdapterSlice& slice, std::size_t index,
+                                         Stream stream) {
+  const std::int64_t width = slice.b.sizes[0];
+  std::vector<Adjustment> adjustments(slice.gain || slice.bias ? width : 0);
+  const auto read = [&](const std::string& name, const TensorView& values,
+                        float Adjustment::*field) {
+    kCheckLoad.shape(name, values, {width});
+    kCheckLoad.floating(name, values.dtype);
+    const HostTensor source(values, stream);
+    for (std::int64_t row = 0; row < width; ++row) {
+      const float value = adjustments[row].*field = source.at(row, 0);
+      if (!std::isfinite(value)) {
+        kCheckLoad.fail(name, " is ", value, " at [", row, "], expected a finite value");
+      }
+    }
+  };
+  if (slice.gain) read(concat("gain[", index, ']'), *slice.gain, &Adjustment::gain);
+  if (slice.bias) read(concat("bias[", index, ']'), *slice.bias, &Adjustment::bias);
+  return adjustments;
+}
+
 /// Scatters `source` unconverted, and returns whether all of it is finite. In every layout, an
 /// index is a term for the row plus a term for the column.
 template <class Bits, class IndexOf>
@@ -120,6 +142,12 @@ class StagedFactors {
     return offset;
   }
 
+  /// They end where the next factor will start.
+  void append(std::span<const Adjustment> adjustments) {
+    bytes_.resize(round_up(bytes_.size() + adjustments.size_bytes(), kFactorAlignment));
+    std::ranges::copy_backward(std::as_bytes(adjustments), bytes_.end());
+  }
+
   [[nodiscard]] const std::vector<std::byte>& bytes() const { return bytes_; }
 
  private:
@@ -169,13 +197,17 @@ void AdapterPool::load(std::int64_t slot, std::span<const std::optional<AdapterS
     const int rank = check_slice(*slice, index, options_);
     const std::int64_t stride = a_stride(view_.k);
     const BLayout b = b_layout(view_.device.type, options_.widths[index], rank);
-    entries[index] = {.rank = rank, .scale = slice->scale};
-    offsets[index] = {staged.append(factor_name('a', index), slice->a, rank * stride,
-                                    [&](std::int64_t r, std::int64_t k) { return r * stride + k; }),
-                      staged.append(factor_name('b', index), slice->b, b.elements,
-                                    [&](std::int64_t row, std::int64_t r) {
-                                      return b.index(row, static_cast<int>(r));
-                                    })};
+    const std::vector<Adjustment> adjustments = read_adjustments(*slice, index, stream);
+    entries[index] = {.rank = static_cast<std::int16_t>(rank),
+                      .adjusted = !adjustments.empty(),
+                      .scale = slice->scale};
+    offsets[index].first =
+        staged.append(factor_name('a', index), slice->a, rank * stride,
+                      [&](std::int64_t r, std::int64_t k) { return r * stride + k; });
+    staged.append(adjustments);
+    offsets[index].second = staged.append(
+        factor_name('b', index), slice->b, b.elements,
+        [&](std::int64_t row, std::int64_t r) { return b.index(row, static_cast<int>(r)); });
   }
 
   Slot contents{.bytes = staged.bytes().size()};

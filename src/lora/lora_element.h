@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "lora/pool_table.h"
+#include "lora/adjustment.h"
 
 namespace linfuse {
 
@@ -14,9 +14,9 @@ LINFUSE_SHARED std::int64_t shrunk_index(const AdapterData& adapters, std::int64
   return (token * adapters.slices + slice) * adapters.max_rank;
 }
 
-/// What the loaded adapter `id` adds to W's `row` for `token`.
-LINFUSE_SHARED float expand_element(const Problem& problem, const float* shrunk, std::int64_t id,
-                                    std::int64_t token, std::int64_t row) {
+/// What the loaded adapter `id` makes of the `base` product of `token` and W's `row`.
+LINFUSE_SHARED float adapted_element(const Problem& problem, const float* shrunk, std::int64_t id,
+                                     std::int64_t token, std::int64_t row, float base) {
   const AdapterData& adapters = problem.adapters;
   const int slice = slice_of_row(adapters, row);
   const std::int64_t* bounds = slice_bounds(adapters) + slice;
@@ -27,7 +27,8 @@ LINFUSE_SHARED float expand_element(const Problem& problem, const float* shrunk,
   for (int r = 0; r < entry.rank; ++r) {
     sum += values[r] * load_float(entry.b, problem.x.dtype, b.index(row - bounds[0], r));
   }
-  return entry.scale * sum;
+  return adjusted_sum(problem, adjustment_of(problem, id, row), token, row,
+                      base + entry.scale * sum);
 }
 
 }  // namespace linfuse

@@ -16,9 +16,21 @@ inline constexpr int kEmptySlot = -1;
 struct SliceEntry {
   const std::byte* a = nullptr;
   const std::byte* b = nullptr;
-  int rank = kEmptySlot;
+  std::int16_t rank = kEmptySlot;
+  /// Whether an Adjustment for each row comes directly before B.
+  bool adjusted = false;
   float scale = 0.0F;
 };
+
+struct alignas(8) Adjustment {
+  float gain = 1.0F;
+  float bias = 0.0F;
+};
+
+/// `from_end` is a row of W, less the row at which the slice ends.
+LINFUSE_SHARED const Adjustment* adjustment_at(const SliceEntry& entry, int from_end) {
+  return reinterpret_cast<const Adjustment*>(entry.b) + from_end;
+}
 
 /// Rows of factors are padded with zeros to a multiple of this many elements, 16 bytes or more.
 inline constexpr int kFactorPadding = 8;

@@ -1,6 +1,7 @@
 #include "quant/dequantize.h"
 
 #include "core/describe.h"
+#include "core/describe_weight.h"
 #include "core/device.h"
 #include "quant/weight_element.h"
 
@@ -40,17 +41,25 @@ void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream
   describe(check, weight);
   if (weight.format == Format::kDense) check.fail("weight is dense, expected a quantised one");
   check.shape("out", out, {weight.rows(), weight.k});
-  check.dtype("out", out.dtype, DType::kInt8);
+  check.dtype("out", out.dtype, code_dtype(weight.format));
   check.device("out", out.device, Device{});
   check.row_major("out", out);
   const HostTensor packed(weight.parts[0], stream);
+  const std::optional<HostTensor> places =
+      weight.places ? std::optional(HostTensor(*weight.places, stream)) : std::nullopt;
+  const WeightData order{.places = places ? static_cast<const std::int32_t*>(places->view().data)
+                                          : nullptr};
   const Rows source = rows_of(packed.view());
   const Rows destination = rows_of(out);
-  for (std::int64_t row = 0; row < weight.rows(); ++row) {
+#pragma omp parallel for schedule(static)
+  for (std::int64_t row = 0; row < out.sizes[0]; ++row) {
     const std::byte* from = source.row(row);
     std::byte* to = destination.row(row);
-    for (std::int64_t k = 0; k < out.sizes[1]; ++k) {
-      to[k] = static_cast<std::byte>(static_cast<int>(from[int8_position(k)]) - kInt8Bias);
+    for (std::int64_t k = 0; k < weight.k; ++k) {
+      const std::int64_t place = order.place_of(k);
+      to[k] = weight.format == Format::kFp8
+                  ? from[byte_position(place)]
+                  : static_cast<std::byte>(static_cast<int>(load_code(from, weight.format, place)));
     }
   }
 }

@@ -1,29 +1,22 @@
-// Choosing int8 codes for one row.
+// Choosing the codes of one row, or of one group of a row.
 #pragma once
 
-#include <cmath>
-#include <cstddef>
 #include <span>
 
-#include "linfuse/tensor.h"
+#include "linfuse/weight.h"
 
 namespace linfuse {
 
-/// The row is (codes - zero) * scale.
-struct RowScale {
+/// The values are (codes - zero) * scale.
+struct Grid {
   float scale = 1.0F;
   float zero = 0.0F;
 };
 
-/// The finest grid that covers the finite `values` and holds 0 exactly.
-RowScale fit_int8(std::span<const float> values, bool zero_point);
+/// The finest grid that covers the finite `values`, holds 0 exactly, and has a scale of `dtype`.
+Grid fit_grid(std::span<const float> values, Format format, bool zero_point, DType dtype);
 
-/// Rounds `values` to the grid and writes them as a packed row, padding included.
-void encode_int8(std::span<const float> values, RowScale grid, std::byte* packed_row);
-
-/// The bound keeps code - zero exact in bf16.
-inline bool is_zero_point(float zero) {
-  return std::fabs(zero) <= 128.0F && zero == std::trunc(zero);
-}
+/// Replaces each value by its nearest code.
+void round_to_codes(std::span<float> values, Format format, Grid grid);
 
 }  // namespace linfuse

@@ -99,6 +99,14 @@ TEST_P(CpuTargets, ShapesBesideEveryVectorWidth) {
   suite.check();
 }
 
+TEST_P(CpuTargets, EveryFormatOfCodes) {
+  Suite suite(backend());
+  for (int round = 0; round < 6; ++round) {
+    suite.vary([&](Case& c) { c.k += suite.random().between(-9, 9); }, kOtherFormats);
+  }
+  suite.check();
+}
+
 // More threads than a narrow layer has tiles of columns divide its tokens instead.
 TEST_P(CpuTargets, SeveralBlocksOnAnyNumberOfThreads) {
   for (const int threads : {1, 3}) {

@@ -47,6 +47,24 @@ TEST_P(KernelAdapters, SmallRanksInAPoolForLargeOnes) {
   suite.check();
 }
 
+TEST_P(KernelAdapters, GainsAndBiases) {
+  Suite suite(backend());
+  for (const Gate gate : {Gate::kNone, Gate::kStacked, Gate::kInterleaved}) {
+    for (const int slices : {1, 2, 5}) {
+      const auto adjust = [&](Case& c) {
+        c.ranks = {16, 7, 40, 8};
+        c.adjusted = true;
+        c.slices = slices;
+        c.columns += slices == 5 ? 1 : 0;
+        if (!c.lora_only) c.gate = gate;
+      };
+      suite.vary(adjust);
+      suite.vary(adjust, kOtherFormats);
+    }
+  }
+  suite.check();
+}
+
 TEST_P(KernelAdapters, AwkwardAndSkippedSlices) {
   using Widths = std::vector<std::int64_t>;
   Suite suite(backend());

@@ -31,6 +31,7 @@ TEST_P(Sanitizer, RaggedTiles) {
     for (const Form form : kForms) {
       Case c = bare(suite, form, tokens, form == Form::kDense ? 200 : 208, 72);
       c.slices = 3;
+      c.adjusted = tokens > 3;
       if (!c.lora_only) {
         c.gate = form == Form::kInt8 ? Gate::kStacked : Gate::kInterleaved;
         c.bias = c.residual = c.dtype;
@@ -39,6 +40,14 @@ TEST_P(Sanitizer, RaggedTiles) {
     }
   }
   suite.check();
+}
+
+TEST_P(Sanitizer, OtherFormats) {
+  Suite suite(backend());
+  for (const int tokens : {3, 40}) {
+    for (const Form form : kOtherFormats) suite.add(bare(suite, form, tokens, 203, 35));
+  }
+  suite.check(Takers::kReference);
 }
 
 TEST_P(Sanitizer, LongK) {

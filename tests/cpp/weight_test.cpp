@@ -3,10 +3,12 @@
 #include <cmath>
 #include <set>
 
-#include "core/int8_layout.h"
+#include "core/code_layout.h"
+#include "core/describe_weight.h"
 #include "support/device_test.h"
 #include "support/guarded.h"
 #include "support/refusal.h"
+#include "support/suite.h"
 
 namespace linfuse::test {
 namespace {
@@ -31,16 +33,25 @@ class Weights : public DeviceTest {
 
 Matrix random_matrix(int rows, int k) { return LayerData({.k = k, .columns = rows}).weight; }
 
-TEST(Int8Layout, PermutesEachGroupAsTensorCoresReadIt) {
+TEST(CodeLayout, PermutesEachGroupAsTensorCoresReadIt) {
   std::set<std::int64_t> positions;
-  for (int k = 32; k < 48; ++k) positions.insert(int8_position(k));
+  for (int k = 32; k < 48; ++k) positions.insert(byte_position(k));
   EXPECT_EQ(positions.size(), 16);
   EXPECT_EQ(*positions.begin(), 32);
   EXPECT_EQ(*positions.rbegin(), 47);
   for (int lane = 0; lane < 4; ++lane) {
-    EXPECT_EQ(int8_position(2 * lane), 4 * lane);
-    EXPECT_EQ(int8_position(2 * lane + 8), 4 * lane + 1);
-    EXPECT_EQ(int8_position(2 * lane + 1), 4 * lane + 2);
+    EXPECT_EQ(byte_position(2 * lane), 4 * lane);
+    EXPECT_EQ(byte_position(2 * lane + 8), 4 * lane + 1);
+    EXPECT_EQ(byte_position(2 * lane + 1), 4 * lane + 2);
+  }
+}
+
+TEST(CodeLayout, PutsTheInt4OfAPairSixteenBitsApart) {
+  for (int lane = 0; lane < 4; ++lane) {
+    for (int pair = 0; pair < 4; ++pair) {
+      EXPECT_EQ(nibble_position(32 + 8 * pair + 2 * lane), 32 + 8 * lane + pair);
+      EXPECT_EQ(nibble_position(32 + 8 * pair + 2 * lane + 1), 32 + 8 * lane + pair + 4);
+    }
   }
 }
 
@@ -67,22 +78,27 @@ TEST_P(Weights, Int8IsWithinHalfAStepOfAGridThatJustSpansEachRow) {
 }
 
 TEST_P(Weights, AnotherToolsCodesAreKeptExactly) {
-  const LayerData data({.k = 301, .columns = 9, .format = Format::kInt8, .zero_point = true});
-  const std::vector<std::int8_t> codes(data.weight.values.begin(), data.weight.values.end());
-  const Weight weight =
-      pack_quantized({codes.data(), DType::kInt8, {}, {9, 301}}, data.scales.view(),
-                     data.zeros.view(), options(Format::kInt8));
-  std::vector<std::int8_t> unpacked(codes.size());
-  unpack_codes(weight.view(), {unpacked.data(), DType::kInt8, {}, {9, 301}}, backend().stream());
-  EXPECT_EQ(unpacked, codes);
-  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-    Matrix expected = data.weight;
-    for (int row = 0; row < expected.rows; ++row) {
-      std::for_each_n(expected[row], expected.columns, [&](float& code) {
-        code = round_to(dtype, (code - *data.zeros[row]) * *data.scales[row]);
-      });
+  Suite suite(backend());
+  for (const Form form : {Form::kInt8, Form::kGroupedInt8, Form::kInt4, Form::kFp8}) {
+    for (const int k : {1, 31, 32, 33, 301, 512}) {
+      Case c = suite.draw(Batch::kFew, form);
+      c.k = k;
+      SCOPED_TRACE(c);
+      const LayerData data(c);
+      const Weight weight = pack_codes(c, data, options(c.format));
+      std::vector<std::uint8_t> unpacked(c.n() * k);
+      unpack_codes(weight.view(), {unpacked.data(), code_dtype(c.format), {}, {c.n(), k}},
+                   backend().stream());
+      EXPECT_EQ(unpacked, code_bytes(c, data));
+      Matrix expected = data.weight;
+      for (int index = 0; index < std::ssize(expected.values); ++index) {
+        const int group = data.groups[index % k];
+        const float zero = c.zero_point ? data.zeros[index / k][group] : 0;
+        float& value = expected.values[index];
+        value = round_to(c.dtype, (value - zero) * data.scales[index / k][group]);
+      }
+      EXPECT_EQ(dequantized(weight, c.dtype).values, expected.values);
     }
-    EXPECT_EQ(dequantized(weight, dtype).values, expected.values);
   }
 }
 

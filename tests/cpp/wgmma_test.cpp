@@ -123,6 +123,7 @@ Case ragged_case(Suite& suite, Form form, Gate gate, int variant) {
   c.residual_is_out = variant == 2;
   c.ranks = variant == 1 ? std::vector<int>{} : std::vector{16, 4, 72, 24};
   c.slices = 3;
+  c.adjusted = variant == 2;
   return c;
 }
 

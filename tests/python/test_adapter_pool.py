@@ -44,6 +44,32 @@ def test_each_slice_has_its_own_rank_and_scale_and_the_pool_its_own_copy(device)
     assert_equal(linfuse.add_lora(x.new_zeros(16, 8), x, pool, ids), torch.cat(deltas).T)
 
 
+def test_a_gain_scales_the_base_product_and_not_the_layers_bias(device):
+    pool = linfuse.AdapterPool(16, [3, 5], dtype=torch.float32, device=device)
+    shapes = (4, 16), (8, 16), (2, 16), (8, 2), (8,), (3,), (5,)
+    x, w, a, b, bias, gain, extra = (integers(*s, device=device).float() for s in shapes)
+    pool.load(1, [a, a], b.split([3, 5]), gain=[gain, None], bias=[None, extra])
+    ids = torch.tensor([1, -1, 1, 1], device=device)
+    adapted = x @ (w + b @ a).T
+    adapted = torch.cat([adapted[:, :3] * gain, adapted[:, 3:] + extra], 1)
+    expected = torch.where(ids[:, None] < 0, x @ w.T, adapted)
+    assert_equal(linfuse.linear(x, w, bias, adapters=pool, adapter_ids=ids), expected + bias)
+    assert_equal(linfuse.add_lora(x @ w.T, x, pool, ids), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"gain": torch.ones(3)}, r"gain\[0\] has shape \[3\], expected \[4\]"),
+        ({"bias": torch.tensor([0, 0, torch.nan, 0])}, r"bias\[0\] is nan at \[2\]"),
+        ({"a": None, "b": None, "gain": torch.ones(4)}, "expected a and b too"),
+    ],
+)
+def test_a_bad_gain_or_bias_is_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        linfuse.AdapterPool(8, 4).load(0, **{"a": torch.ones(2, 8), "b": torch.ones(4, 2)} | change)
+
+
 def test_memory_follows_the_loaded_ranks(device):
     pool = linfuse.AdapterPool(512, 256, max_rank=1024, dtype=torch.bfloat16, device=device)
     empty = pool.nbytes

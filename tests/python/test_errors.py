@@ -45,7 +45,6 @@ WRONG_VALUES = {
     "pack: device is 'gpu', expected a CPU or CUDA device": lambda: pack(W, device="gpu"),
     "AdapterPool: dtype is 'float16', expected": lambda: AdapterPool(8, 4, dtype="float16"),
     "pack: format is 'int3', expected one of": lambda: pack(W, "int3"),
-    "pack: group_size is 128, expected None": lambda: pack(W, "int8", group_size=128),
     "pack: weight has a NaN or an infinity in row 0": lambda: pack(W / 0, "int8"),
     "pack: device is meta, expected a CPU or CUDA device": lambda: pack(W, device="meta"),
     "pack_quantized: codes is float32, expected int8": lambda: pack_quantized(W, SCALES),

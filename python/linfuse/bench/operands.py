@@ -79,7 +79,7 @@ class Operands:
             first = pack_quantized(codes, scales, format=format, gate=gate, dtype=self.dtype)
             # Packing runs on the host, so the other copies are made of its arrays on the device.
             self._weights[format, gate] = [first] + [
-                Weight([a.clone() for a in first._arrays], self.layer.k, format, gate, self.dtype)
+                Weight([array.clone() for array in first._arrays], first._scheme, self.dtype)
                 for _ in range(self.copies_needed(first.nbytes) - 1)
             ]
             if self.device.type == "cuda":  # kernels may prefetch packed weights out of order

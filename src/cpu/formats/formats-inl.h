@@ -13,27 +13,40 @@
 
 #include "core/problem.h"
 #include "cpu/formats/dense-inl.h"
+#include "cpu/formats/grouped-inl.h"
 #include "cpu/formats/int8-inl.h"
+#include "cpu/pipeline.h"
 #include "cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {
 
-/// A format may reorder the inputs within each group of this many.
-inline constexpr int kOrderGroup = kMaxLanes;
+/// A row that gives any vector of weights, and its last few followed by zeros.
+template <class Row>
+concept ReadByVector = requires(const Row row, std::int64_t index) {
+  { row.at(index) } -> std::same_as<Vec>;
+  { row.last(index, index) } -> std::same_as<Vec>;
+};
 
-/// Reads one row of W in the order in which it is stored. x is staged in the same order.
+/// A row whose groups give the vectors of their blocks.
+template <class Row>
+concept ReadByGroup = requires(const Row row, std::int64_t index) {
+  { row.group_size() } -> std::same_as<std::int64_t>;
+  { row.group(index).at(row.block(index), index) } -> std::same_as<Vec>;
+};
+
+/// Reads one row of W in the order in which it is stored, which may differ from the inputs' within
+/// each block of kBlockInputs. x is staged in the same order.
 template <class Row>
 concept RowFormat = std::constructible_from<Row, const WeightData&, std::int64_t> &&
-    requires(const Row row, const Problem& problem, std::int64_t index) {
+    (ReadByVector<Row> || ReadByGroup<Row>)&&requires(const Row row, const Problem& problem,
+                                                      std::int64_t index) {
   // Whether this is the format of a problem's weight.
   { Row::reads(problem) } -> std::same_as<bool>;
   // How many positions hold K inputs, padding included, and which of them holds an input.
   { Row::positions(index) } -> std::same_as<std::int64_t>;
   { Row::position_of(index) } -> std::same_as<std::int64_t>;
-  // A vector of weights, and the row's last few followed by zeros. Both lack the row's scale.
-  { row.at(index) } -> std::same_as<Vec>;
-  { row.last(index, index) } -> std::same_as<Vec>;
+  // What the vectors lack.
   { row.scale() } -> std::same_as<float>;
   // What to prefetch for a position, and how many positions that covers.
   { row.address(index) } -> std::same_as<const void*>;
@@ -49,23 +62,27 @@ struct FormatList {
   }
 };
 
-using Formats = FormatList<DenseRow<float>,     //
-                           DenseRow<Float16>,   //
-                           DenseRow<BFloat16>,  //
-                           Int8Row>;
+using Formats = FormatList<DenseRow<float>,        //
+                           DenseRow<Float16>,      //
+                           DenseRow<BFloat16>,     //
+                           Int8Row,                //
+                           GroupedRow<Int8Group>,  //
+                           GroupedRow<Int4Group>,  //
+                           GroupedRow<Fp8Group>>;
 
-/// Writes a token's `inputs`, a whole number of groups, as fp32 in the order of `Row`. Those past
-/// K are 0.
+/// Writes a token's `inputs`, a whole number of blocks, as fp32 in the order of `Row`. Those past
+/// the end are 0.
 template <RowFormat Row>
-void stage_token(const Problem& problem, std::int64_t token, Range inputs, float* to) {
-  const Range present{inputs.begin, std::clamp(problem.k, inputs.begin, inputs.end)};
-  widen(problem.x, token, present, to);
+void stage_token(const StagedInputs& staged, std::int64_t token, Range inputs, float* to) {
+  const Range present{inputs.begin, std::clamp(staged.inputs, inputs.begin, inputs.end)};
+  widen(staged.source, token - staged.tokens.begin, present, to);
   std::fill(to + present.size(), to + inputs.size(), 0.0F);
-  for (float* group = to; group < to + present.size(); group += kOrderGroup) {
-    std::array<float, kOrderGroup> ordered;
-    for (int input = 0; input < kOrderGroup; ++input)
-      ordered[Row::position_of(input)] = group[input];
-    std::copy(ordered.begin(), ordered.end(), group);
+  for (float* block = to; block < to + present.size(); block += kBlockInputs) {
+    std::array<float, kBlockInputs> ordered;
+#pragma GCC unroll 32
+    for (int input = 0; input < kBlockInputs; ++input)
+      ordered[Row::position_of(input)] = block[input];
+    std::copy(ordered.begin(), ordered.end(), block);
   }
 }
 

@@ -1,4 +1,4 @@
-// Rows of int8 codes with one scale each, in the layout of core/int8_layout.h.
+// Rows of int8 codes with one scale each, in the layout of core/code_layout.h.
 #if defined(LINFUSE_CPU_FORMATS_INT8_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LINFUSE_CPU_FORMATS_INT8_INL_H
 #undef LINFUSE_CPU_FORMATS_INT8_INL_H
@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "core/int8_layout.h"
+#include "core/code_layout.h"
 #include "core/problem.h"
 #include "cpu/vectors-inl.h"
 
@@ -19,15 +19,15 @@ class Int8Row {
  public:
   static constexpr int kInputsPerLine = kCacheLineBytes;
 
-  static bool reads(const Problem& problem) { return problem.weight.format == Format::kInt8; }
+  static bool reads(const Problem& problem) { return problem.weight.is_int8_by_row(); }
   static constexpr std::int64_t positions(std::int64_t k) { return int8_row_bytes(k); }
-  static constexpr std::int64_t position_of(std::int64_t input) { return int8_position(input); }
+  static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
 
   Int8Row() = default;
   Int8Row(const WeightData& weight, std::int64_t row)
       : codes_(reinterpret_cast<const std::uint8_t*>(weight.row(row))),
         scale_(weight.scales.load(0, row)),
-        offset_(kUnitSpacing + kInt8Bias + weight.zero(row)) {}
+        offset_(kUnitSpacing + code_bias(Format::kInt8) + weight.zero(row)) {}
 
   [[nodiscard]] HWY_INLINE Vec at(std::int64_t position) const {
     const auto bytes = hn::LoadU(hn::Rebind<std::uint8_t, Floats>(), codes_ + position);
@@ -36,7 +36,7 @@ class Int8Row {
     return hn::Or(low_bits, splat(kUnitSpacing)) - splat(offset_);
   }
   [[nodiscard]] HWY_INLINE Vec last(std::int64_t position, std::int64_t /*count*/) const {
-    static_assert(kInt8Group % kLanes == 0, "a row is a whole number of vectors");
+    static_assert(kRunBytes % kLanes == 0, "a row is a whole number of vectors");
     return at(position);
   }
   [[nodiscard]] const void* address(std::int64_t position) const { return codes_ + position; }

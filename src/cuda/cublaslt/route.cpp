@@ -41,6 +41,11 @@ class Route {
       dense_ = {nullptr, round_up(problem.k, 8), problem.x.dtype};
       dense_.data = carver_.take<std::byte>(problem.n * dense_.stride_bytes());
     }
+    if (problem.weight.quantizes_inputs) {
+      inputs_ = {{carver_.take<std::byte>(tile.tokens * dense_.stride_bytes()), dense_.stride,
+                  dense_.dtype},
+                 carver_.take<float>(tile.tokens)};
+    }
     if (is_bare(problem)) return;
     products_ = lora::Products::carve(tile, 1, true, carver_);
     if (decode::unsupported(problem, device) == nullptr) {
@@ -52,21 +57,27 @@ class Route {
 
   [[nodiscard]] std::size_t scratch_bytes() const { return carver_.bytes(); }
 
-  /// Returns the weight as plain matrices. The scales wait for the finish, so that this is exact.
+  /// Returns the weight as plain matrices. Scales of whole rows wait for the finish, which keeps
+  /// this exact.
   WeightData plain_weight(Stream stream) const {
     if (problem_.weight.format == Format::kDense) return problem_.weight;
     Dequantization job{problem_.weight, problem_.x.dtype, problem_.n, problem_.k, dense_};
-    job.weight.scales = {};
+    if (!job.weight.grouped()) job.weight.scales = {};
     launch_dequantize(job, stream);
     return {.part_count = 1, .parts = {{dense_.row(0), dense_.stride_bytes(), problem_.n}}};
   }
 
-  void run(const Problem& tile, const WeightData& weight, Stream stream) const {
+  void run(Problem tile, const WeightData& weight, Stream stream) const {
     if (is_bare(tile)) {
       multiply(tile, weight, tile.out, stream);
       return;
     }
-    multiply(tile, weight, products_.split(0), stream);
+    if (tile.weight.quantizes_inputs) {
+      multiply_quantized(tile, weight, stream);
+    } else {
+      multiply(tile, weight, products_.split(0), stream);
+    }
+    if (tile.weight.grouped()) tile.weight = weight;  // which has its scales in it
     if (lora_) {
       decode::shrink_and_finish(tile, device_, *lora_, products_, stream);
     } else {
@@ -75,6 +86,13 @@ class Route {
   }
 
  private:
+  void multiply_quantized(Problem tile, const WeightData& weight, Stream stream) const {
+    quantize_inputs(tile, inputs_, stream);
+    tile.x = inputs_.codes;
+    multiply(tile, weight, products_.split(0), stream);
+    scale_products(tile, inputs_, products_.split(0), stream);
+  }
+
   void multiply(const Problem& tile, const WeightData& weight, const Rows& out,
                 Stream stream) const {
     const int element = size_of(tile.x.dtype);
@@ -107,6 +125,7 @@ class Route {
   ScratchCarver carver_;
   void* workspace_ = nullptr;
   Rows dense_;
+  QuantizedInputs inputs_;
   lora::Products products_;
   std::optional<decode::LoraScratch> lora_;
   float* plain_shrunk_ = nullptr;
@@ -117,7 +136,8 @@ Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (problem.k == 0) return refuse("needs at least one input");
   const std::int64_t ranks =
       std::int64_t{problem.adapters.slices} * round_up(problem.adapters.max_rank, lora::kUnitRanks);
-  const std::int64_t token_bytes = 4 * (lora::Products::stride_for(problem.n) + ranks);
+  const std::int64_t codes = problem.weight.quantizes_inputs ? problem.k : 0;
+  const std::int64_t token_bytes = 4 * (lora::Products::stride_for(problem.n) + ranks + codes);
   const std::int64_t fitting =
       is_bare(problem)
           ? 1 << 20

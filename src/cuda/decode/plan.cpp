@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cuda/decode/run.h"
+#include "cuda/formats/tuned.h"
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 #include "cuda/tile_split.h"
@@ -98,6 +99,7 @@ Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry 
 
 const char* refusal(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return "needs a base weight";
+  if (const char* reason = untuned_format(problem.weight)) return reason;
   if (problem.tokens > kMaxTokens) return "takes at most 32 tokens";
   if (problem.weight.format == Format::kDense && problem.k % 8 != 0) {
     return "needs dense weights with K a multiple of 8";

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/int8_layout.h"
+#include "core/code_layout.h"
 
 namespace linfuse::cuda::decode {
 namespace {

@@ -1,4 +1,4 @@
-// Int8 in the layout of core/int8_layout.h, converted exactly with two instructions a pair.
+// Int8 in the layout of core/code_layout.h, converted exactly with two instructions a pair.
 #pragma once
 
 #include "cuda/formats/format.cuh"

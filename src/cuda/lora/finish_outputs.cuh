@@ -2,10 +2,12 @@
 // every instruction adds to the call's time, so whatever a segment can settle is settled once.
 #pragma once
 
+#include "core/epilogue.h"
 #include "cuda/epilogue.cuh"
 #include "cuda/lora/expand.cuh"
 #include "cuda/ptx/overlap.cuh"
 #include "cuda/ring.cuh"
+#include "lora/adjustment.h"
 
 namespace linfuse::cuda::lora {
 
@@ -59,21 +61,22 @@ class Outputs {
     if (whole_) load_products();
   }
 
-  __device__ __forceinline__ void write(const float* deltas, bool bad_id) {
+  __device__ __forceinline__ void write(FinishHeader& header, const Group& group) {
     const Problem& problem = params_.problem;
 #pragma unroll
     for (int q = 0; q < kThreadQuads; ++q) {
       if (count(q) <= 0) break;
       if (!whole_ && problem.has_base()) load_ragged_products(q);
       if (params_.products.raw) scale_and_bias(q);
-      if (deltas != nullptr) {
-        const float* mine = deltas + first_delta_ + spread_ * (offset_ + q * quad_step_);
+      if (group.kind == GroupKind::kAdapter) {
+        float* mine = header.deltas + first_delta_ + spread_ * (offset_ + q * quad_step_);
 #pragma unroll
         for (int half = 0; half < kHalves; ++half)
           sums_[q][half] += Float4::at(mine + half * second_delta_);
+        if (group.adjusted) adjust(q, mine, header, group);
       }
       Float4 values = activate_and_gate(sums_[q]);
-      if (bad_id) values = {NAN, NAN, NAN, NAN};
+      if (group.kind == GroupKind::kBadId) values = {NAN, NAN, NAN, NAN};
       if (!whole_) {
         add_residual_and_store(problem, token_, segment_.begin + column(q), count(q), values);
         continue;
@@ -100,6 +103,10 @@ class Outputs {
 
   [[nodiscard]] __device__ __forceinline__ int row_offset(int q, int half) const {
     return spread_ * column(q) + half * second_row_;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int rows_from(int q, int half) const {
+    return spread_ == 2 ? 2 * count(q) - 4 * half : count(q);
   }
 
   template <class Visit>
@@ -150,12 +157,36 @@ class Outputs {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int row = segment_.first_rows[0] + row_offset(q, half);
-      const int rows = spread_ == 2 ? 2 * count(q) - 4 * half : count(q);
+      const int rows = rows_from(q, half);
       if (problem.weight.scales.data != nullptr) {
         sums_[q][half] *= Quad(problem.weight.scales, 0, row, rows).load();
       }
       if (problem.bias.data != nullptr) sums_[q][half] += Quad(problem.bias, 0, row, rows).load();
     }
+  }
+
+  /// The sums take the place of their deltas, where a rolled loop can index them.
+  __device__ __forceinline__ void adjust(int q, float* parked, const FinishHeader& header,
+                                         const Group& group) {
+    const Problem& problem = params_.problem;
+    wait_for_predecessor();  // without a base, this thread has not yet
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) sums_[q][half].store(parked + half * second_delta_);
+#pragma unroll 1
+    for (int i = 0; i < 4 * kHalves; ++i) {
+      if (i % 4 >= rows_from(q, i / 4)) continue;
+      const int row = segment_.first_rows[0] + row_offset(q, i / 4) + i % 4;
+      const int slice = i < 4 ? segment_.slices[0] : segment_.slices[1];
+      if (!group.slices[slice].adjusted) continue;
+      const Adjustment* adjustment =
+          adjustment_at(group.slices[slice], row - header.slice_bounds[slice + 1]);
+      float& sum = parked[i / 4 * second_delta_ + i % 4];
+      const float bias = bias_of(problem, row);
+      sum = adjusted_sum(problem, adjustment, token_, row, sum - bias) + bias;
+    }
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half)
+      sums_[q][half] = Float4::at(parked + half * second_delta_);
   }
 
   [[nodiscard]] __device__ __forceinline__ Float4
@@ -213,8 +244,7 @@ __device__ __forceinline__ void write_outputs(const FinishParams& params, Finish
         ring.advance();
         sync_threads<1>(kOutputThreads);  // the deltas are complete
       }
-      outputs.write(kind == GroupKind::kAdapter ? header.deltas : nullptr,
-                    kind == GroupKind::kBadId);
+      outputs.write(header, group);
     });
   });
 }

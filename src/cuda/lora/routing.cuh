@@ -49,14 +49,17 @@ __device__ __forceinline__ int fetch_entries(Group& group, const AdapterData& ad
   const SliceEntry* entries = slot_entries(adapters, slot);
   int units = 0;
   int largest_rank = kEmptySlot;
+  bool adjusted = false;
 #pragma unroll 1
   for (int slice = 0; slice < adapters.slices; ++slice) {
     const SliceEntry entry = entries[slice];
     group.slices[slice] = entry;
     group.slice_units[slice] = units;
     units += ceil_div<unsigned>(entry.rank, kUnitRanks);
-    largest_rank = max(largest_rank, entry.rank);
+    largest_rank = max(largest_rank, int{entry.rank});
+    adjusted |= entry.adjusted;
   }
+  group.adjusted = adjusted;
   group.largest_rank = max(largest_rank, 0);
   return largest_rank == kEmptySlot ? kEmptySlot : units;
 }

@@ -23,6 +23,7 @@ struct Group {
   std::uint8_t tokens[kGroupTokens];  ///< counted from the start of the window
   GroupKind kind;
   std::uint8_t count;
+  bool adjusted;  ///< whether any slice of its adapter is
   int first_unit;
   int units;
   int largest_rank;

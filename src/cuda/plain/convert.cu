@@ -1,6 +1,7 @@
 #include "cuda/epilogue.cuh"
 #include "cuda/plain/convert.h"
 #include "cuda/plain/grid.cuh"
+#include "cuda/plain/input_scale.cuh"
 #include "quant/weight_element.h"
 
 namespace linfuse::cuda {
@@ -39,7 +40,44 @@ __global__ void dequantize_kernel(const __grid_constant__ Dequantization job) {
   });
 }
 
+struct InputParams {
+  Problem problem;
+  QuantizedInputs inputs;
+  Rows products;
+};
+
+__global__ void quantize_inputs_kernel(const __grid_constant__ InputParams params) {
+  const Problem& problem = params.problem;
+  for_each_element<32>(problem.tokens, 1, [&](std::int64_t token, std::int64_t /*column*/) {
+    const float scale = input_scale(problem, token);
+    for (std::int64_t k = lane_index(); k < problem.k; k += 32) {
+      params.inputs.codes.store(
+          token, k, nearest_code(problem.weight.format, problem.x.load(token, k) / scale));
+    }
+    if (lane_index() == 0) params.inputs.scales[token] = scale;
+  });
+}
+
+__global__ void scale_products_kernel(const __grid_constant__ InputParams params) {
+  const Rows& products = params.products;
+  for_each_element(
+      params.problem.tokens, params.problem.n, [&](std::int64_t token, std::int64_t row) {
+        products.store(token, row, products.load(token, row) * params.inputs.scales[token]);
+      });
+}
+
 }  // namespace
+
+void quantize_inputs(const Problem& problem, const QuantizedInputs& inputs, Stream stream) {
+  launch(quantize_inputs_kernel, plain_shape(problem.tokens * 32), InputParams{problem, inputs},
+         stream);
+}
+
+void scale_products(const Problem& problem, const QuantizedInputs& inputs, const Rows& products,
+                    Stream stream) {
+  launch(scale_products_kernel, plain_shape(problem.tokens * problem.n),
+         InputParams{problem, inputs, products}, stream);
+}
 
 void copy_padded(const Rows& source, const Rows& destination, std::int64_t rows,
                  std::int64_t columns, Stream stream) {

@@ -1,5 +1,6 @@
 #include "core/epilogue.h"
 #include "cuda/plain/grid.cuh"
+#include "cuda/plain/input_scale.cuh"
 #include "cuda/plain/layer.h"
 #include "cuda/warp.cuh"
 #include "lora/lora_element.h"
@@ -21,6 +22,21 @@ __device__ float dot(const Problem& problem, std::int64_t token, const Other& ot
   for (std::int64_t k = lane_index(); k < problem.k; k += 32)
     sum += problem.x.load(token, k) * other(k);
   return warp_sum(sum);
+}
+
+/// The same with a row of W, less the row's own scale.
+__device__ float base_product(const Problem& problem, std::int64_t token,
+                              const WeightRow& weights) {
+  if (!problem.weight.quantizes_inputs) {
+    return dot(problem, token, [&](std::int64_t k) { return weights.unscaled(k); });
+  }
+  const float scale = input_scale(problem, token);
+  float sum = 0.0F;
+  for (std::int64_t k = lane_index(); k < problem.k; k += 32) {
+    sum +=
+        nearest_code(problem.weight.format, problem.x.load(token, k) / scale) * weights.unscaled(k);
+  }
+  return warp_sum(sum) * scale;
 }
 
 /// Warps that share the ranks of one token and slice.
@@ -56,12 +72,10 @@ __global__ void output_kernel(const __grid_constant__ Params params) {
           float sum = 0.0F;
           if (problem.has_base()) {
             const WeightRow weights(problem.weight, problem.x.dtype, row);
-            sum = weights.scale() *
-                  (kTeam == 1
-                       ? params.products.load(token, row)
-                       : dot(problem, token, [&](std::int64_t k) { return weights.unscaled(k); }));
+            sum = weights.scale() * (kTeam == 1 ? params.products.load(token, row)
+                                                : base_product(problem, token, weights));
           }
-          return id < 0 ? sum : sum + expand_element(problem, params.shrunk, id, token, row);
+          return id < 0 ? sum : adapted_element(problem, params.shrunk, id, token, row, sum);
         };
         const bool bad_id = id >= 0 && !is_loaded(problem.adapters, id);
         const float value = bad_id ? NAN : output_element(problem, token, column, sum_of);

@@ -70,17 +70,18 @@ class AdapterLoader {
     }
     if (takes_turn()) {
       stages_.wait_until_empty();
-      post(0);
+      post(adjusted_ ? kTileEndsAdjusted : kTileEnds);
     }
     stages_.advance();
   }
 
  private:
-  __device__ __forceinline__ Batch look_up(int known, int slice) const {
+  __device__ __forceinline__ Batch look_up(int known, int slice) {
     const int id = known < header_.distinct_count ? header_.distinct_ids[known] : kUnused;
     const SliceEntry entry =
         id != kUnused ? entry_of(params_.problem.adapters, id, slice) : SliceEntry{.rank = 0};
-    const int planes = ceil_div(entry.rank, kPlaneRanks);
+    adjusted_ |= __any_sync(kAllLanes, entry.adjusted) != 0;
+    const int planes = ceil_div<int>(entry.rank, kPlaneRanks);
     const int end = inclusive_sum(planes);
     return {id, entry.b, end - planes, end};
   }
@@ -182,6 +183,7 @@ class AdapterLoader {
   Header& header_;
   Stages& stages_;
   unsigned turn_;
+  bool adjusted_ = false;
 };
 
 }  // namespace linfuse::cuda::prefill

@@ -56,7 +56,7 @@ class ExpandRun {
 
   __device__ __forceinline__ void run(int begin, int end) const {
     if (entry_.rank == 0) return;
-    const bool vectors = params_.aligned && (begin | end) % 8 == 0;
+    const bool vectors = params_.aligned && (begin | end) % 8 == 0 && !entry_.adjusted;
     if (vectors) {
       prefetch_output(begin, end);
       prefetch_b(begin, end);
@@ -113,7 +113,7 @@ class ExpandRun {
     }
   }
 
-  /// For any type and alignment.
+  /// For any type and alignment, and for an adapter with a gain or a bias.
   __device__ __forceinline__ void add_elements(const Held& held, int begin, int end) const {
     const DType dtype = params_.problem.out.dtype;
 #pragma unroll 1
@@ -127,7 +127,8 @@ class ExpandRun {
           const int column = chunk + 8 * tile + lane_index() % 4 * 2 + i % 2;
           if (has_token_[i / 2] && column < end) {
             std::byte* row = out_[i / 2];
-            store_float(row, dtype, column, load_float(row, dtype, column) + sums[0][i]);
+            store_float(row, dtype, column,
+                        adjusted(load_float(row, dtype, column) + sums[0][i], column));
           }
           // The next tile moves to the front, so that the loop can stay rolled.
 #pragma unroll
@@ -135,6 +136,13 @@ class ExpandRun {
         }
       }
     }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float adjusted(float value, int column) const {
+    if (!entry_.adjusted) return value;
+    const Adjustment* adjustment =
+        adjustment_at(entry_, column - SliceRows(params_.problem.adapters, slice_).end);
+    return adjustment->gain * value + adjustment->bias;
   }
 
   __device__ __forceinline__ void multiply_all_ranks(Sums& sums, const Held& held, int chunk,

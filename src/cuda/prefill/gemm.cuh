@@ -4,6 +4,7 @@
 
 #include "core/epilogue.h"
 #include "cuda/formats/formats.cuh"
+#include "cuda/prefill/adjust.cuh"
 #include "cuda/prefill/loader.cuh"
 #include "cuda/prefill/output.cuh"
 
@@ -34,9 +35,9 @@ struct ThreadRows {
   }
 };
 
-/// A tile's sums before the activation.
+/// A tile's sums before the activation. Returns whether they lack some adapter's gain or bias.
 template <WeightFormat F, int kTokens>
-__device__ __forceinline__ void multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
+__device__ __forceinline__ bool multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
                                               const Tile& tile, Stages& stages,
                                               const ThreadRows<F>& rows) {
   Mainloop<F, kTokens> mainloop(params, stages, sums, rows.place);
@@ -50,8 +51,10 @@ __device__ __forceinline__ void multiply_tile(Sums<kTokens>& sums, const GemmPar
     sum = fmaf(sum, rows.scales[i / 2 % 2], rows.biases[i / 2 % 2]);
   }
   pin(sums);
-  if (params.problem.has_adapters()) mainloop.multiply_adapters(params.geometry.rows());
+  const bool adjusts =
+      params.problem.has_adapters() && mainloop.multiply_adapters(params.geometry.rows());
   pin(sums);
+  return adjusts;
 }
 
 template <WeightFormat F, int kMaxTokens>
@@ -66,13 +69,15 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
     const Tile tile(params, index);
     const ThreadRows<F> rows(params, tile, warp);
     Sums<kMaxTokens> sums;
+    bool adjusts = false;
     with_width<kLeast, kMaxTokens>(params.geometry.tokens, [&]<int kTokens>() {
       Sums<kTokens> own = {};
-      multiply_tile<F, kTokens>(own, params, tile, stages, rows);
+      adjusts = multiply_tile<F, kTokens>(own, params, tile, stages, rows);
 #pragma unroll
       for (int i = 0; i < kMaxTokens / 2; ++i)
         sums[i / 4][i % 4] = i < kTokens / 2 ? own[i / 4][i % 4] : 0.0F;
     });
+    if (adjusts) adjust<kMaxTokens>(sums, params, tile, warp);
     output.write(sums, tile);
   }
   output.drain();

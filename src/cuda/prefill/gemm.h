@@ -32,13 +32,17 @@ inline constexpr int kWideTokens = 256;
 /// Larger clusters spend on joining their sums what they gain.
 inline constexpr int kMaxSplits = 4;
 
+/// The second is for a tile in which some adapter has a gain or a bias.
+inline constexpr int kTileEnds = 0;
+inline constexpr int kTileEndsAdjusted = -1;
+
 struct alignas(1024) Header {
   std::uint64_t full[kMaxStages];
   std::uint64_t empty[kMaxStages];
   /// By warpgroup: the residual, and the other parts of a split K, have landed in its staging area.
   std::uint64_t residual_landed[kMaxGroups];
   std::uint64_t sums_landed[kMaxGroups];
-  /// By stage of the ring: its planes of B, if it holds adapters. 0 ends a tile.
+  /// By stage of the ring: its planes of B, if it holds adapters, or else how the tile ends.
   int adapter_planes[kMaxStages];
   int token_ids[kWideTokens];
   int distinct_ids[kWideTokens];

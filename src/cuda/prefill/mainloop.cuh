@@ -89,8 +89,8 @@ class Mainloop {
     } while (--count > 0);
   }
 
-  /// Four planes of B at a time.
-  __device__ __forceinline__ void multiply_adapters(int rows) {
+  /// Four planes of B at a time. Returns whether any of the adapters has a gain or a bias.
+  __device__ __forceinline__ bool multiply_adapters(int rows) {
     int planes;
 #pragma unroll 1
     do {
@@ -114,6 +114,7 @@ class Mainloop {
       stages_.release(stages_.index());
       stages_.advance();
     } while (planes > 0);
+    return planes == kTileEndsAdjusted;
   }
 
  private:

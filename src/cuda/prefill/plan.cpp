@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cuda/formats/tuned.h"
 #include "cuda/kernels.h"
 #include "cuda/prefill/inputs.h"
 #include "cuda/prefill/run.h"
@@ -111,6 +112,7 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
 
 Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return refuse("needs a base weight");
+  if (const char* reason = untuned_format(problem.weight)) return refuse(reason);
   if (const char* reason = unsupported(problem, device)) return refuse(reason);
   for (int part = 0; part < problem.weight.part_count; ++part) {
     if (!can_map(rows_of_part(problem, part), problem.k)) {

@@ -1,6 +1,6 @@
 #include "cuda/prefill/run.h"
 
-#include "core/int8_layout.h"
+#include "core/code_layout.h"
 #include "cuda/prefill/inputs.h"
 #include "cuda/prefill/tensor_map.h"
 

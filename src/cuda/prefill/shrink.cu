@@ -80,7 +80,7 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
       int rank = 0;
 #pragma unroll 4
       for (int slice = 0; slice < adapters.slices; ++slice) {
-        rank = max(rank, entry_of(adapters, used, slice).rank);
+        rank = max(rank, int{entry_of(adapters, used, slice).rank});
       }
       atomicMax(&header.largest_rank, rank);
     });

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <array>
 
-#include "core/check.h"
+#include "core/describe_weight.h"
 
 namespace linfuse::test {
 namespace {
 
 constexpr std::array kGates{"none", "stacked", "interleaved"};
 constexpr std::array kActivations{"none", "relu", "silu", "gelu", "gelu_tanh"};
+constexpr std::array kOrders{"plain", "shuffled", "shard"};
 constexpr std::array kIds{"all_last",          "alternating",   "shuffled",     "runs",
                           "runs_then_singles", "some_negative", "all_negative", "some_bad"};
 
@@ -29,8 +30,14 @@ std::string layout_text(const char* name, Layout layout) {
 }
 
 void print_base(std::ostream& stream, const Case& c) {
-  stream << (c.format == Format::kDense ? " dense" : " int8") << (c.zero_point ? "+zeros" : "")
-         << " parts=" << c.parts << " gate=" << kGates.at(static_cast<int>(c.gate))
+  stream << ' ' << c.format << (c.zero_point ? "+zeros" : "");
+  if (c.group_size > 0) {
+    stream << " group=" << c.group_size << '/' << c.scale_dtype << '/'
+           << kOrders.at(static_cast<int>(c.order));
+  }
+  if (c.inputs != Inputs::kPlain)
+    stream << (c.inputs == Inputs::kQuantizedPerToken ? " dynamic" : " static");
+  stream << " parts=" << c.parts << " gate=" << kGates.at(static_cast<int>(c.gate))
          << " activation=" << kActivations.at(static_cast<int>(c.activation));
   if (c.bias) stream << " bias=" << *c.bias;
   if (c.residual_is_out) {
@@ -62,7 +69,8 @@ std::ostream& operator<<(std::ostream& stream, const Case& c) {
   if (c.has_pool()) {
     stream << " ranks=" << list_text(c.ranks) << " spare_rank=" << c.spare_rank
            << " widths=" << list_text(c.slice_widths()) << (c.uneven_slices ? " uneven" : "")
-           << " ids=" << kIds.at(static_cast<int>(c.ids)) << '/' << c.id_dtype;
+           << (c.adjusted ? " adjusted" : "") << " ids=" << kIds.at(static_cast<int>(c.ids)) << '/'
+           << c.id_dtype;
   }
   if (c.nan_token) stream << " nan_token=" << *c.nan_token;
   return stream << layout_text("x", c.x_layout) << layout_text("weight", c.weight_layout)

@@ -27,6 +27,14 @@ enum class Ids : std::uint8_t {
   kSomeBad,  ///< an empty slot, and ids past the pool
 };
 
+enum class Order : std::uint8_t {
+  kPlain,
+  kShuffled,  ///< GPTQ's activation order
+  kShard,     ///< a third of the inputs of such a layer, whose groups are no longer full
+};
+
+enum class Inputs : std::uint8_t { kPlain, kQuantizedPerToken, kQuantizedStatically };
+
 struct Case {
   std::uint64_t seed = 0;
   bool lora_only = false;  ///< `add_lora`, not `linear`
@@ -38,6 +46,12 @@ struct Case {
 
   Format format = Format::kDense;
   bool zero_point = false;
+  int group_size = 0;
+  DType scale_dtype = DType::kFloat32;
+  Order order = Order::kPlain;
+  Inputs inputs = Inputs::kPlain;
+  /// Tensor cores take weights with their groups' scales in them, in x's type.
+  bool weights_may_round = false;
   int parts = 1;
   Gate gate = Gate::kNone;
   Activation activation = Activation::kNone;
@@ -51,6 +65,7 @@ struct Case {
   int slices = 1;          ///< of about equal width, unless `widths` is given
   std::vector<std::int64_t> widths;
   bool uneven_slices = false;  ///< an adapter's slices differ in rank, and some are skipped
+  bool adjusted = false;       ///< most slices have a gain, a bias or both
   Ids ids = Ids::kShuffled;
   DType id_dtype = DType::kInt32;
 

@@ -4,7 +4,8 @@
 #include <cmath>
 #include <iterator>
 
-#include "core/dtype.h"
+#include "core/describe_weight.h"
+#include "core/fp8.h"
 #include "support/random.h"
 
 namespace linfuse::test {
@@ -35,18 +36,56 @@ Matrix draw_values(const Case& c, DType dtype, std::int64_t rows, std::int64_t c
   });
 }
 
-void draw_int8(const Case& c, Random& seeds, LayerData& data) {
-  data.weight =
-      draw_matrix(c.n(), c.k, seeds, [](Random& random) { return random.between(-128, 127); });
-  const float typical = 1.0F / (74.0F * std::sqrt(static_cast<float>(c.k + 1)));
-  data.scales = draw_matrix(c.n(), 1, seeds, [&](Random& random) {
+/// Returns the number of groups.
+std::int64_t draw_groups(const Case& c, Random& seeds, LayerData& data) {
+  const std::int64_t whole = c.order == Order::kShard ? 3 * c.k : c.k;
+  data.groups.resize(whole);
+  for (int k = 0; k < whole && c.group_size > 0; ++k) {
+    data.groups[k] = k / c.group_size;
+    if (c.order != Order::kPlain) std::swap(data.groups[k], data.groups[seeds.between(0, k)]);
+  }
+  data.groups.resize(c.k);
+  return c.group_size > 0 ? ceil_div(whole, c.group_size) : 1;
+}
+
+/// Any finite one, or for exact sums a whole number.
+float draw_fp8(const Case& c, Random& random) {
+  if (c.exact) return static_cast<float>(random.between(-15, 15) * random.pick({1, 8}));
+  const auto bits = static_cast<std::uint8_t>(random.between(0, 126) + random.pick({0, 128}));
+  return fp8_to_float(bits, DType::kFloat8E4M3);
+}
+
+void draw_codes(const Case& c, Random& seeds, LayerData& data) {
+  const int reach = c.format == Format::kInt4 ? 8 : 128;
+  data.weight = draw_matrix(c.n(), c.k, seeds, [&](Random& random) {
+    return c.format == Format::kFp8 ? draw_fp8(c, random)
+                                    : static_cast<float>(random.between(-reach, reach - 1));
+  });
+  const std::int64_t groups = draw_groups(c, seeds, data);
+  const float typical =
+      1.73F / (static_cast<float>(reach) * std::sqrt(static_cast<float>(c.k + 1)));
+  data.scales = draw_matrix(c.n(), groups, seeds, [&](Random& random) {
     return c.exact ? random.pick({0x1p-5F, 0x1p-6F, -0x1p-7F})
-                   : typical * (1.0F + 0.5F * random.uniform());
+                   : round_to(c.scale_dtype, typical * (1.0F + 0.5F * random.uniform()));
   });
+  if (c.inputs == Inputs::kQuantizedStatically) {
+    // The largest inputs are beyond the grid.
+    data.input_scale = c.exact ? 0.5F : c.format == Format::kFp8 ? 0.0035F : 0.012F;
+  }
   if (!c.zero_point) return;
-  data.zeros = draw_matrix(c.n(), 1, seeds, [](Random& random) {
-    return random.one_in(4) ? random.pick({-128, 127, 128}) : random.between(-128, 128);
+  data.zeros = draw_matrix(c.n(), groups, seeds, [&](Random& random) {
+    return random.one_in(4) ? random.pick({-reach, reach - 1, reach})
+                            : random.between(-reach, reach);
   });
+}
+
+void draw_adjustments(const Case& c, Random& seeds, SliceData& slice) {
+  if (!seeds.one_in(3)) {
+    slice.gain = draw_matrix(1, slice.b.rows, seeds, [&](Random& random) {
+      return c.exact ? random.pick({0.5F, -1.0F, 2.0F}) : 1.0F + 0.75F * random.uniform();
+    });
+  }
+  if (seeds.one_in(2)) slice.bias = draw_values(c, DType::kFloat32, 1, slice.b.rows, 1, seeds);
 }
 
 std::vector<int> slice_ranks(const Case& c, std::size_t adapter) {
@@ -99,6 +138,33 @@ float round_to(DType dtype, float value) {
   return dtype == DType::kBFloat16 ? bfloat16_to_float(float_to_bfloat16(value)) : value;
 }
 
+std::vector<std::uint8_t> code_bytes(const Case& c, const LayerData& data) {
+  std::vector<std::uint8_t> bytes(data.weight.values.size());
+  std::ranges::transform(data.weight.values, bytes.begin(), [&](float code) {
+    return c.format == Format::kFp8 ? float_to_fp8(code, DType::kFloat8E4M3)
+                                    : static_cast<std::uint8_t>(static_cast<int>(code));
+  });
+  return bytes;
+}
+
+Weight pack_codes(const Case& c, const LayerData& data, PackOptions options) {
+  options.format = c.format;
+  options.gate = c.gate;
+  options.group_size = c.group_size;
+  if (c.order != Order::kPlain)
+    options.g_idx = TensorView(data.groups.data(), DType::kInt32, Device{}, {c.k});
+  if (c.inputs != Inputs::kPlain) options.activations = {c.format, data.input_scale};
+  std::vector<float> scale_memory(data.scales.values.size());
+  for (std::int64_t index = 0; index < std::ssize(scale_memory); ++index) {
+    store_float(scale_memory.data(), c.scale_dtype, index, data.scales.values[index]);
+  }
+  const std::vector<std::uint8_t> codes = code_bytes(c, data);
+  return pack_quantized(
+      {codes.data(), code_dtype(c.format), Device{}, {c.n(), c.k}},
+      {scale_memory.data(), c.scale_dtype, Device{}, {c.n(), data.scales.columns}},
+      c.zero_point ? std::optional(data.zeros.view()) : std::nullopt, options);
+}
+
 AdapterSlices draw_adapter(const Case& c, const std::vector<int>& slice_ranks, std::uint64_t seed) {
   Random seeds(seed);
   const std::vector<std::int64_t> widths = c.slice_widths();
@@ -109,6 +175,7 @@ AdapterSlices draw_adapter(const Case& c, const std::vector<int>& slice_ranks, s
         .a = draw_values(c, c.dtype, rank, c.k, c.k, seeds),
         .b = draw_values(c, c.dtype, widths[index], rank, rank, seeds),
         .scale = c.exact ? seeds.pick({0.5F, -1.0F, 2.0F}) : 1.0F + 0.5F * seeds.uniform()};
+    if (c.adjusted && rank > 0) draw_adjustments(c, seeds, slices[index]);
   }
   return slices;
 }
@@ -125,7 +192,7 @@ LayerData::LayerData(const Case& c) : ids(draw_ids(c)) {
   Random seeds(c.seed);
   x = draw_values(c, c.dtype, c.tokens, c.k, 1, seeds);
   if (c.nan_token) x[*c.nan_token][seeds.between(0, 1) * (c.k - 1)] = NAN;
-  if (!c.lora_only && c.format == Format::kInt8) draw_int8(c, seeds, *this);
+  if (!c.lora_only && c.format != Format::kDense) draw_codes(c, seeds, *this);
   if (!c.lora_only && c.format == Format::kDense) {
     weight = draw_values(c, c.dtype, c.n(), c.k, c.k, seeds);
   }

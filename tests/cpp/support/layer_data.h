@@ -28,6 +28,8 @@ struct SliceData {
   Matrix a;  ///< [rank, K]; no rows if the slice is skipped
   Matrix b;  ///< [width, rank]
   float scale = 1.0F;
+  Matrix gain;  ///< [1, width], or no rows
+  Matrix bias;  ///< likewise
 };
 
 /// One entry per slice, or none for an empty slot.
@@ -37,14 +39,20 @@ struct LayerData {
   explicit LayerData(const Case& c);
 
   Matrix x;
-  Matrix weight;    ///< dense values or int8 codes
-  Matrix scales;    ///< [N, 1], for int8
-  Matrix zeros;     ///< [N, 1], for int8 with zero points
+  Matrix weight;                     ///< dense values or codes
+  Matrix scales;                     ///< [N, groups], for codes
+  Matrix zeros;                      ///< [N, groups], for codes with zero points
+  std::vector<std::int32_t> groups;  ///< of each input, for codes
+  std::optional<float> input_scale;
   Matrix bias;      ///< [1, N]
   Matrix residual;  ///< also the y of `add_lora`
   std::vector<AdapterSlices> slots;
   std::vector<std::int64_t> ids;
 };
+
+/// A case's codes as `pack_quantized` takes them.
+std::vector<std::uint8_t> code_bytes(const Case& c, const LayerData& data);
+Weight pack_codes(const Case& c, const LayerData& data, PackOptions options);
 
 float round_to(DType dtype, float value);
 AdapterSlices draw_adapter(const Case& c, const std::vector<int>& slice_ranks, std::uint64_t seed);

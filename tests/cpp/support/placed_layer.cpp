@@ -7,6 +7,14 @@
 #include "core/describe.h"
 
 namespace linfuse::test {
+namespace {
+
+std::optional<TensorView> vector_of(const Matrix& row) {
+  if (row.rows == 0) return std::nullopt;
+  return TensorView(row[0], DType::kFloat32, Device{}, {row.columns});
+}
+
+}  // namespace
 
 PlacedLayer::PlacedLayer(Backend& backend, const Case& c, const LayerData& data)
     : backend_(&backend), case_(c), out_(backend, c.out_type(), c.tokens, c.columns, c.out_layout) {
@@ -14,7 +22,7 @@ PlacedLayer::PlacedLayer(Backend& backend, const Case& c, const LayerData& data)
   args_.out = out_.matrix();
   args_.activation = c.activation;
   if (!c.lora_only && c.format == Format::kDense) place_dense(data);
-  if (!c.lora_only && c.format == Format::kInt8) place_int8(data);
+  if (!c.lora_only && c.format != Format::kDense) place_codes(data);
   if (c.has_pool()) place_adapters(data);
   if (c.bias) {
     place(data.bias, *c.bias, c.bias_layout);
@@ -58,16 +66,10 @@ void PlacedLayer::place_dense(const LayerData& data) {
   args_.weight = WeightView::dense(parts, case_.gate);
 }
 
-void PlacedLayer::place_int8(const LayerData& data) {
-  const std::vector<std::int8_t> codes(data.weight.values.begin(), data.weight.values.end());
-  weight_ = pack_quantized({codes.data(), DType::kInt8, Device{}, {case_.n(), case_.k}},
-                           data.scales.view(),
-                           case_.zero_point ? std::optional(data.zeros.view()) : std::nullopt,
-                           {.format = Format::kInt8,
-                            .gate = case_.gate,
-                            .device = backend_->device(),
-                            .stream = backend_->stream(),
-                            .allocator = allocator()});
+void PlacedLayer::place_codes(const LayerData& data) {
+  weight_ = pack_codes(
+      case_, data,
+      {.device = backend_->device(), .stream = backend_->stream(), .allocator = allocator()});
   args_.weight = weight_->view();
 }
 
@@ -94,7 +96,9 @@ void PlacedLayer::load(int slot, const AdapterSlices& adapter) {
   std::vector<std::optional<AdapterSlice>> slices(adapter.size());
   for (std::size_t index = 0; index < adapter.size(); ++index) {
     const SliceData& slice = adapter[index];
-    if (slice.a.rows > 0) slices[index] = {slice.a.view(), slice.b.view(), slice.scale};
+    if (slice.a.rows == 0) continue;
+    slices[index] = {slice.a.view(), slice.b.view(), slice.scale, vector_of(slice.gain),
+                     vector_of(slice.bias)};
   }
   pool_.value().load(slot, slices, backend_->stream());
 }

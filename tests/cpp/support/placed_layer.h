@@ -35,7 +35,7 @@ class PlacedLayer {
   GuardedMatrix& add_input(DType dtype, std::int64_t rows, std::int64_t columns, Layout layout);
   TensorView place(const Matrix& values, DType dtype, Layout layout);
   void place_dense(const LayerData& data);
-  void place_int8(const LayerData& data);
+  void place_codes(const LayerData& data);
   void place_adapters(const LayerData& data);
   [[nodiscard]] Allocator allocator() const;
   template <class Visit>

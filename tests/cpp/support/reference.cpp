@@ -7,6 +7,8 @@
 #include <numbers>
 #include <sstream>
 
+#include "core/fp8.h"
+
 namespace linfuse::test {
 namespace {
 
@@ -85,10 +87,35 @@ Bounded activated(Activation activation, Bounded z) {
   return {value, kSteepestActivation * z.error + kActivationUlps * kUlp * std::fabs(z.value)};
 }
 
+/// W8A8's codes of each token, and their scales.
+struct QuantizedTokens {
+  QuantizedTokens(const Case& c, const LayerData& data) {
+    if (c.inputs == Inputs::kPlain) return;
+    codes = data.x;
+    const bool fp8 = c.format == Format::kFp8;
+    for (std::int64_t token = 0; token < c.tokens; ++token) {
+      const std::span values(codes[token], c.k);
+      float largest = 0;
+      for (const float value : values) largest = std::max(largest, std::fabs(value));
+      const float scale =
+          data.input_scale.value_or(largest > 0 ? largest / (fp8 ? 448.0F : 127.0F) : 1);
+      scales.push_back(scale);
+      for (float& value : values) {
+        value =
+            fp8 ? fp8_to_float(float_to_fp8(value / scale, DType::kFloat8E4M3), DType::kFloat8E4M3)
+                : std::clamp(std::nearbyint(value / scale), -128.0F, 127.0F);
+      }
+    }
+  }
+
+  Matrix codes;
+  std::vector<float> scales;
+};
+
 class Reference {
  public:
   Reference(const Case& c, const LayerData& data)
-      : c_(c), data_(data), widths_(c.slice_widths()), shrunk_(c.tokens) {
+      : c_(c), data_(data), quantized_(c, data), widths_(c.slice_widths()), shrunk_(c.tokens) {
 #pragma omp parallel for schedule(dynamic) if (c.has_pool() && c.tokens * c.k * 16 > kWorthThreads)
     for (std::int64_t token = 0; token < c.tokens; ++token) {
       if (data.ids[token] < 0 || is_bad(token)) continue;
@@ -120,40 +147,83 @@ class Reference {
     return id >= std::ssize(data_.slots) || (id >= 0 && data_.slots[id].empty());
   }
 
-  /// In `add_lora`, y stands for the base product.
-  [[nodiscard]] Bounded pre_activation(std::int64_t token, std::int64_t row) const {
+  /// A sum, and what its operands' rounding may add to its error.
+  struct Terms {
     Sum sum;
-    const auto add = [&](double term) {
-      sum = {sum.value + term, sum.magnitude + std::fabs(term)};
-    };
-    const double scale = data_.scales.rows > 0 ? data_.scales[row][0] : 1;
-    if (c_.lora_only) {
-      add(data_.residual[token][row]);
-    } else {
-      sum = dot(data_.x[token], data_.weight[row], c_.k,
-                data_.zeros.rows > 0 ? *data_.zeros[row] : 0);
-      sum = {sum.value * scale, sum.magnitude * std::fabs(scale)};
-    }
-    if (c_.bias) add(data_.bias[0][row]);
-    std::int64_t terms = c_.k;
     double inherited_error = 0;
+
+    void add(double term) { sum = {sum.value + term, sum.magnitude + std::fabs(term)}; }
+    void scale(double factor) {
+      sum = {sum.value * factor, sum.magnitude * std::fabs(factor)};
+      inherited_error *= std::fabs(factor);
+    }
+  };
+
+  [[nodiscard]] Terms grouped_product(std::int64_t token, std::int64_t row) const {
+    Terms terms;
+    for (std::int64_t k = 0; k < c_.k; ++k) {
+      const std::int64_t group = data_.groups[k];
+      const double zero = c_.zero_point ? data_.zeros[row][group] : 0;
+      const double weight = (data_.weight[row][k] - zero) * data_.scales[row][group];
+      terms.add(data_.x[token][k] * weight);
+      if (!c_.weights_may_round) continue;
+      terms.inherited_error +=
+          std::fabs(data_.x[token][k] * (round_to(c_.dtype, static_cast<float>(weight)) - weight));
+    }
+    return terms;
+  }
+
+  /// In `add_lora`, y stands for it.
+  [[nodiscard]] Terms base_product(std::int64_t token, std::int64_t row) const {
+    Terms terms;
+    if (c_.lora_only) {
+      terms.add(data_.residual[token][row]);
+      return terms;
+    }
+    if (c_.group_size > 0) return grouped_product(token, row);
+    const bool plain = c_.inputs == Inputs::kPlain;
+    terms.sum = dot(plain ? data_.x[token] : quantized_.codes[token], data_.weight[row], c_.k,
+                    data_.zeros.rows > 0 ? *data_.zeros[row] : 0);
+    if (data_.scales.rows > 0) terms.scale(data_.scales[row][0]);
+    if (!plain) terms.scale(quantized_.scales[token]);
+    return terms;
+  }
+
+  [[nodiscard]] Bounded pre_activation(std::int64_t token, std::int64_t row) const {
+    Terms terms = base_product(token, row);
+    const double bias = c_.bias ? data_.bias[0][row] : 0;
+    double quantum = c_.group_size > 0       ? 0x1p-7
+                     : data_.scales.rows > 0 ? std::min(std::fabs(data_.scales[row][0]), 0.5F)
+                                             : 0.5;
+    std::int64_t count = c_.k;
     if (data_.ids[token] >= 0) {
       std::size_t index = 0;
       while (row >= widths_[index]) row -= widths_[index++];
       const SliceData& slice = data_.slots[data_.ids[token]][index];
-      terms += slice.a.rows;
+      count += slice.a.rows;
       for (int r = 0; r < slice.a.rows; ++r) {
         const double factor = double{slice.scale} * slice.b[row][r];
-        add(factor * shrunk_[token][index][r].value);
-        inherited_error += std::fabs(factor) * shrunk_[token][index][r].error;
+        terms.add(factor * shrunk_[token][index][r].value);
+        terms.inherited_error += std::fabs(factor) * shrunk_[token][index][r].error;
       }
+      if (slice.gain.rows > 0) {
+        // A kernel may give the gain to the layer's bias and take it back, or add y's in two parts.
+        const double passing =
+            std::fabs(c_.lora_only ? terms.sum.magnitude : bias * slice.gain[0][row]);
+        terms.scale(slice.gain[0][row]);
+        terms.sum.magnitude += passing;
+        quantum /= 2;
+      }
+      if (slice.bias.rows > 0) terms.add(slice.bias[0][row]);
     }
-    const double quantum = std::min(std::fabs(scale), 0.5);
-    return {sum.value, inherited_error + summation_error(c_, sum.magnitude, terms, quantum)};
+    terms.add(bias);
+    return {terms.sum.value,
+            terms.inherited_error + summation_error(c_, terms.sum.magnitude, count, quantum)};
   }
 
   const Case& c_;
   const LayerData& data_;
+  QuantizedTokens quantized_;
   std::vector<std::int64_t> widths_;
   std::vector<std::vector<std::vector<Bounded>>> shrunk_;  // [token][slice][rank]
 };

@@ -35,6 +35,24 @@ void draw_epilogue(Random& random, Case& c) {
                          : static_cast<Activation>(random.between(0, 4));
 }
 
+void draw_format(Random& random, Form form, Case& c) {
+  if (form == Form::kW8A8) {
+    c.format = random.pick({Format::kInt8, Format::kFp8});
+    // A token's own scale is no power of two.
+    c.inputs =
+        c.exact || random.one_in(3) ? Inputs::kQuantizedStatically : Inputs::kQuantizedPerToken;
+    return;
+  }
+  c.format = form == Form::kInt4  ? Format::kInt4
+             : form == Form::kFp8 ? Format::kFp8
+                                  : Format::kInt8;
+  c.zero_point = form != Form::kFp8 && random.one_in(2);
+  if (form == Form::kInt8 || (form != Form::kGroupedInt8 && random.one_in(4))) return;
+  c.group_size = random.pick({32, 64, 128, 128, 96, 512});
+  c.scale_dtype = random.pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+  c.order = random.pick({Order::kPlain, Order::kPlain, Order::kShuffled, Order::kShard});
+}
+
 void draw_adapters(Random& random, Case& c) {
   c.ranks.resize(random.between(1, 4));
   for (int& rank : c.ranks) rank = random.pick({4, 8, 16, 16, 20, 32});
@@ -103,10 +121,8 @@ Case Suite::draw(Batch batch, Form form) {
          .columns = random_.pick({48, 64, 96, 136, 192})};
   // Tensor cores have no use for fp32, so on a GPU it has a suite of its own.
   if (backend_->device().type == DeviceType::kCpu && random_.one_in(3)) c.dtype = DType::kFloat32;
-  if (form == Form::kInt8) {
-    c.format = Format::kInt8;
-    c.zero_point = random_.one_in(2);
-  }
+  c.weights_may_round = backend_->device().type != DeviceType::kCpu;
+  if (form != Form::kDense && !c.lora_only) draw_format(random_, form, c);
   if (!c.lora_only) draw_epilogue(random_, c);
   if (c.lora_only || !random_.one_in(3)) draw_adapters(random_, c);
   c.x_layout.gap = random_.pick({0, 0, 8});

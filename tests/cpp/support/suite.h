@@ -14,10 +14,11 @@ namespace linfuse::test {
 
 /// Kernels specialise by these, so a suite repeats what it varies in each.
 enum class Batch : std::uint8_t { kFew, kDecode, kLarge };
-enum class Form : std::uint8_t { kDense, kInt8, kLoraOnly };
+enum class Form : std::uint8_t { kDense, kInt8, kLoraOnly, kGroupedInt8, kInt4, kFp8, kW8A8 };
 
 inline constexpr auto kBatches = {Batch::kFew, Batch::kDecode, Batch::kLarge};
 inline constexpr auto kLinearForms = {Form::kDense, Form::kInt8};
+inline constexpr auto kOtherFormats = {Form::kGroupedInt8, Form::kInt4, Form::kFp8, Form::kW8A8};
 inline constexpr auto kForms = {Form::kDense, Form::kInt8, Form::kLoraOnly};
 
 enum class Takers : std::uint8_t {

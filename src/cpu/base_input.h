@@ -1,0 +1,21 @@
+// x as the base product multiplies it, where that is not x itself: in the order of the weight's
+// codes, or quantised. The adapters always read x.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace linfuse::cpu {
+
+inline bool rewrites_input(const WeightData& weight) {
+  return weight.places != nullptr || weight.quantizes_inputs;
+}
+
+/// Writes the weight's `depth` of values, and returns the scale that they lack.
+float write_base_input(const Problem& problem, std::int64_t token, float* values);
+
+/// What W8A8 divides a token's `k` inputs by.
+float input_scale(const Problem& problem, std::int64_t token);
+
+}  // namespace linfuse::cpu

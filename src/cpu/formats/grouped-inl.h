@@ -1,0 +1,173 @@
+// Rows of codes in the layouts of core/code_layout.h, scaled as they are read. A row with one scale
+// is one long group.
+#if defined(LINFUSE_CPU_FORMATS_GROUPED_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LINFUSE_CPU_FORMATS_GROUPED_INL_H
+#undef LINFUSE_CPU_FORMATS_GROUPED_INL_H
+#else
+#define LINFUSE_CPU_FORMATS_GROUPED_INL_H
+#endif
+
+#include <cstdint>
+
+#include "core/code_layout.h"
+#include "core/problem.h"
+#include "cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace linfuse::cpu::HWY_NAMESPACE {
+
+inline constexpr int kBlockVectors = kBlockInputs / kLanes;
+
+HWY_INLINE auto load_bytes(const std::uint8_t* bytes) {
+  return hn::PromoteTo(Ints(), hn::LoadU(hn::Rebind<std::uint8_t, Floats>(), bytes));
+}
+
+/// (stored - bias - zero) * scale. One multiply-add would not give 0 for a code at its zero point.
+class Affine {
+ public:
+  Affine() = default;
+  HWY_INLINE Affine(Vec scale, Vec zero, int bias)
+      : scale_(scale), offset_(zero + splat(static_cast<float>(bias))) {}
+
+  HWY_INLINE Vec operator()(hn::Vec<Ints> stored) const {
+    return (hn::ConvertTo(Floats(), stored) - offset_) * scale_;
+  }
+
+ private:
+  Vec scale_;
+  Vec offset_;
+};
+
+// Each kind of group gives one of the vectors of a block of kBlockInputs codes.
+
+class Int8Group {
+ public:
+  static constexpr Format kFormat = Format::kInt8;
+  static constexpr int kBlockBytes = kBlockInputs;
+  static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
+
+  Int8Group() = default;
+  HWY_INLINE Int8Group(Vec scale, Vec zero) : value_of_(scale, zero, code_bias(kFormat)) {}
+
+  [[nodiscard]] HWY_INLINE Vec at(const std::uint8_t* block, std::int64_t vector) const {
+    return value_of_(load_bytes(block + vector * kLanes));
+  }
+
+ private:
+  Affine value_of_;
+};
+
+/// A vector of bytes gives two: its low halves, then its high ones.
+class Int4Group {
+ public:
+  static constexpr Format kFormat = Format::kInt4;
+  static constexpr int kBlockBytes = kBlockInputs / 2;
+  static constexpr std::int64_t position_of(std::int64_t input) {
+    const std::int64_t byte = nibble_position(input) / 2;
+    return (byte / kLanes * 2 + nibble_position(input) % 2) * kLanes + byte % kLanes;
+  }
+
+  Int4Group() = default;
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  // One register holds all 16 values, and the permutation ignores an index's higher bits.
+  HWY_INLINE Int4Group(Vec scale, Vec zero)
+      : values_((hn::Iota(Floats(), -code_bias(kFormat)) - zero) * scale) {}
+
+  [[nodiscard]] HWY_INLINE Vec at(const std::uint8_t* block, std::int64_t vector) const {
+    const auto bytes = load_bytes(block);
+    const auto stored = vector == 0 ? bytes : hn::ShiftRight<4>(bytes);
+    return hn::TableLookupLanes(values_, hn::Indices512<float>{stored.raw});
+  }
+
+ private:
+  Vec values_;
+#else
+  HWY_INLINE Int4Group(Vec scale, Vec zero) : value_of_(scale, zero, code_bias(kFormat)) {}
+
+  [[nodiscard]] HWY_INLINE Vec at(const std::uint8_t* block, std::int64_t vector) const {
+    const auto bytes = load_bytes(block + vector / 2 * kLanes);
+    return value_of_(vector % 2 == 0 ? hn::And(bytes, hn::Set(Ints(), 15))
+                                     : hn::ShiftRight<4>(bytes));
+  }
+
+ private:
+  Affine value_of_;
+#endif
+};
+
+/// Its bits, moved into an fp16's, read as 1/256 of the code. Packing has refused the NaNs.
+class Fp8Group {
+ public:
+  static constexpr Format kFormat = Format::kFp8;
+  static constexpr int kBlockBytes = kBlockInputs;
+  static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
+
+  Fp8Group() = default;
+  HWY_INLINE Fp8Group(Vec scale, Vec /*zero*/) : scale_(scale * splat(256.0F)) {}
+
+  [[nodiscard]] HWY_INLINE Vec at(const std::uint8_t* block, std::int64_t vector) const {
+    const hn::Rebind<std::int16_t, Floats> shorts;
+    const auto* codes = reinterpret_cast<const std::int8_t*>(block) + vector * kLanes;
+    const auto bits = hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<std::int8_t, Floats>(), codes));
+    // The sign was extended into the exponent's top bit too.
+    const auto half = hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftLeft<7>(bits));
+    return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), half)) *
+           scale_;
+  }
+
+ private:
+  Vec scale_;
+};
+
+template <class GroupOfCodes>
+class GroupedRow {
+ public:
+  using Group = GroupOfCodes;
+  static constexpr int kInputsPerLine = kCacheLineBytes / Group::kBlockBytes * kBlockInputs;
+
+  static bool reads(const Problem& problem) {
+    return problem.weight.format == Group::kFormat && !problem.weight.is_int8_by_row();
+  }
+  static constexpr std::int64_t positions(std::int64_t k) { return round_up(k, kBlockInputs); }
+  static constexpr std::int64_t position_of(std::int64_t input) {
+    return Group::position_of(input);
+  }
+
+  GroupedRow() = default;
+  GroupedRow(const WeightData& weight, std::int64_t row)
+      : weight_(&weight),
+        codes_(reinterpret_cast<const std::uint8_t*>(weight.row(row))),
+        row_(row) {}
+
+  [[nodiscard]] std::int64_t group_size() const {
+    return weight_->grouped() ? weight_->group_size : std::int64_t{1} << 62;
+  }
+  [[nodiscard]] HWY_INLINE Group group(std::int64_t index) const {
+    const Rows& scales = weight_->scales;
+    const Rows& points = weight_->zeros;
+    const bool grouped = weight_->grouped();
+    return {grouped ? splat_element(scales, row_, index) : splat(1.0F),
+            points.data == nullptr ? zeros()
+            : grouped              ? splat_element(points, row_, index)
+                                   : splat_element(points, 0, row_)};
+  }
+  /// Of the block that starts at `position`.
+  [[nodiscard]] const std::uint8_t* block(std::int64_t position) const {
+    return codes_ + static_cast<std::uint64_t>(position) / (kBlockInputs / Group::kBlockBytes);
+  }
+  [[nodiscard]] const void* address(std::int64_t position) const { return block(position); }
+  [[nodiscard]] float scale() const {
+    return weight_->grouped() ? 1.0F : weight_->scales.load(0, row_);
+  }
+
+ private:
+  const WeightData* weight_ = nullptr;
+  const std::uint8_t* codes_ = nullptr;
+  std::int64_t row_ = 0;
+};
+
+}  // namespace linfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,63 @@
+// Every kernel against the fp64 reference, on int4, fp8, groups of scales and W8A8.
+#include "support/device_test.h"
+#include "support/suite.h"
+
+namespace linfuse::test {
+namespace {
+
+class KernelFormats : public DeviceTest {
+ protected:
+  /// The tensor-core kernels read none of these formats.
+  static void check(const Suite& suite) {
+    suite.check(on_gpu() ? Takers::kReference : Takers::kEveryKernel);
+  }
+};
+
+TEST_P(KernelFormats, OrdinaryCalls) {
+  Suite suite(backend());
+  for (int round = 0; round < 12; ++round) suite.vary([](Case&) {}, kOtherFormats);
+  check(suite);
+}
+
+TEST_P(KernelFormats, KAtAndBesideTheEdgesOfBlocksAndGroups) {
+  Suite suite(backend());
+  for (const int k : {0,  1,   7,   15,  16,  17,  31,  32,   33,   63,   64,
+                      65, 127, 128, 129, 255, 256, 257, 1023, 1024, 1025, 3424}) {
+    suite.vary(
+        [&](Case& c) {
+          c.k = k;
+          c.columns = 20;
+          if (k == 0) c.ranks.clear();
+        },
+        kOtherFormats);
+  }
+  check(suite);
+}
+
+TEST_P(KernelFormats, TokensAndColumnsAtTheEdgesOfTiles) {
+  Suite suite(backend());
+  for (const int tokens : {1, 6, 7, 15, 16, 17, 32, 33, 256, 257, 600}) {
+    for (const Form form : kOtherFormats) {
+      Case c = suite.draw(Batch::kFew, form);
+      c.tokens = tokens;
+      c.k = 160;
+      c.columns = suite.random().pick({1, 7, 97, 193});
+      c.x_layout = {suite.random().between(0, 3), suite.random().between(0, 3)};
+      suite.add(c);
+    }
+  }
+  check(suite);
+}
+
+TEST_P(KernelFormats, ANaNStaysInItsOwnToken) {
+  Suite suite(backend());
+  for (int round = 0; round < 3; ++round) {
+    suite.vary([](Case& c) { c.nan_token = c.tokens / 2; }, kOtherFormats);
+  }
+  check(suite);
+}
+
+LINFUSE_ON_EACH_DEVICE(KernelFormats);
+
+}  // namespace
+}  // namespace linfuse::test

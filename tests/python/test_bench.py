@@ -138,7 +138,7 @@ def test_a_rotation_reads_enough_distinct_adapters(monkeypatch):
 
 
 def test_the_floor_formula_gives_the_recorded_floors():
-    assert len(recorded_peers()) == 280
+    assert len(recorded_peers()) == 376
     for case, peers in recorded_peers().items():
         assert case.floor_us == pytest.approx(peers.floor_us, abs=0.1), case
 

@@ -6,10 +6,12 @@ import torch
 
 BANDS = ("decode", "batch", "prefill")
 ROUTINGS = ("shuffled", "runs", "continuous", "none")
+INT4_GROUP = 128
 
 _LAUNCH_US = 1.8
 _BYTES_PER_US = 3.23e6
 _OPERATIONS_PER_US = 800e6
+_EIGHT_BIT_OPERATIONS_PER_US = 1500e6
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Op:
     adapted: bool = False
     applies_gate: bool = False
     """Whether a layer that has a gate is timed with it."""
+    eight_bit: bool = False
+    """Whether it is `matmul` of an x that is already in the weight's format."""
 
 
 OPS = {
@@ -29,6 +33,9 @@ OPS = {
         Op("layer_w8a16", "int8", adapted=True, applies_gate=True),
         Op("layer_bf16", "dense", adapted=True, applies_gate=True),
         Op("w8a16", "int8"),
+        Op("w4a16", "int4"),
+        Op("fp8", "fp8", eight_bit=True),
+        Op("int8", "int8", eight_bit=True),
         Op("dense_bf16", "dense"),
         Op("dense_fp16", "dense", torch.float16),
         Op("gated_bf16", "dense", applies_gate=True),
@@ -36,6 +43,7 @@ OPS = {
         Op("layer_w8a32", "int8", torch.float32, adapted=True, applies_gate=True),
         Op("layer_fp32", "dense", torch.float32, adapted=True, applies_gate=True),
         Op("w8a32", "int8", torch.float32),
+        Op("w4a32", "int4", torch.float32),
         Op("dense_fp32", "dense", torch.float32),
     )
 }
@@ -115,12 +123,19 @@ class Case:
         """A launch and the least memory traffic, or the arithmetic: whichever takes longer."""
         size = self.op.dtype.itemsize
         weights = self.layer.n * self.layer.k if self.op.format else 0
-        weight_bytes = weights + self.layer.n * size if self.op.format == "int8" else weights * size
+        weight_bytes = {
+            "int4": weights // 2 + weights // INT4_GROUP * size,
+            "int8": weights + self.layer.n * size,
+            "fp8": weights + self.layer.n * size,
+        }.get(self.op.format or "", weights * size)
         out_passes = 1 if self.op.format else 2  # add_lora reads y, then writes it
-        activations = self.tokens * (self.layer.k + out_passes * self.columns)
-        traffic = weight_bytes + size * (activations + self.adapters * self.adapter_parameters)
+        x_bytes = self.tokens * self.layer.k * (1 if self.op.eight_bit else size)
+        others = out_passes * self.tokens * self.columns + self.adapters * self.adapter_parameters
         operations = 2 * self.tokens * (weights + self.adapter_parameters)
-        return max(_LAUNCH_US + traffic / _BYTES_PER_US, operations / _OPERATIONS_PER_US)
+        rate = _EIGHT_BIT_OPERATIONS_PER_US if self.op.eight_bit else _OPERATIONS_PER_US
+        return max(
+            _LAUNCH_US + (weight_bytes + x_bytes + size * others) / _BYTES_PER_US, operations / rate
+        )
 
     def ids(self) -> torch.Tensor:
         """Each token's adapter, counted from 0, on the CPU."""

@@ -12,7 +12,7 @@ LEGEND = """\
 fp32_linear: F.linear alone, in fp32. int8pack: torch._weight_int8pack_mm alone, in the op's type.
 unfused: the layer in plain PyTorch, with unquantised weights. vs_*: that time / linfuse's."""
 
-_OPS = ("w8a32", "dense_fp32", "w8a16", "dense_bf16", "layer_w8a32", "layer_fp32")
+_OPS = ("w8a32", "w4a32", "dense_fp32", "w8a16", "w4a16", "dense_bf16", "layer_w8a32", "layer_fp32")
 
 
 def cases(size: int, token_counts: Sequence[int]) -> list[Case]:

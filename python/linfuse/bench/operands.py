@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch.nn import functional
 
-from linfuse.bench.cases import Layer
+from linfuse.bench.cases import INT4_GROUP, Layer
 from linfuse.pool import AdapterPool
 from linfuse.weight import Weight, pack, pack_quantized
 
@@ -27,6 +28,25 @@ class Factors:
         return Factors(self.a[slots], [b[slots] for b in self.b])
 
 
+def quantize(matrix: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and scales [rows, groups], made without linfuse so that they can check it."""
+    width = INT4_GROUP if format == "int4" else matrix.shape[1]
+    groups = functional.pad(matrix.float(), (0, -matrix.shape[1] % width)).unflatten(1, (-1, width))
+    scales = groups.abs().amax(dim=2) / {"int4": 7, "int8": 127, "fp8": 448}[format]
+    if format == "int4":
+        scales = scales.to(matrix.dtype)
+    steps = (groups / scales[..., None]).flatten(1)[:, : matrix.shape[1]].contiguous()
+    return steps.to(torch.float8_e4m3fn) if format == "fp8" else steps.round_().to(
+        torch.int8
+    ), scales
+
+
+def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    if scales.shape[1] > 1:
+        scales = scales.repeat_interleave(INT4_GROUP, dim=1)[:, : codes.shape[1]]
+    return codes.float() * scales
+
+
 class Operands:
     """Makes each operand when it is first asked for. All copies of one hold the same values."""
 
@@ -38,6 +58,7 @@ class Operands:
         self.device = device
         self._cold_bytes = cold_bytes
         self._generator = torch.Generator(device).manual_seed(0)
+        self._quantized: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._weights: dict[tuple[str, str | None], list[Weight]] = {}
         self._factors: dict[tuple[int, int], list[Factors]] = {}
         self._pools: dict[tuple[int, int], list[AdapterPool]] = {}
@@ -54,12 +75,10 @@ class Operands:
     def matrices(self) -> list[torch.Tensor]:
         return self.cold_copies(self.normal(self.layer.n, self.layer.k, terms=self.layer.k))
 
-    @cached_property
-    def quantized(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Codes [N, K] and scales [N, 1], made without linfuse so that they can check it."""
-        matrix = self.matrices[0].float()
-        scales = matrix.abs().amax(dim=1, keepdim=True) / 127
-        return (matrix / scales).round_().to(torch.int8), scales
+    def quantized(self, format: str) -> tuple[torch.Tensor, torch.Tensor]:
+        if format not in self._quantized:
+            self._quantized[format] = quantize(self.matrices[0], format)
+        return self._quantized[format]
 
     def cold_copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor, *(tensor.clone() for _ in range(self.copies_needed(tensor.nbytes) - 1))]
@@ -68,15 +87,19 @@ class Operands:
         """In fp32, what the weights of `format` stand for."""
         if format == "dense":
             return self.matrices[0].float()
-        codes, scales = self.quantized
-        return codes * scales
+        return dequantize(*self.quantized(format))
 
     def weights(self, format: str, gate: str | None) -> list[Weight]:
         if format == "dense":
             return [pack(matrix, gate=gate) for matrix in self.matrices]
         if (format, gate) not in self._weights:
-            codes, scales = self.quantized
-            first = pack_quantized(codes, scales, format=format, gate=gate, dtype=self.dtype)
+            first = pack_quantized(
+                *self.quantized(format),
+                format=format,
+                group_size=INT4_GROUP if format == "int4" else None,
+                gate=gate,
+                dtype=self.dtype,
+            )
             # Packing runs on the host, so the other copies are made of its arrays on the device.
             self._weights[format, gate] = [first] + [
                 Weight([array.clone() for array in first._arrays], first._scheme, self.dtype)

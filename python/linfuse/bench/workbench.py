@@ -19,7 +19,7 @@ COLD_BYTES = 200 * 2**20
 class Measurement:
     case: Case
     kernel: str
-    """Empty where the planner chose for `add_lora`, which has no `explain`."""
+    """Empty where the planner chose for `add_lora` or `matmul`, which have no `explain`."""
     tiling: str
     timing: Timing
 

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch.nn import functional
 
+from linfuse._matmul import matmul
 from linfuse.bench.cases import Case
-from linfuse.bench.operands import POOL_SLOTS, Factors, Operands
+from linfuse.bench.operands import POOL_SLOTS, Factors, Operands, dequantize, quantize
 from linfuse.ops import Explanation, add_lora, explain, linear
 from linfuse.pool import AdapterPool
 
@@ -46,6 +48,8 @@ class Workload:
             return Rotation(
                 lambda i: add_lora(out, x, *routes[i % len(routes)], kernel=kernel), len(routes)
             )
+        if case.op.eight_bit:
+            return self._eight_bit_product(case.op.format, out, kernel)
         weights = self.operands.weights(case.op.format, case.gate)
         activation = "silu" if case.gate else None
         # The weights push the adapters out of the cache, so those need no more copies than calls.
@@ -62,9 +66,9 @@ class Workload:
         return Rotation(call, len(weights))
 
     def explain(self, kernel: str | None = None) -> Explanation | None:
-        """The plan of `fused`. There is none to show for `add_lora`."""
+        """The plan of `fused`. There is none to show for `add_lora` or `matmul`."""
         case = self.case
-        if case.op.format is None:
+        if case.op.format is None or case.op.eight_bit:
             return None
         pool, ids = self._routes(1)[0] if case.adapters else (None, None)
         w = self.operands.weights(case.op.format, case.gate)[0]
@@ -82,7 +86,7 @@ class Workload:
 
     def int8pack_product(self) -> Rotation:
         """PyTorch's own weight-only int8 product."""
-        codes, scales = self.operands.quantized
+        codes, scales = self.operands.quantized("int8")
         copies, scales = self.operands.cold_copies(codes), scales[:, 0].to(self.x.dtype)
         return Rotation(
             lambda i: torch._weight_int8pack_mm(self.x, copies[i % len(copies)], scales),
@@ -135,6 +139,16 @@ class Workload:
                 f"is {result[token, column]:.5g}, expected {expected[token, column]:.5g}"
             )
 
+    def _eight_bit_product(self, format: str, out: torch.Tensor, kernel: str | None) -> Rotation:
+        x, x_scales = quantize(self.x, format)
+        codes, scales = self.operands.quantized(format)
+        copies = self.operands.cold_copies(codes)
+        options: dict[str, Any] = {"scale_a": x_scales, "scale_b": scales.T, "kernel": kernel}
+        options["fast_accum"] = format == "fp8"  # like most of the recorded peers
+        return Rotation(
+            lambda i: matmul(x, copies[i % len(copies)].T, out=out, **options), len(copies)
+        )
+
     @cached_property
     def _ids(self) -> torch.Tensor:
         return self.case.ids()
@@ -180,6 +194,8 @@ class Workload:
     def _sums_in_fp32(self) -> torch.Tensor:
         case, x = self.case, self.x.float()
         if case.op.format:
+            if case.op.eight_bit:
+                x = dequantize(*quantize(self.x, case.op.format))
             sums = x @ self.operands.exact_matrix(case.op.format).T
         else:
             sums = self._new_output().float()

@@ -12,7 +12,7 @@ import torch
 from linfuse.bench.report import format_table
 
 if TYPE_CHECKING:
-    from linfuse.model.adapter_folder import Adapter
+    from linfuse.model.adapter_folder import Adapter, SavedModule
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,18 +29,8 @@ def run(args: argparse.Namespace) -> int:
     from linfuse.model.adapter_folder import abridged, read_adapter
 
     adapter = read_adapter(args.adapter)
-    kinds = Counter(
-        (re.sub(r"\.\d+\.", ".*.", module), f.a.shape[1], len(f.b), len(f.a), f.scale)
-        for module, f in adapter.factors.items()
-    )
-    columns = "module", "inputs", "outputs", "rank", "scale", "layers"
-    rows = [dict(zip(columns, (*kind, count), strict=True)) for kind, count in kinds.items()]
-    print(format_table(rows))
-    parameters = sum(f.a.numel() + f.b.numel() for f in adapter.factors.values())
-    print(
-        f"\n{parameters:,} parameters: {2 * parameters / 2**20:.1f} MiB in 16 bits, twice that in "
-        f"fp32. It needs a max_rank of {max(len(f.a) for f in adapter.factors.values())}."
-    )
+    print(format_table(_rows(adapter)))
+    print(f"\n{_sizes(adapter)}")
     if adapter.other_tensors:
         print(
             f"Other tensors, which must equal the model's: {abridged(list(adapter.other_tensors))}"
@@ -52,11 +42,57 @@ def run(args: argparse.Namespace) -> int:
     return 1 if objection else 0
 
 
+def _rows(adapter: Adapter) -> list[dict[str, object]]:
+    config = adapter.config
+    method = "DoRA" if config.dora else "LoRA with bias" if config.lora_bias else "LoRA"
+    kinds = Counter(
+        (
+            f"{method} on the embedding" if f.on_embedding else method,
+            re.sub(r"\.\d+\.", ".*.", module),
+            *(f.a.shape[1], len(f.b), len(f.a), f.scale),
+        )
+        for module, f in adapter.factors.items()
+    )
+    columns = "kind", "module", "inputs", "outputs", "rank", "scale", "layers"
+    return [dict(zip(columns, (*kind, count), strict=True)) for kind, count in kinds.items()]
+
+
+def _sizes(adapter: Adapter) -> str:
+    factors = adapter.factors.values()
+    matrices = sum(f.a.numel() + f.b.numel() for f in factors)
+    # Gains and biases stay in fp32.
+    vectors = sum(len(f.b) for f in factors) * (adapter.config.dora or adapter.config.lora_bias)
+    lines = [
+        f"{matrices + vectors:,} parameters: {_memory(matrices, vectors)}. "
+        f"It needs a max_rank of {max(len(f.a) for f in factors)}."
+    ]
+    lines += [
+        f"It replaces {module} with {_described(saved)}, in one of the head_slots."
+        for module, saved in adapter.saved.items()
+    ]
+    if classifier := adapter.classifier:
+        lines.append(
+            f"It classifies sequences into {len(classifier.weight)} labels with "
+            f"{_described(classifier)}."
+        )
+    return "\n".join(lines)
+
+
+def _described(saved: SavedModule) -> str:
+    values = saved.weight.numel() + (0 if saved.bias is None else len(saved.bias))
+    return f"a matrix of {list(saved.weight.shape)} ({_memory(values)})"
+
+
+def _memory(values: int, fp32_values: int = 0) -> str:
+    half, single = ((size * values + 4 * fp32_values) / 2**20 for size in (2, 4))
+    return f"{half:.1f} MiB in 16 bits, {single:.1f} in fp32"
+
+
 def _objection(adapter: Adapter, name: str) -> str | None:
     """Reads the model's config, and none of its weights."""
     from transformers import AutoModelForCausalLM
 
-    from linfuse.model.adapter_fit import check_factors_fit, check_nothing_is_left_over
+    from linfuse.model.adapter_fit import check_fit
     from linfuse.model.conversion import adaptable_layers
     from linfuse.model.loading import read_config
 
@@ -64,8 +100,7 @@ def _objection(adapter: Adapter, name: str) -> str | None:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     try:
-        check_factors_fit(adapter, adaptable_layers(model))
-        check_nothing_is_left_over(adapter, model)
+        check_fit(adapter, model, adaptable_layers(model))
     except ValueError as error:
         return str(error)
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,13 +13,16 @@ import torch
 
 from linfuse.model.adapter_folder import naming_adapter, read_adapter
 from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
-from linfuse.model.layers import RoutedLinear
+from linfuse.model.adapter_store import AdapterStore
+from linfuse.model.classification import classify
+from linfuse.model.layers import Adaptable, RoutedLinear
 from linfuse.model.routing import ForwardPass, Selection, generating, holding, running
 
 
 class AdaptedModel(torch.nn.Module):
     """Comes before the Transformers class in the bases of a model from `load_model`."""
 
+    config: Any
     _adapter_registry: AdapterRegistry
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -38,6 +42,11 @@ class AdaptedModel(torch.nn.Module):
         """Transformers' generate, with an adapter's name or "__base__" for each prompt."""
         rows, _ = _batch_shape(args, kwargs)
         with self._selected(adapter_names, rows) as selection, holding(generating, selection):
+            if selection is not None and selection.classifies:
+                raise ValueError(
+                    f"generate: adapter_names is {adapter_names!r}, and one of those is a sequence "
+                    "classifier; call the model itself for its logits"
+                )
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,14 +89,14 @@ def check_head_slots(head_slots: object) -> None:
 
 
 def attach_adapters(
-    model: Any, layers: list[RoutedLinear], *, head_slots: int = 4
+    model: Any, layers: Sequence[Adaptable], *, head_slots: int = 4
 ) -> AdapterRegistry:
     """Make a converted Transformers model an AdaptedModel, in place.
 
     `head_slots` adapters with a saved head or embedding can be on the device at once.
     """
     check_head_slots(head_slots)
-    registry = AdapterRegistry(model, layers)
+    registry = AdapterRegistry(AdapterStore(model, layers), head_slots)
     model.__class__ = _adapted_class(model.__class__)
     model._adapter_registry = registry
     # These would swallow adapter_names with their other keywords, and serve the base.
@@ -98,6 +107,8 @@ def attach_adapters(
 
 @functools.cache
 def _adapted_class(original: Any) -> type:
+    positional = list(inspect.signature(original.forward).parameters)[1:]
+
     # A compiled graph would keep the routing of the call that was traced. generate reads the
     # signature to choose its arguments, so the original's must show through.
     @functools.wraps(original.forward)
@@ -108,6 +119,14 @@ def _adapted_class(original: Any) -> type:
         rows, length = _batch_shape(args, kwargs)
         with self._selected(adapter_names, rows) as selection:
             selection = selection or _selection_of_generate(self, rows)
+            if selection is not None and selection.classifies:
+                return classify(
+                    functools.partial(original.forward, self),
+                    dict(zip(positional, args, strict=False), **kwargs),
+                    selection,
+                    (rows, length),
+                    self.config.get_text_config().pad_token_id,
+                )
             with holding(running, ForwardPass(selection, rows, length)):
                 return original.forward(self, *args, **kwargs)
 

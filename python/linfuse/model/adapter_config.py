@@ -10,34 +10,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# Fields that change the arithmetic when they are set, with the name of the feature.
+MERGE_REMEDY = "merge it into its base with PEFT's merge_and_unload(), and load that as the model"
+CLASSIFIERS = ("score", "classifier")
+
+# Fields that change the arithmetic when they are set: the name of the feature, and any remedy.
 _UNSUPPORTED_FIELDS = {
-    "alora_invocation_tokens": "activated LoRA",
-    "arrow_config": "Arrow routing",
-    "enable_lora": "the merged q, k, v form of early PEFT",
-    "ensure_weight_tying": "an adapter shared with the embedding",
-    "kasa_config": "KaSA",
-    "layer_replication": "layer replication",
-    "lora_bias": "a bias on B",
-    "modules_to_save": "replacing whole modules",
-    "monteclora_config": "MonteCLoRA",
-    "target_parameters": "LoRA on bare parameters",
-    "trainable_token_indices": "replacing token embeddings",
-    "use_bdlora": "block-diagonal LoRA",
-    "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
+    "alora_invocation_tokens": ("activated LoRA", None),
+    "arrow_config": ("Arrow routing", "load the adapters that it routes among one by one"),
+    "enable_lora": ("the merged q, k, v form of early PEFT", MERGE_REMEDY),
+    "kasa_config": ("KaSA", MERGE_REMEDY),
+    "layer_replication": ("layer replication", None),
+    "monteclora_config": ("MonteCLoRA", MERGE_REMEDY),
+    "target_parameters": ("LoRA on experts or other bare parameters", MERGE_REMEDY),
+    "trainable_token_indices": ("training single or added tokens", MERGE_REMEDY),
+    "use_bdlora": ("block-diagonal LoRA", MERGE_REMEDY),
+    "use_qalora": ("QA-LoRA", None),
 }
 _HONOURED_FIELDS = frozenset(
     {
         "alpha_pattern",
+        "ensure_weight_tying",
         "exclude_modules",
         "init_lora_weights",
         "layers_to_transform",
         "lora_alpha",
+        "lora_bias",
+        "modules_to_save",
         "peft_type",
         "r",
         "rank_pattern",
         "target_modules",
+        "task_type",
+        "use_dora",
         "use_rslora",
     }
 )
@@ -63,12 +67,22 @@ _INERT_FIELDS = frozenset(
         "qalora_group_size",
         "revision",
         "runtime_config",
-        "task_type",
         "velora_config",
     }
 )
 KNOWN_FIELDS = _HONOURED_FIELDS.union(_INERT_FIELDS, _UNSUPPORTED_FIELDS)
-_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
+_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_INITS_THAT_PEFT_CONVERTS = {
+    "astra": "Astra",
+    "corda": "CorDA",
+    "lora_ga": "LoRA-GA",
+    "olora": "OLoRA",
+    "pissa": "PiSSA",
+}
+_TIED_HEAD = "lm_head"
+_HIGHEST_RANK = 1024
+_LARGEST_NUMBER = 1e30  # a scale has to fit fp32
+_LARGEST_FILE_BYTES = 16 << 20
 _PEFT_DEFAULT_RANK = 8
 _PEFT_DEFAULT_ALPHA = 8
 
@@ -96,13 +110,31 @@ class AdapterConfig:
     targets: ModuleFilter | None
     excluded: ModuleFilter | None
     layers: list[int]
+    dora: bool
+    lora_bias: bool
+    ties_head: bool
+    """The head repeats what the adapter does to the embedding."""
+    saved_endings: list[str]
+    classifies: bool
 
     def scale(self, module: str) -> float:
         rank = self.rank.of(module)
         return self.alpha.of(module) / (math.sqrt(rank) if self.rank_stabilized else rank)
 
+    def saves(self, module: str) -> bool:
+        """Whether the file has a whole replacement for this module."""
+        # PEFT lists the embedding in place of a head that is tied to it.
+        tied = self.ties_head and module == _TIED_HEAD
+        if tied and any(ending.endswith(("embed_tokens", "wte")) for ending in self.saved_endings):
+            return True
+        return module.endswith(tuple(self.saved_endings))
+
     def field_that_omits(self, module: str) -> str | None:
-        """The field that would make PEFT skip this module's tensors, if there is one."""
+        """The field that would make PEFT skip this module's factors, if there is one."""
+        if self.saves(module):
+            return "modules_to_save"
+        if self.ties_head and module == _TIED_HEAD:
+            return None
         if self.excluded is not None and _selects(self.excluded, module):
             return "exclude_modules"
         if self.targets is not None and not _selects(self.targets, module):
@@ -115,23 +147,31 @@ class AdapterConfig:
 
 
 def read_adapter_config(path: Path) -> AdapterConfig:
-    """Read a plain LoRA configuration, or raise ValueError with the field that is not one."""
+    """Read a LoRA configuration, or raise ValueError with the field that can't be honoured."""
     fields = _read_fields(path)
     _refuse_other_methods(fields)
     _refuse_lora_variants(fields)
+    _refuse_an_altered_base(fields.get("init_lora_weights"))
     if unknown := [name for name, value in fields.items() if value and name not in KNOWN_FIELDS]:
         warnings.warn(f"{path}: ignoring unknown fields: {', '.join(unknown)}", stacklevel=2)
 
-    rank_stabilized = fields.get("use_rslora")
-    if not isinstance(rank_stabilized, bool | None):
-        raise _bad_value("use_rslora", rank_stabilized, "true or false")
+    dora, lora_bias = _flag(fields, "use_dora"), _flag(fields, "lora_bias")
+    if dora and lora_bias:
+        raise ValueError("use_dora and lora_bias are both set, which PEFT does not allow")
+    classifies = fields.get("task_type") == "SEQ_CLS"
     return AdapterConfig(
         rank=_per_module(fields, "r", "rank_pattern", _PEFT_DEFAULT_RANK),
         alpha=_per_module(fields, "lora_alpha", "alpha_pattern", _PEFT_DEFAULT_ALPHA),
-        rank_stabilized=bool(rank_stabilized),
+        rank_stabilized=_flag(fields, "use_rslora"),
         targets=_module_filter(fields, "target_modules"),
         excluded=_module_filter(fields, "exclude_modules"),
         layers=_layer_numbers(fields.get("layers_to_transform")),
+        dora=dora,
+        lora_bias=lora_bias,
+        ties_head=_flag(fields, "ensure_weight_tying"),
+        # PEFT saves the classifier of this task whether or not the config lists it.
+        saved_endings=_saved_endings(fields) + list(CLASSIFIERS) * classifies,
+        classifies=classifies,
     )
 
 
@@ -144,10 +184,14 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 def _read_fields(path: Path) -> dict[str, Any]:
     refuse_lfs_pointer(path)
+    if (size := path.stat().st_size) > _LARGEST_FILE_BYTES:
+        raise ValueError(
+            f"{path.name} has {size:,} bytes, expected at most {_LARGEST_FILE_BYTES:,}"
+        )
     try:
         # Given bytes, json detects UTF-8 and UTF-16, with or without a byte order mark.
         fields = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path.name} is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
         raise ValueError(f"{path.name} holds a {type(fields).__name__}, expected a JSON object")
@@ -156,37 +200,51 @@ def _read_fields(path: Path) -> dict[str, Any]:
 
 def _refuse_other_methods(fields: dict[str, Any]) -> None:
     if "lora_parameters" in fields:
-        raise ValueError("lora_parameters marks an MLX adapter; only PEFT's format is supported")
+        raise ValueError(
+            "lora_parameters marks an MLX adapter, and only PEFT's format is supported; merge it "
+            "into its base with mlx_lm.fuse, and load that as the model"
+        )
     if "alpha" in fields and "lora_alpha" not in fields:
         raise ValueError("the config has alpha but no lora_alpha; rename it if that is its meaning")
     method = fields.get("peft_type")
     if method is None and not {"r", "lora_alpha"} <= fields.keys():
         raise ValueError("the config has no peft_type, expected 'LORA'")
     if method not in (None, "LORA"):
-        raise _bad_value("peft_type", method, "'LORA'")
+        raise _bad_value("peft_type", method, f"'LORA'; if its method allows, {MERGE_REMEDY}")
+    if fields.get("task_type") == "TOKEN_CLS":
+        raise ValueError("task_type is 'TOKEN_CLS', and token classification is not supported")
 
 
 def _refuse_lora_variants(fields: dict[str, Any]) -> None:
-    for name, feature in _UNSUPPORTED_FIELDS.items():
+    for name, (feature, remedy) in _UNSUPPORTED_FIELDS.items():
         value = fields.get(name)
         # An empty object turns a variant on with its default settings.
         if value or (value == {} and name.endswith("_config")):
-            raise ValueError(f"{name} is set, and {feature} is not supported")
-    init = fields.get("init_lora_weights")
-    if (init.lower() if isinstance(init, str) else init) not in _INITS_THAT_KEEP_THE_BASE:
-        raise ValueError(
-            f"init_lora_weights is {init!r}, so the adapter expects altered base weights; PEFT "
-            "converts most such adapters to plain LoRA with "
-            "save_pretrained(..., path_initial_model_for_weight_conversion=...)"
-        )
+            refusal = f"{name} is set, and {feature} is not supported"
+            raise ValueError(f"{refusal}; {remedy}" if remedy else refusal)
+
+
+def _refuse_an_altered_base(init: Any) -> None:
+    if (init.lower() if isinstance(init, str) else init) in _INITS_THAT_KEEP_THE_BASE:
+        return
+    method = _INITS_THAT_PEFT_CONVERTS.get(str(init).lower().partition("_niter_")[0])
+    conversion = (
+        "convert it to plain LoRA with PEFT's "
+        "save_pretrained(..., path_initial_model_for_weight_conversion=...)"
+    )
+    raise ValueError(
+        f"init_lora_weights is {init!r}, and {method or 'such'} adapters expect altered base "
+        f"weights; {conversion if method else MERGE_REMEDY}"
+    )
 
 
 def _per_module(fields: dict[str, Any], name: str, pattern_name: str, default: int) -> PerModule:
     def checked(field: str, value: Any) -> float:
-        if type(value) not in (int, float) or not math.isfinite(value):
-            raise _bad_value(field, value, "a finite number")
-        if name == "r" and (value < 1 or value != int(value)):
-            raise _bad_value(field, value, "a positive integer")
+        finite = type(value) in (int, float) and abs(value) <= _LARGEST_NUMBER
+        if name == "r" and not (finite and 1 <= value <= _HIGHEST_RANK and value == int(value)):
+            raise _bad_value(field, value, f"an integer from 1 to {_HIGHEST_RANK}")
+        if not finite:
+            raise _bad_value(field, value, f"a number within ±{_LARGEST_NUMBER}")
         return float(value)
 
     patterns = fields.get(pattern_name) or {}
@@ -197,6 +255,20 @@ def _per_module(fields: dict[str, Any], name: str, pattern_name: str, default: i
         for key, value in patterns.items()
     ]
     return PerModule(checked(name, fields.get(name, default)), exceptions)
+
+
+def _flag(fields: dict[str, Any], name: str) -> bool:
+    value = fields.get(name)
+    if not isinstance(value, bool | None):
+        raise _bad_value(name, value, "true or false")
+    return bool(value)
+
+
+def _saved_endings(fields: dict[str, Any]) -> list[str]:
+    value = fields.get("modules_to_save") or []
+    if not isinstance(value, list) or not all(entry and isinstance(entry, str) for entry in value):
+        raise _bad_value("modules_to_save", value, "a list of names")
+    return value
 
 
 def _module_filter(fields: dict[str, Any], name: str) -> ModuleFilter | None:

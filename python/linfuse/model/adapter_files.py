@@ -38,6 +38,7 @@ def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
     for name, parse in (_SAFETENSORS_FILE, _parse_safetensors), (_PICKLE_FILE, _parse_pickle):
         if (folder / name).is_file():
             refuse_lfs_pointer(folder / name)
+            _refuse_more_than_memory(folder / name)
             # Read, not mapped: a trainer may rewrite the file while it is being loaded.
             return parse((folder / name).read_bytes())
     raise FileNotFoundError(f"{folder} has no {_SAFETENSORS_FILE} or {_PICKLE_FILE}")
@@ -57,6 +58,12 @@ def _download(name: str) -> Path:
         raise FileNotFoundError(
             f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {reason}"
         ) from error
+
+
+def _refuse_more_than_memory(path: Path) -> None:
+    size, memory = path.stat().st_size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 2 * size > memory:  # its bytes, and the tensors made of them
+        raise ValueError(f"{path.name} has {size:,} bytes, too many for {memory:,} bytes of memory")
 
 
 def _parse_safetensors(content: bytes) -> dict[str, torch.Tensor]:

@@ -3,47 +3,172 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import torch
 
+from linfuse.model.adapter_config import MERGE_REMEDY
 from linfuse.model.adapter_folder import Adapter, abridged
+from linfuse.model.embedding import adaptable_embedding
+
+_ANOTHER_BASE = "was the adapter trained for another base model?"
 
 
-def check_factors_fit(adapter: Adapter, layers: Mapping[str, tuple[int, int]]) -> None:
-    """`layers` has the inputs and outputs of each adaptable layer."""
-    if unknown := [module for module in adapter.factors if module not in layers]:
+def check_fit(adapter: Adapter, model: Any, linears: Mapping[str, tuple[int, int]]) -> None:
+    """`linears` has the inputs and outputs of each adaptable linear layer.
+
+    A model on the meta device can only show that shapes agree.
+    """
+    embedding, head = adaptable_embedding(model), adaptable_head(model, linears)
+    # Both are stored as [vocabulary, hidden].
+    ends = {
+        name: tuple(model.get_submodule(name).weight.shape) for name in (embedding, head) if name
+    }
+    _refuse_added_tokens(adapter, ends)
+    _check_factors(adapter, linears, {embedding: ends[embedding]} if embedding else {})
+    _check_saved_modules(adapter, model, ends)
+    _check_classifier(adapter, None if head is None else linears[head][0])
+    if adapter.config.ties_head and embedding and head:
+        _check_tied_head(adapter, model, embedding, head)
+    _check_nothing_is_left_over(adapter, model)
+
+
+def adaptable_head(model: Any, linears: Mapping[str, object]) -> str | None:
+    head = model.get_output_embeddings()
+    names = (name for name, module in model.named_modules() if module is head)
+    return next((name for name in names if name in linears), None)
+
+
+def _refuse_added_tokens(adapter: Adapter, ends: Mapping[str, tuple[int, ...]]) -> None:
+    for module, (vocabulary, hidden) in ends.items():
+        copies = (f"{module}.weight", f"{module}.base_layer.weight")
+        shapes = [tuple(t.shape) for key, t in adapter.other_tensors.items() if key in copies]
+        if saved := adapter.saved.get(module):
+            shapes.append(tuple(saved.weight.shape))
+        if factors := adapter.factors.get(module):
+            inputs, outputs = factors.a.shape[1], len(factors.b)
+            shapes.append((inputs, outputs) if factors.on_embedding else (outputs, inputs))
+        for shape in shapes:
+            if shape[1:] == (hidden,) and shape[0] != vocabulary:
+                raise ValueError(
+                    f"{module} has {vocabulary} tokens in the model and {shape[0]} in the adapter, "
+                    f"and added tokens are not supported; resize the embeddings, {MERGE_REMEDY}"
+                )
+
+
+def _check_factors(
+    adapter: Adapter,
+    linears: Mapping[str, tuple[int, ...]],
+    embeddings: Mapping[str, tuple[int, ...]],
+) -> None:
+    shapes = {
+        module: (embeddings if factors.on_embedding else linears).get(module)
+        for module, factors in adapter.factors.items()
+    }
+    unknown = [module for module, shape in shapes.items() if shape is None]
+    if layers := [module for module in unknown if not adapter.factors[module].on_embedding]:
         raise ValueError(
-            f"the model has no adaptable layer named {abridged(unknown)}; "
-            "was the adapter trained for another model?"
+            f"the model has no adaptable layer named {abridged(layers)}; {_ANOTHER_BASE}"
         )
-    # An expert sees a subset of the tokens, which can't be traced back to their rows.
-    if experts := [module for module in adapter.factors if "experts" in module.split(".")]:
-        raise ValueError(f"adapters on experts are not supported: {abridged(experts)}")
+    if unknown:
+        raise ValueError(
+            f"the adapter changes the embedding {abridged(unknown)}, but the model's adaptable "
+            f"one is {abridged(list(embeddings)) or 'missing'}"
+        )
     for module, factors in adapter.factors.items():
         k, n = factors.a.shape[1], len(factors.b)
-        if (k, n) != layers[module]:
+        if (shape := shapes[module]) and shape != (k, n):
             raise ValueError(
-                f"{module} maps {layers[module][0]} features to {layers[module][1]}, but its "
-                f"adapter maps {k} to {n}; was it trained for another model?"
+                f"{module} maps {shape[0]} features to {shape[1]}, but its adapter maps {k} to "
+                f"{n}; {_ANOTHER_BASE}"
             )
 
 
-def check_nothing_is_left_over(adapter: Adapter, model: torch.nn.Module) -> None:
-    """PEFT saves copies of the head and the embedding beside an adapter on either.
+def _check_saved_modules(adapter: Adapter, model: Any, ends: Mapping[str, tuple[int, ...]]) -> None:
+    if others := [module for module in adapter.saved if module not in ends]:
+        _refuse_saved(others)
+    for module, shape in ends.items():
+        saved = adapter.saved.get(module)
+        if saved is None:
+            if module.endswith(tuple(adapter.config.saved_endings)):
+                raise ValueError(
+                    f"modules_to_save names {module}, but the file has no weight for it"
+                )
+            continue
+        if saved.weight.shape != shape:
+            raise ValueError(
+                f"{module}.weight is {list(saved.weight.shape)}, but the model's is {list(shape)}; "
+                f"{_ANOTHER_BASE}"
+            )
+        has_bias = getattr(model.get_submodule(module), "bias", None) is not None
+        if has_bias != (saved.bias is not None):
+            where = "the model" if has_bias else "the adapter"
+            raise ValueError(f"{module} has a bias only in {where}; {_ANOTHER_BASE}")
 
-    A model on the meta device can only show that their shapes agree.
-    """
-    parameters = dict(model.named_parameters(remove_duplicate=False))
 
-    def repeats_the_base(key: str, tensor: torch.Tensor) -> bool:
-        base = parameters.get(key.replace(".base_layer.", "."))
-        if base is None or base.shape != tensor.shape:
-            return False
-        return base.is_meta or torch.equal(tensor.to(base), base)
-
-    others = adapter.other_tensors.items()
-    if unused := [key for key, tensor in others if not repeats_the_base(key, tensor)]:
+def _check_classifier(adapter: Adapter, hidden: int | None) -> None:
+    if adapter.classifier is None:
+        return
+    if hidden is None:
+        raise ValueError("a classifier stands in for the head, and this model's is not adaptable")
+    if (inputs := adapter.classifier.weight.shape[1]) != hidden:
         raise ValueError(
-            "only lora_A and lora_B weights of linear layers are supported, and these "
-            f"tensors would be left unused: {abridged(unused)}"
+            f"the classifier takes {inputs} features, but the model gives {hidden}; {_ANOTHER_BASE}"
         )
+
+
+def _check_tied_head(adapter: Adapter, model: Any, embedding: str, head: str) -> None:
+    # PEFT ties an adapter only to an embedding of this name, and then saves both halves.
+    tied = model.config.get_text_config().tie_word_embeddings and embedding.endswith("embed_tokens")
+    changed = adapter.factors.keys() | adapter.saved.keys()
+    if tied and embedding in changed and head not in changed and adapter.classifier is None:
+        raise ValueError(
+            f"ensure_weight_tying is set, but the file has tensors for {embedding} and none for "
+            f"{head}; load it in PEFT and save it again"
+        )
+
+
+def _check_nothing_is_left_over(adapter: Adapter, model: torch.nn.Module) -> None:
+    """PEFT saves copies of the head and the embedding beside an adapter on either."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    unused = [
+        key
+        for key, tensor in adapter.other_tensors.items()
+        if not _is_a_copy(tensor, parameters.get(key.replace(".base_layer.", ".")))
+    ]
+    endings = tuple(adapter.config.saved_endings)
+    if saved := [k for k in unused if any(part.endswith(endings) for part in _parents(k))]:
+        _refuse_saved(saved)
+    if biases := [key for key in unused if key.endswith(".bias")]:
+        raise ValueError(
+            f"trained biases of the base model are not supported: {abridged(biases)}; "
+            f"{MERGE_REMEDY}"
+        )
+    if unused:
+        raise ValueError(
+            "these tensors are neither LoRA's nor copies of the model's, and would be left unused: "
+            f"{abridged(unused)}; {_ANOTHER_BASE}"
+        )
+
+
+def _is_a_copy(tensor: torch.Tensor, base: torch.Tensor | None) -> bool:
+    if base is None or base.shape != tensor.shape or not tensor.is_floating_point():
+        return False
+    if base.is_meta:
+        return True
+    # The trainer and load_model may have rounded one checkpoint to different types.
+    base = base.cpu()
+    return torch.equal(tensor.to(base), base) or torch.equal(base.to(tensor), tensor)
+
+
+def _parents(key: str) -> list[str]:
+    """The modules that hold a tensor, unless it is PEFT's copy of the base's."""
+    parts = key.split(".")
+    return [] if "base_layer" in parts else [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def _refuse_saved(names: list[str]) -> NoReturn:
+    raise ValueError(
+        f"modules_to_save has {abridged(names)}, but only the head, the input embedding and a "
+        f"classifier can be replaced; {MERGE_REMEDY}"
+    )

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
-from linfuse.model.adapter_fit import check_factors_fit, check_nothing_is_left_over
-from linfuse.model.adapter_folder import Adapter, LoraFactors, abridged, naming_adapter
-from linfuse.model.layers import RoutedLinear
+from linfuse.model.adapter_folder import Adapter, abridged, naming_adapter
+from linfuse.model.adapter_store import AdapterStore, PreparedAdapter
 from linfuse.model.routing import BASE_NAME, NO_ADAPTER, Selection
 from linfuse.model.slot_table import SlotTable, Tenant
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class _Entry(Tenant):
-    factors: dict[str, LoraFactors] = field(default_factory=dict)
-    adapted_layers: frozenset[torch.nn.Module] = frozenset()
+    adapter: PreparedAdapter
+    # Its place among the saved heads, if it replaces the head or the embedding.
+    head: Tenant | None
+
+    def is_ready(self) -> bool:
+        return self.filled and (self.head is None or self.head.filled)
+
+    def adapted_layers(self) -> list[object]:
+        copies = [each.copy_in(_slot(self.head)) for each in self.adapter.saved if self.head]
+        return [*self.adapter.layers, *copies]
 
 
 def check_adapter_name(name: object) -> None:
@@ -32,32 +37,36 @@ def check_adapter_name(name: object) -> None:
 
 
 class AdapterRegistry:
-    def __init__(self, model: torch.nn.Module, layers: list[RoutedLinear]) -> None:
-        # Weak, so that dropping the model frees its device memory at once.
-        self._model: Any = weakref.proxy(model)
-        self._layers = layers
-        self._device = layers[0].pool.device
+    def __init__(self, store: AdapterStore, head_slots: int) -> None:
+        self._store = store
         self._entries: dict[str, _Entry] = {}
-        self._table = SlotTable(layers[0].pool.slots)
-        # Whatever writes to the pools takes turns on this. It is taken before the table's lock, so
+        self._table = SlotTable(store.slots, "adapters", "slots")
+        # A batch takes its slots first and these second, so two batches never wait for each other.
+        self._heads = SlotTable(min(head_slots, store.slots), "saved heads", "head_slots")
+        self._takes_heads = head_slots > 0
+        # Whatever writes to the store takes turns on this. It is taken before the tables' locks, so
         # a batch whose adapters are in place never waits for it.
         self._changing = threading.RLock()
 
     def load(self, name: str, adapter: Adapter) -> None:
         """It takes a slot only if one is free, and otherwise when a batch first asks for it."""
-        with self._changing, naming_adapter(name):
-            if name in self._entries:
-                raise ValueError("that name is already loaded; unload it first")
-            entry = self._checked_entry(adapter)
-            try:
-                with self._table.holding(lambda: [entry] * self._table.has_free_slot()) as placed:
-                    self._fill_all(placed)
-            except BaseException:
+        with naming_adapter(name):
+            self._check_unused(name)
+            prepared = self._store.prepare(adapter)
+            if prepared.saved and not self._takes_heads:
+                raise ValueError(
+                    f"it replaces {abridged(list(adapter.saved))}, but load_model's head_slots is 0"
+                )
+            entry = _Entry(adapter=prepared, head=Tenant() if prepared.saved else None)
+            with self._changing:
+                self._check_unused(name)
+                try:
+                    self._fill_if_there_is_room(entry)
+                except BaseException:
+                    self._vacate(entry)
+                    raise
                 with self._table.lock:
-                    self._table.vacate(entry)
-                raise
-            with self._table.lock:
-                self._entries[name] = entry
+                    self._entries[name] = entry
 
     def unload(self, name: str) -> None:
         with self._changing:
@@ -66,10 +75,7 @@ class AdapterRegistry:
                 if entry.users:
                     raise RuntimeError(f"adapter {name!r} is in use by a running batch")
                 del self._entries[name]
-                slot = self._table.vacate(entry)
-            if slot is not None:
-                self._wait_for_all_streams()
-                self._empty(slot)
+            self._vacate(entry)
 
     @contextmanager
     def select(self, names: Sequence[str], rows: int) -> Iterator[Selection]:
@@ -79,14 +85,18 @@ class AdapterRegistry:
         if len(names) != rows:
             raise ValueError(f"adapter_names has {len(names)} names, but the batch has {rows} rows")
         distinct = [name for name in dict.fromkeys(names) if name != BASE_NAME]
-        with self._table.holding(lambda: list(map(self._entry, distinct))) as entries:
+        with (
+            self._table.holding(lambda: list(map(self._entry, distinct))) as entries,
+            self._heads.holding(lambda: [entry.head for entry in entries if entry.head]),
+        ):
             self._fill_all(entries)
-            slot_of = {name: entry.slot for name, entry in zip(distinct, entries, strict=True)}
+            slot_of = dict(zip(distinct, map(_slot, entries), strict=True))
             slots = [slot_of.get(name, NO_ADAPTER) for name in names]
             yield Selection(
                 self,
-                torch.tensor(slots, dtype=torch.int32, device=self._device),
-                frozenset().union(*(entry.adapted_layers for entry in entries)),
+                torch.tensor(slots, dtype=torch.int32, device=self._store.device),
+                frozenset().union(*(entry.adapted_layers() for entry in entries)),
+                {slot: self._store.classifier(slot) for slot in slots},
             )
 
     def _entry(self, name: str) -> _Entry:
@@ -95,60 +105,54 @@ class AdapterRegistry:
             raise ValueError(f"adapter {name!r} is not loaded (loaded: {loaded})")
         return self._entries[name]
 
-    def _checked_entry(self, adapter: Adapter) -> _Entry:
-        """Refuses now whatever a pool would refuse in the middle of serving."""
-        shapes = {
-            source: (layer.in_features, width)
-            for layer in self._layers
-            for source, width in zip(layer.sources, layer.pool.widths, strict=True)
-        }
-        check_factors_fit(adapter, shapes)
-        check_nothing_is_left_over(adapter, self._model)
-        pool = self._layers[0].pool
-        factors = {}
-        for module, given in adapter.factors.items():
-            if (rank := len(given.a)) > pool.max_rank:
-                raise ValueError(
-                    f"{module} has rank {rank}, above load_model's max_rank={pool.max_rank}"
-                )
-            a, b = given.a.to(pool.dtype), given.b.to(pool.dtype)
-            scale = torch.tensor(given.scale, dtype=torch.float64, device="cpu").float()
-            if not all(tensor.isfinite().all() for tensor in (a, b, scale)):
-                raise ValueError(f"{module} has values or a scale too large for {pool.dtype}")
-            factors[module] = LoraFactors(a, b, given.scale)
-        adapted = frozenset(layer for layer in self._layers if factors.keys() & layer.sources)
-        return _Entry(factors=factors, adapted_layers=adapted)
+    def _check_unused(self, name: str) -> None:
+        if name in self._entries:
+            raise ValueError("that name is already loaded; unload it first")
+
+    def _fill_if_there_is_room(self, entry: _Entry) -> None:
+        with self._table.holding(lambda: [entry] * self._table.has_free_slot()) as placed:
+            heads = [each.head for each in placed if each.head]
+            with self._heads.holding(lambda: heads * self._heads.has_free_slot()):
+                self._fill_all(placed)
 
     def _fill_all(self, entries: list[_Entry]) -> None:
-        if all(entry.filled for entry in entries):
+        if all(entry.is_ready() for entry in entries):
             return
         with self._changing:
             self._wait_for_all_streams()  # the slots' last tenants may still be running
             for entry in entries:
-                if entry.slot is not None and not entry.filled:
-                    self._fill(entry.slot, entry.factors)
-                    entry.filled = True
+                if not entry.is_ready():
+                    self._fill(entry)
 
-    def _fill(self, slot: int, factors: dict[str, LoraFactors]) -> None:
-        """Load the slot in every layer, as a batch may route through any, or else in none."""
-        try:
-            for layer in self._layers:
-                slices = [factors.get(source) for source in layer.sources]
-                layer.pool.load(
-                    slot,
-                    [None if each is None else each.a for each in slices],
-                    [None if each is None else each.b for each in slices],
-                    [1.0 if each is None else each.scale for each in slices],
-                )
-        except BaseException:
-            self._empty(slot)
-            raise
+    def _fill(self, entry: _Entry) -> None:
+        if not entry.filled:
+            self._store.fill(_slot(entry), entry.adapter)
+        head = entry.head if entry.head and entry.head.slot is not None else None
+        if head and not head.filled:
+            for copies, saved in entry.adapter.saved.items():
+                copies.store(_slot(head), saved)
+        self._store.route(_slot(entry), entry.adapter, head.slot if head else None)
+        self._wait_for_all_streams()  # other threads use it as soon as it is marked
+        entry.filled = True
+        if head:
+            head.filled = True
 
-    def _empty(self, slot: int) -> None:
-        for layer in self._layers:
-            layer.pool.unload(slot)
+    def _vacate(self, entry: _Entry) -> None:
+        with self._table.lock:
+            slot = self._table.vacate(entry)
+        if entry.head:
+            with self._heads.lock:
+                self._heads.vacate(entry.head)
+        if slot is not None:
+            self._wait_for_all_streams()
+            self._store.empty(slot)
 
     def _wait_for_all_streams(self) -> None:
         # Other threads may run this model on streams of their own.
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if self._store.device.type == "cuda":
+            torch.cuda.synchronize(self._store.device)
+
+
+def _slot(tenant: Tenant) -> int:
+    assert tenant.slot is not None, "a held tenant has a slot"
+    return tenant.slot

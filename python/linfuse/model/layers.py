@@ -2,15 +2,42 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
 import torch
 
-from linfuse.model.routing import running
+from linfuse._slices import SliceFactors
+from linfuse.model.adapter_folder import LoraFactors
+from linfuse.model.dora import squared_row_norms
+from linfuse.model.routing import running, running_ids
 from linfuse.nn import Linear
 from linfuse.pool import AdapterPool
 from linfuse.weight import Weight
 
 
-class RoutedLinear(Linear):
+class Adaptable(ABC):
+    """Something whose pool has a slice for each of some modules of the original model."""
+
+    pool: AdapterPool
+    # The original name of each slice, which is how adapter files refer to it.
+    sources: list[str]
+
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each source, as an adapter file has them."""
+        widths = zip(self.sources, self.pool.widths, strict=True)
+        return {source: (self.pool.k, width) for source, width in widths}
+
+    @abstractmethod
+    def squared_norms(self, slices: Sequence[LoraFactors | None]) -> torch.Tensor:
+        """Of W + scale * B @ A, for each output in `shapes`."""
+
+    def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
+        """What the pool holds of a source's adapter."""
+        return factors
+
+
+class RoutedLinear(Linear, Adaptable):
     """One or more of the original model's layers, stacked, with the running batch's adapters."""
 
     def __init__(
@@ -24,7 +51,6 @@ class RoutedLinear(Linear):
     ) -> None:
         super().__init__(weight, bias, activation=activation, adapters=pool)
         self.pool = pool
-        # The original name of each of the pool's slices, which is how adapter files refer to it.
         self.sources = sources
 
     def forward(
@@ -33,9 +59,11 @@ class RoutedLinear(Linear):
         adapter_ids: torch.Tensor | None = None,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if adapter_ids is None and (forward_pass := running.get()) is not None:
-            adapter_ids = forward_pass.adapter_ids(self, x)
-        return super().forward(x, adapter_ids, residual)
+        ids = running_ids(self, x) if adapter_ids is None else adapter_ids
+        return super().forward(x, ids, residual)
+
+    def squared_norms(self, slices: Sequence[LoraFactors | None]) -> torch.Tensor:
+        return squared_row_norms(self.weight, self.pool.widths, slices)
 
 
 class OutputSlice(torch.nn.Module):

@@ -6,13 +6,15 @@ linear layers and an attribute of the model would be shared between threads.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+
+from linfuse.model.adapter_folder import SavedModule
 
 BASE_NAME = "__base__"
 NO_ADAPTER = -1
@@ -26,8 +28,15 @@ class Selection:
 
     registry: object
     row_slots: torch.Tensor
-    # Other layers skip their pools, since no adapter of this batch changes them.
-    adapted_layers: frozenset[torch.nn.Module]
+    # The layers and saved matrices that this batch's adapters use; the others are skipped. A
+    # captured step stays right for any row_slots whose adapters need no more than these.
+    adapted_layers: frozenset[object]
+    # For each slot of the batch, its classifier or None.
+    classifiers: Mapping[int, SavedModule | None]
+
+    @property
+    def classifies(self) -> bool:
+        return any(classifier is not None for classifier in self.classifiers.values())
 
 
 class ForwardPass:
@@ -40,8 +49,11 @@ class ForwardPass:
         self._ids_by_shape: dict[torch.Size, torch.Tensor] = {}
         # For a fused layer: its input, and the slices of its output that nobody has taken yet.
         self.unclaimed: dict[torch.nn.Module, tuple[torch.Tensor, dict[int, torch.Tensor]]] = {}
+        # In a batch with classifiers: the token of each row that goes to the head, and its state.
+        self.last_positions: torch.Tensor | None = None
+        self.last_states: torch.Tensor | None = None
 
-    def adapter_ids(self, layer: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    def adapter_ids(self, layer: object, x: torch.Tensor) -> torch.Tensor | None:
         """One slot for each token of `x`, or None if `layer` has no adapter to apply."""
         selection = self._selection
         if selection is None or layer not in selection.adapted_layers:
@@ -66,6 +78,12 @@ class ForwardPass:
 
 generating: ContextVar[Selection | None] = ContextVar("linfuse_generating", default=None)
 running: ContextVar[ForwardPass | None] = ContextVar("linfuse_running", default=None)
+
+
+def running_ids(layer: object, x: torch.Tensor) -> torch.Tensor | None:
+    """`ForwardPass.adapter_ids` of this thread's forward pass, if it is in one."""
+    forward_pass = running.get()
+    return None if forward_pass is None else forward_pass.adapter_ids(layer, x)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import TypeVar
 class Tenant:
     slot: int | None = None
     filled: bool = False
-    """Whether its slot holds its factors yet."""
+    """Whether its slot holds its tensors yet."""
     users: int = 0
 
 
@@ -21,9 +21,13 @@ _Tenants = TypeVar("_Tenants", bound=Collection[Tenant])
 
 
 class SlotTable:
-    def __init__(self, slots: int) -> None:
+    """`tenants` and `option` are what an error calls its tenants and its size."""
+
+    def __init__(self, slots: int, tenants: str, option: str) -> None:
         self.lock = threading.Condition()
         self._slots = slots
+        self._tenants = tenants
+        self._option = option
         self._free = list(reversed(range(slots)))
         self._placed: list[Tenant] = []  # the least recently used first
         self._holders: list[int] = []  # the thread of each `holding` that is open
@@ -41,8 +45,9 @@ class SlotTable:
                 if len(tenants) > self._slots or thread in self._holders:
                     held = f", and running batches hold {busy}" * (len(tenants) <= self._slots)
                     raise ValueError(
-                        f"the batch uses {len(tenants)} adapters{held}, but the model has "
-                        f"{self._slots} slots; split the batch or raise load_model's slots"
+                        f"the batch uses {len(tenants)} {self._tenants}{held}, but the model has "
+                        f"{self._slots} {self._option}; split the batch or raise load_model's "
+                        f"{self._option}"
                     )
                 self.lock.wait()
             for tenant in tenants:

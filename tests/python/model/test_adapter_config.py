@@ -14,12 +14,22 @@ PLAIN = {"peft_type": "LORA", "r": 16, "lora_alpha": 32}
 MODULE = "model.layers.0.self_attn.q_proj"
 
 PUBLIC_CONFIGS = Path(__file__).resolve().parents[4] / "shared/reference/adapter_configs"
-PUBLIC_SCALES = {1: 2, 4: 4, 5: 0.25, 7: 32 / 13, 8: 32, 9: 2, 11: 2, 12: 2, 26: 2}
+PUBLIC_SCALES = {
+    1: 2,
+    4: 4,
+    5: 0.25,
+    6: 1,
+    7: 32 / 13,
+    8: 32,
+    9: 2,
+    10: 2,
+    11: 2,
+    12: 2,
+    16: 2,
+    26: 2,
+}
 PUBLIC_REFUSALS = {
     2: "enable_lora",
-    6: "modules_to_save",
-    10: "modules_to_save",
-    16: "use_dora",
     17: "use_bdlora",
     18: "kasa_config",
     20: "ADALORA",
@@ -64,11 +74,11 @@ def test_scale(read, fields, scale):
     ("field", "value"),
     [
         ("peft_type", "LOHA"),
-        ("use_dora", True),
-        ("lora_bias", True),
+        ("task_type", "TOKEN_CLS"),
+        ("use_dora", "yes"),
+        ("lora_bias", 1),
         ("use_qalora", True),
-        ("ensure_weight_tying", True),
-        ("modules_to_save", ["lm_head"]),
+        *(("modules_to_save", x) for x in ("lm_head", [""], [1])),
         ("layer_replication", [[0, 2], [1, 2]]),
         ("trainable_token_indices", [0]),
         ("target_parameters", ["experts.down_proj"]),
@@ -78,8 +88,8 @@ def test_scale(read, fields, scale):
         ("use_bdlora", {"nblocks": 2}),
         ("enable_lora", [True, False, True]),
         *(("init_lora_weights", x) for x in ("pissa", "pissa_niter_4", "olora", "loftq", "astra")),
-        *(("r", x) for x in (0, -1, 2.5, "8", True, None)),
-        *(("lora_alpha", x) for x in ("16", None, float("nan"))),
+        *(("r", x) for x in (0, -1, 2.5, "8", True, None, 1025, 10**400)),
+        *(("lora_alpha", x) for x in ("16", None, float("nan"), 1e300)),
         ("use_rslora", "false"),
         ("rank_pattern", ["q_proj"]),
         ("rank_pattern", {"q_proj": 0}),
@@ -91,6 +101,30 @@ def test_scale(read, fields, scale):
 def test_a_refusal_names_the_field(read, field, value):
     with pytest.raises(ValueError, match=rf"^{field}\b"):
         read({**PLAIN, field: value})
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"init_lora_weights": "pissa_niter_4"}, "PiSSA.*path_initial_model_for_weight_conversion"),
+        ({"init_lora_weights": "loftq"}, "altered base weights.*merge_and_unload"),
+        ({"peft_type": "IA3"}, "IA3.*merge_and_unload"),
+        ({"lora_parameters": {"rank": 8}}, "MLX.*mlx_lm.fuse"),
+        ({"trainable_token_indices": [101]}, "added tokens.*merge_and_unload"),
+        ({"target_parameters": ["experts.down_proj"]}, "experts.*merge_and_unload"),
+        ({"use_dora": True, "lora_bias": True}, "use_dora and lora_bias are both set"),
+    ],
+)
+def test_a_refusal_names_the_feature_and_the_remedy(read, fields, message):
+    with pytest.raises(ValueError, match=message):
+        read({**PLAIN, **fields})
+
+
+def test_absurd_configs(read):
+    with pytest.raises(ValueError, match="not valid JSON"):
+        read(b"[" * 100_000)
+    with pytest.raises(ValueError, match="has 17,825,792 bytes"):
+        read(b" " * (17 << 20))
 
 
 @pytest.mark.parametrize(
@@ -132,9 +166,15 @@ def test_public_configs_that_load(number, scale):
 
 
 @needs_public_configs
-def test_a_public_config_with_patterns(read):
+def test_every_public_config_is_covered():
+    numbers = {int(path.stem) for path in PUBLIC_CONFIGS.glob("*.json")}
+    assert numbers == PUBLIC_SCALES.keys() | PUBLIC_REFUSALS.keys()
+
+
+@needs_public_configs
+def test_a_public_config_with_patterns():
     fields = json.loads((PUBLIC_CONFIGS / "10.json").read_text())
-    config = read({**fields, "modules_to_save": None})
+    config = read_adapter_config(PUBLIC_CONFIGS / "10.json")
     for module, rank in fields["rank_pattern"].items():
         assert config.scale(module) == fields["alpha_pattern"][module] / rank
 

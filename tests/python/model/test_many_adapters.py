@@ -57,7 +57,9 @@ def test_a_thousand_adapters_cycle_through_sixteen_slots_in_flat_memory(llama, f
 def test_the_least_recently_used_adapter_makes_room(llama, folders, monkeypatch):
     served, loads = Served(llama, folders, 4, 3), []
     pool = served.model.lm_head.adapters
-    monkeypatch.setattr(pool, "load", lambda *a, load=pool.load: (loads.append(a[0]), load(*a)))
+    monkeypatch.setattr(
+        pool, "load", lambda *a, load=pool.load, **k: (loads.append(a[0]), load(*a, **k))
+    )
     for index in 0, 3, 2, 0, 3, 1:
         served.check(index)
     assert loads == [1, 2]  # 3 takes the slot of 1, and then 1 that of 2
@@ -104,7 +106,7 @@ def test_threads_may_compete_for_slots(llama, folders, device):
 def test_a_failed_copy_leaves_the_model_usable(llama, folders, monkeypatch):
     served = Served(llama, folders, 3, 2)
 
-    def out_of_memory(*_):
+    def out_of_memory(*_, **__):
         raise MemoryError
 
     with monkeypatch.context() as patch:

@@ -1,6 +1,7 @@
 """Loading and unloading adapters: each is applied in full, or refused with nothing changed."""
 
 import json
+import os
 import shutil
 from functools import partial
 
@@ -148,22 +149,85 @@ def test_a_hub_name(llama, folder, tmp_path, monkeypatch, pickled):
         ({f"{LAST}.lora_B.weight": torch.ones(48, 7)}, "rank 8"),
         ({f"{LAST}.lora_B.weight": torch.ones(47, 8)}, "maps 70 features to 48.*70 to 47"),
         ({f"{LAST}.lora_A.weight": torch.ones(8, 71)}, "maps 70 features to 48.*71 to 48"),
-        ({f"{LAST}.lora_magnitude_vector": torch.ones(48)}, "unused.*lora_magnitude_vector"),
+        (
+            {f"{LAST}.lora_magnitude_vector": torch.ones(48)},
+            "magnitude_vector, but use_dora is not set",
+        ),
         ({f"{LAST}.lora_B.default.weight": torch.ones(48, 8)}, "is stored twice"),
         (
             {f"{name}.lora_A.{name}.weight": torch.ones(1, 1) for name in "xy"},
             r"several adapters \(x, y\)",
         ),
-        ({f"{LAST}.lora_B.bias": torch.ones(48)}, "unused.*lora_B.bias"),
-        ({f"{LAST}.base_layer.bias": torch.ones(48)}, "unused.*base_layer.bias"),
-        ({"model.embed_tokens.lora_embedding_A": torch.ones(8, 101)}, "unused.*lora_embedding_A"),
-        ({"lm_head.base_layer.weight": torch.ones(101, 48)}, "unused.*lm_head.base_layer.weight"),
-        ({"model.embed_tokens.weight": torch.ones(105, 48)}, "unused.*embed_tokens.weight"),
+        ({f"{LAST}.lora_B.bias": torch.ones(48)}, "lora_B.bias, but lora_bias is not set"),
+        ({f"{LAST}.base_layer.bias": torch.ones(48)}, "trained biases.*base_layer.bias.*merge"),
+        (
+            {"model.embed_tokens.lora_embedding_A": torch.ones(8, 101)},
+            "lora_embedding_B is missing",
+        ),
+        (
+            {"lm_head.base_layer.weight": torch.ones(101, 48)},
+            "unused.*lm_head.base_layer.weight.*another base",
+        ),
+        ({"model.embed_tokens.weight": torch.ones(105, 48)}, "101 tokens.*105.*added tokens"),
+        ({"lm_head.base_layer.weight": torch.ones(105, 48)}, "lm_head has 101 tokens.*resize"),
+        ({"lm_head.weight": torch.ones(101, 48)}, "unused.*lm_head.weight"),
+        ({"score.weight": torch.ones(2, 48)}, "unused.*score.weight"),
+        ({f"{LAST}.lora_A.weight": torch.ones(8, 0)}, "floating-point matrix"),
+        ({"model.layers.0.mlp.experts.3.up_proj.lora_A.weight": torch.ones(8, 48)}, "on experts"),
     ],
 )
 def test_a_tensor_that_cannot_be_used_is_named(llama, folder, changes, message):
     edit_tensors(folder, changes)
     assert_refused(llama.load(), folder, message)
+
+
+DORA = {"use_dora": True, "target_modules": ["down_proj"]}
+SAVED_HEAD = {"modules_to_save": ["lm_head"]}
+TIED = {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
+
+
+@pytest.mark.parametrize(
+    ("fields", "changes", "message"),
+    [
+        (DORA, {f"{LAST}.lora_magnitude_vector": None}, "lora_magnitude_vector is missing"),
+        (DORA, {f"{LAST}.lora_magnitude_vector": torch.ones(47)}, "47 values, expected .* 48"),
+        (DORA, {f"{LAST}.lora_magnitude_vector": torch.full((48,), torch.inf)}, "non-finite"),
+        ({"lora_bias": True}, {"model.layers.0.self_attn.q_proj.lora_B.bias": None}, "is missing"),
+        (SAVED_HEAD, {"lm_head.weight": None}, "names lm_head, but the file has no weight"),
+        (SAVED_HEAD, {"lm_head.weight": torch.ones(105, 48)}, "added tokens"),
+        (SAVED_HEAD, {"lm_head.weight": torch.ones(101, 47)}, "another base model"),
+        (SAVED_HEAD, {"lm_head.weight": torch.full((101, 48), torch.nan)}, "non-finite"),
+        (SAVED_HEAD, {"lm_head.bias": torch.ones(101)}, "bias only in the adapter"),
+        ({"modules_to_save": ["norm"]}, {}, "modules_to_save has .*norm.weight.*merge"),
+        ({"modules_to_save": ["o_proj"]}, {}, "modules_to_save has .*o_proj.*merge"),
+        ({"labels": 3}, {"score.weight": None}, "SEQ_CLS.*no score.weight"),
+        ({"labels": 3}, {"score.weight": torch.ones(3, 47)}, "takes 47 features"),
+        (TIED, dict.fromkeys(["lm_head.lora_A.weight", "lm_head.lora_B.weight"]), "weight_tying"),
+        (TIED, {"model.embed_tokens.lora_embedding_A": torch.ones(8, 105)}, "added tokens"),
+    ],
+)
+def test_a_broken_adapter_of_another_kind(llama, tmp_path, fields, changes, message):
+    edit_tensors(save_adapter(llama.folder, tmp_path, **fields), changes)
+    assert_refused(llama.load(), tmp_path, message)
+
+
+def test_a_position_embedding_is_refused(tiny, tmp_path):
+    save_adapter(tiny["gpt2"].folder, tmp_path, target_modules=["wpe"])
+    assert_refused(tiny["gpt2"].load(), tmp_path, "embedding transformer.wpe")
+
+
+def test_dora_over_a_row_of_zeros(llama, tmp_path):
+    save_adapter(llama.folder, tmp_path, **DORA)
+    edit_tensors(tmp_path, {f"{LAST}.lora_B.weight": torch.zeros(48, 8)})
+    model = llama.load()
+    model.get_submodule(LAST).weight[5] = 0
+    assert_refused(model, tmp_path, "down_proj has a row of zeros")
+
+
+def test_a_copy_of_the_base_may_be_rounded(llama, folder):
+    copy = llama.load().lm_head.weight.bfloat16()
+    edit_tensors(folder, {"lm_head.base_layer.weight": copy})
+    assert_is_wide(llama, folder)
 
 
 @pytest.mark.parametrize("slots", [2, 3])
@@ -198,6 +262,11 @@ def test_tensors_that_peft_would_skip_are_refused(llama, folder, fields):
 def test_broken_tensor_files(llama, folder, content, message):
     (folder / TENSORS).write_bytes(content)
     assert_refused(llama.load(), folder, message)
+
+
+def test_a_file_larger_than_memory(llama, folder):
+    os.truncate(folder / TENSORS, 1 << 43)  # sparse
+    assert_refused(llama.load(), folder, "too many for .* bytes of memory")
 
 
 def test_incomplete_folders(llama, folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import linfuse
 
@@ -32,6 +32,7 @@ FAMILIES = {
     "mistral": ({**_GATED, "sliding_window": 5}, ["k_proj", "gate_proj"]),
     "qwen2": (_GATED, ["v_proj", "down_proj"]),
     "qwen3": ({**_GATED, "head_dim": 16}, ["q_proj", "k_proj", "o_proj"]),
+    "gemma": ({**_GATED, "head_dim": 12}, ["k_proj", "up_proj"]),
     "gpt2": ({}, ["c_attn", "c_fc"]),
     "gpt_neox": ({"intermediate_size": 70}, ["query_key_value"]),
 }
@@ -94,16 +95,37 @@ def save_model(folder, family, **overrides):
     return folder
 
 
-def save_adapter(base_folder, folder, **fields):
-    base = AutoModelForCausalLM.from_pretrained(base_folder)
+def base_model(folder, labels=None):
+    if labels is None:
+        return AutoModelForCausalLM.from_pretrained(folder)
+    return AutoModelForSequenceClassification.from_pretrained(folder, num_labels=labels)
+
+
+def save_adapter(base_folder, folder, labels=None, **fields):
+    base = base_model(base_folder, labels)
+    task = "CAUSAL_LM" if labels is None else "SEQ_CLS"
     torch.manual_seed(1)
     with without_peft_advice():
-        model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **fields))
+        model = get_peft_model(base, LoraConfig(task_type=task, **fields))
         for name, parameter in model.named_parameters():
-            if "lora_B" in name:  # PEFT's zeros would hide nearly every mistake.
+            # PEFT starts from the base model's function, which would hide nearly every mistake.
+            if "lora_B" in name or "lora_embedding" in name:
                 torch.nn.init.normal_(parameter, std=0.1)
+            elif "lora_magnitude_vector" in name:
+                parameter.data *= torch.empty_like(parameter).uniform_(0.5, 1.5)
+            elif "modules_to_save" in name:
+                parameter.data += 0.05 * torch.randn_like(parameter)
         model.save_pretrained(folder)
     return folder
+
+
+def peft_alone(base, adapter, config=None):
+    """PEFT can't mix every kind in a batch, so this has one adapter, or None, for all rows."""
+    model = base
+    if adapter is not None:
+        with without_peft_advice():
+            model = PeftModel.from_pretrained(base, adapter, config=config, torch_device="cpu")
+    return model.eval().requires_grad_(False)
 
 
 def random_tokens(rows=4, length=7, device="cpu"):

@@ -1,0 +1,129 @@
+"""Where a model keeps adapters on its device, and the form that they wait in on the host."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from linfuse._slices import SliceFactors, load_slices
+from linfuse.model.adapter_fit import adaptable_head, check_fit
+from linfuse.model.adapter_folder import Adapter, LoraFactors, SavedModule, is_finite
+from linfuse.model.classification import keep_last_tokens
+from linfuse.model.embedding import EmbeddingAdapters, adaptable_embedding
+from linfuse.model.layers import Adaptable
+from linfuse.model.saved_modules import SavedCopies, SavedEmbeddings, SavedHeads
+
+
+@dataclass(frozen=True)
+class PreparedAdapter:
+    """In the model's type, and checked for whatever could be refused in the middle of serving."""
+
+    layers: dict[Adaptable, list[SliceFactors | None]]
+    saved: dict[SavedCopies, SavedModule]
+    classifier: SavedModule | None
+
+
+class AdapterStore:
+    def __init__(self, model: Any, layers: Sequence[Adaptable]) -> None:
+        # Weak, so that dropping the model frees its device memory at once.
+        self._model = weakref.proxy(model)
+        self._linears = {name: shape for layer in layers for name, shape in layer.shapes().items()}
+        self._layers = list(layers)
+        self._saved: dict[str, SavedCopies] = {}
+        self._classifiers: dict[int, SavedModule] = {}
+        like = self._layers[0].pool
+        self.slots, self.device = like.slots, like.device
+        self._dtype, self._max_rank = like.dtype, like.max_rank
+
+        if name := adaptable_embedding(model):
+            embedding = model.get_submodule(name)
+            self._layers.append(EmbeddingAdapters(embedding, name, like))
+            self._saved[name] = SavedEmbeddings(embedding, like)
+        if name := adaptable_head(model, self._linears):
+            head = model.get_submodule(name)
+            head.register_forward_pre_hook(keep_last_tokens)
+            self._saved[name] = SavedHeads(head, like)
+
+    def prepare(self, adapter: Adapter) -> PreparedAdapter:
+        check_fit(adapter, self._model, self._linears)
+        for module, factors in adapter.factors.items():
+            if (rank := len(factors.a)) > self._max_rank:
+                raise ValueError(
+                    f"{module} has rank {rank}, above load_model's max_rank={self._max_rank}"
+                )
+        layers = {
+            layer: self._slices(layer, adapter)
+            for layer in self._layers
+            if adapter.factors.keys() & layer.sources
+        }
+        saved = {self._saved[name]: self._rounded(name, m) for name, m in adapter.saved.items()}
+        classifier = adapter.classifier and self._rounded("the classifier", adapter.classifier)
+        return PreparedAdapter(layers, saved, classifier)
+
+    def fill(self, slot: int, adapter: PreparedAdapter) -> None:
+        """Load the slot in every layer, as a batch may route through any, or else in none."""
+        try:
+            self._classifiers.pop(slot, None)
+            for layer in self._layers:
+                load_slices(
+                    layer.pool, slot, adapter.layers.get(layer, [None] * len(layer.sources))
+                )
+            if adapter.classifier is not None:
+                weight, bias = adapter.classifier.weight, adapter.classifier.bias
+                self._classifiers[slot] = SavedModule(
+                    weight.to(self.device), None if bias is None else bias.to(self.device)
+                )
+        except BaseException:
+            self.empty(slot)
+            raise
+
+    def route(self, slot: int, adapter: PreparedAdapter, head_slot: int | None) -> None:
+        """Send the slot's rows to the adapter's saved modules, and to the base's for the rest."""
+        for copies in self._saved.values():
+            copies.route(slot, head_slot if copies in adapter.saved else None)
+
+    def empty(self, slot: int) -> None:
+        self._classifiers.pop(slot, None)
+        for layer in self._layers:
+            layer.pool.unload(slot)
+
+    def classifier(self, slot: int) -> SavedModule | None:
+        return self._classifiers.get(slot)
+
+    def _slices(self, layer: Adaptable, adapter: Adapter) -> list[SliceFactors | None]:
+        given = [adapter.factors.get(source) for source in layer.sources]
+        norms: Sequence[torch.Tensor | None] = [None] * len(given)
+        if adapter.config.dora:
+            widths = [width for _, width in layer.shapes().values()]
+            norms = layer.squared_norms(given).sqrt().cpu().split_with_sizes(widths)
+        return [
+            None
+            if factors is None
+            else layer.own_part(index, self._folded(module, factors, norms[index]))
+            for index, (module, factors) in enumerate(zip(layer.sources, given, strict=True))
+        ]
+
+    def _folded(self, module: str, given: LoraFactors, norms: torch.Tensor | None) -> SliceFactors:
+        gain = None
+        if given.magnitude is not None and norms is not None:
+            gain = given.magnitude.float() / norms
+            if not is_finite(gain):
+                raise ValueError(f"{module} has a row of zeros, whose norm DoRA can't divide by")
+        bias = None if given.bias is None else given.bias.float() * given.scale
+        a, b = given.a.to(self._dtype), given.b.to(self._dtype)
+        self._check_range(module, a, b, bias)
+        return SliceFactors(a, b, given.scale, gain, bias)
+
+    def _rounded(self, module: str, saved: SavedModule) -> SavedModule:
+        weight = saved.weight.to(self._dtype).contiguous()
+        bias = None if saved.bias is None else saved.bias.to(self._dtype).contiguous()
+        self._check_range(module, weight, bias)
+        return SavedModule(weight, bias)
+
+    def _check_range(self, module: str, *tensors: torch.Tensor | None) -> None:
+        if not all(tensor is None or is_finite(tensor) for tensor in tensors):
+            raise ValueError(f"{module} has values too large for {self._dtype}")

@@ -23,7 +23,7 @@ def take_rows(weight: Weight, rows: torch.Tensor, device: torch.device) -> Weigh
 
 def take_columns(weight: Weight, columns: range, device: torch.device) -> Weight:
     """The result has no gate, since that applies to the sum over all columns."""
-    contents = weight._contents() | {"gate": None}
+    contents: dict[str, Any] = weight._contents() | {"gate": None}
     name = "weight" if weight.format == "dense" else "codes"
     # A copy even of all columns, as a view would keep the whole alive.
     contents[name] = contents[name][:, columns.start : columns.stop].clone()

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from linfuse.model.adapted_model import attach_adapters
-from linfuse.model.adapter_files import CONFIG_FILE
-from linfuse.model.adapter_folder import (
-    Adapter,
-    abridged,
-    naming_adapter,
-    read_adapter,
-)
+from linfuse.model.adapted_model import attach_adapters, check_head_slots
+from linfuse.model.adapter_folder import Adapter, naming_adapter, read_adapter
 from linfuse.model.adapter_registry import check_adapter_name
+from linfuse.model.checkpoint.reader import Checkpoint
+from linfuse.model.checkpoint.source import Source, naming_checkpoint
+from linfuse.model.checkpoint.stored_layers import FLOAT_TYPES, PackScheme, QuantizedLayer
 from linfuse.model.conversion import LayerOptions, convert_model
-
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_SAMPLE_WIDTH = 128
 
 
 def load_model(
@@ -37,6 +31,7 @@ def load_model(
     activations: str | None = None,
     slots: int = 16,
     max_rank: int = 256,
+    head_slots: int = 4,
 ) -> Any:
     """Load a Transformers causal language model whose linear layers are linfuse's.
 
@@ -46,32 +41,37 @@ def load_model(
 
     Args:
         name_or_folder: A model's name on the Hugging Face Hub, or its folder.
-        weights: None keeps the checkpoint's format; "int8" quantises all but the output head.
+        weights: None keeps the checkpoint's format, dense or quantised. "int8", "int4" or
+            "fp8" quantises a dense checkpoint, all but its output head.
         adapters: PEFT LoRA folders or Hub names, by the names that will select them.
         dtype: The type of activations, adapters and dense weights; the checkpoint's by default.
         device: Where the model runs; PyTorch's default device by default.
         group_size, zero_point, activations: As in `pack`.
         slots: How many adapters are on the device at once. Any number may be loaded.
         max_rank: The highest rank that an adapter may have.
+        head_slots: How many saved heads are on the device at once.
     """
-    options = LayerOptions(
-        format="dense" if weights is None else weights,
-        group_size=group_size,
-        zero_point=zero_point,
-        activations=activations,
-        slots=slots,
-        max_rank=max_rank,
-        device=_usable_device(device),
+    scheme = PackScheme(
+        "dense" if weights is None else weights, group_size, zero_point, activations
     )
+    options = LayerOptions(scheme, slots, max_rank, _usable_device(device))
     # Whatever can fail without the model does so first: a checkpoint may take minutes.
     _check_options(options, dtype)
+    check_head_slots(head_slots)
     first_adapters = _read_adapters({} if adapters is None else adapters)
 
-    model = _read_checkpoint(os.path.expanduser(name_or_folder), dtype)
-    layers = convert_model(model, options)
-    if not layers:
-        raise ValueError(f"load_model: {type(model).__name__} has no linear layer to replace")
-    registry = attach_adapters(model, layers)
+    with naming_checkpoint("load_model", name_or_folder):
+        checkpoint = Checkpoint(name_or_folder, dtype)
+        quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
+        if quantized and weights is not None:
+            _check_agrees(scheme, quantized)
+            options = replace(options, scheme=PackScheme("dense"))
+        _warn_of_skipped_activations(checkpoint.source.name, quantized)
+        model = checkpoint.load_without_layers()
+        layers = convert_model(model, options, checkpoint.layers)
+        if not layers:
+            raise ValueError(f"{type(model).__name__} has no linear layer to replace")
+    registry = attach_adapters(model, layers, head_slots=head_slots)
     for name, adapter in first_adapters.items():
         registry.load(name, adapter)
     return model.eval()
@@ -94,11 +94,11 @@ def _usable_device(device: torch.device | str | None) -> torch.device:
 
 
 def _check_options(options: LayerOptions, dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in _DTYPES:
-        raise ValueError(f"load_model: dtype is {dtype!r}, expected None or one of {_DTYPES}")
+    if dtype is not None and dtype not in FLOAT_TYPES:
+        raise ValueError(f"load_model: dtype is {dtype!r}, expected None or one of {FLOAT_TYPES}")
     try:
-        options.pack(torch.ones(1, _SAMPLE_WIDTH, dtype=torch.float16, device="cpu"))
-        options.pool(_SAMPLE_WIDTH, [1], torch.float16)
+        options.scheme.check()
+        options.pool(1, [1], torch.float16)
     except ValueError as error:
         raise ValueError(f"load_model: {error}") from error
 
@@ -114,39 +114,26 @@ def _read_adapters(folders: Mapping[str, str | os.PathLike[str]]) -> dict[str, A
     return adapters
 
 
-def read_config(source: str) -> Any:
-    source = os.path.expanduser(source)
-    if Path(source, CONFIG_FILE).exists():
-        raise _is_an_adapter(source)
-    if not Path(source).exists() and (os.path.isabs(source) or source.startswith(".")):
-        raise FileNotFoundError(f"load_model: the folder {source} does not exist")
-    return AutoConfig.from_pretrained(source, trust_remote_code=False)
+def _check_agrees(asked: PackScheme, layers: list[QuantizedLayer]) -> None:
+    for scheme in dict.fromkeys(layer.scheme for layer in layers):
+        for field, value in asdict(asked).items():
+            if value and value != getattr(scheme, field):
+                argument = "weights" if field == "format" else field
+                raise ValueError(
+                    f"{argument} is {value!r}, but it is already quantised, to {scheme}; leave "
+                    "weights=None to keep that, or quantise the original model"
+                )
 
 
-def _is_an_adapter(source: str) -> ValueError:
-    return ValueError(
-        f"load_model: {source} holds an adapter; load its base model, with "
-        f"adapters={{name: folder}}"
-    )
-
-
-def _read_checkpoint(source: str, dtype: torch.dtype | None) -> PreTrainedModel:
-    config = read_config(source)
-    if quantization := getattr(config, "quantization_config", None):
-        raise ValueError(
-            f"load_model: {source} is already quantised (quant_method "
-            f"{quantization.get('quant_method')!r}), which is not supported; load the original "
-            "with weights='int8'"
+def _warn_of_skipped_activations(name: str, layers: list[QuantizedLayer]) -> None:
+    if skipped := sorted({x.skipped_activations for x in layers if x.skipped_activations}):
+        warnings.warn(
+            f"load_model: {name} asks for {'; '.join(skipped)}, which the kernels lack. Those "
+            "layers keep their weights, and run with unquantised activations",
+            stacklevel=3,
         )
-    with torch.device("cpu"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False
-        )
-    model, report = loaded
-    # Where PEFT is installed, Transformers applies an adapter that a hub repository contains.
-    if getattr(model, "_hf_peft_config_loaded", False):
-        raise _is_an_adapter(source)
-    if missing := list(report["missing_keys"]):
-        raise ValueError(f"load_model: {source} has no weights for {abridged(missing)}")
-    frozen: PreTrainedModel = model.requires_grad_(False)
-    return frozen
+
+
+def read_config(name_or_folder: str) -> Any:
+    with naming_checkpoint("load_model", name_or_folder):
+        return Source(name_or_folder).read_config()

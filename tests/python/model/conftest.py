@@ -1,7 +1,16 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants, hf_hub_download
+from real_model import with_adapters
+from stored_checkpoints import wide_model
 from tiny_models import TinyModels
+from truncate_model import ADAPTERS, MODEL
+
+from linfuse.cli import main
 
 transformers.logging.disable_progress_bar()
 
@@ -21,3 +30,40 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tiny):
     return tiny["llama"]
+
+
+@pytest.fixture(scope="session")
+def grouped(tmp_path_factory):
+    """A Llama whose rows hold several groups, with biases and a head of its own."""
+    fields = {"tie_word_embeddings": False, "attention_bias": True}
+    return wide_model(tmp_path_factory.mktemp("grouped"), "llama", **fields)
+
+
+@pytest.fixture
+def command(capsys):
+    def command(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def whole():
+    try:
+        hf_hub_download(MODEL, "model.safetensors")
+    except OSError:
+        if not constants.HF_HUB_OFFLINE:
+            raise
+        pytest.skip(f"{MODEL} is not cached, and HF_HUB_OFFLINE is set")
+    return with_adapters(MODEL, ADAPTERS)
+
+
+@pytest.fixture(scope="session")
+def real(request):
+    if folder := os.environ.get("LINFUSE_TEST_MODEL"):
+        return with_adapters(Path(folder), Path(folder, "adapters"))
+    return request.getfixturevalue("whole")

@@ -1,6 +1,7 @@
 """load_model's options and refusals, and what the model it returns can't do."""
 
 import copy
+import itertools
 import json
 import pickle
 import shutil
@@ -12,7 +13,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import MIXED, assert_logits_close, random_tokens
+from stored_checkpoints import assert_weights_equal, quantised_layers
+from tiny_models import MIXED, assert_logits_close, random_tokens, save_model
 
 import linfuse
 
@@ -81,6 +83,8 @@ def test_state_dict_carries_every_weight(llama):
         ({"device": "meta"}, ValueError, "device is 'meta'"),
         ({"device": "cuda:99"}, ValueError, "cuda:99"),
         ({"slots": 0}, ValueError, "slots"),
+        ({"head_slots": -1}, ValueError, "head_slots"),
+        ({"weights": "int4", "group_size": 48}, ValueError, "group_size"),
         ({"max_rank": 0}, ValueError, "max_rank"),
         ({"adapters": ["folder"]}, TypeError, "adapters is"),
         ({"adapters": {"a": "absent"}}, FileNotFoundError, "adapter 'a': absent is not a folder"),
@@ -97,12 +101,77 @@ def test_an_adapter_is_not_a_model(llama):
         linfuse.load_model(llama.adapters["wide"])
 
 
-def test_a_quantised_checkpoint_is_refused(llama, tmp_path):
-    config = json.loads((llama.folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "hqq"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"already quantised.*hqq"):
-        linfuse.load_model(tmp_path)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "int4", "group_size": 32, "zero_point": True},
+        {"format": "int8", "activations": "int8"},
+        {"format": "fp8"},
+    ],
+    ids=str,
+)
+def test_quantising_on_load_is_pack(llama, options, device):
+    others = {name: value for name, value in options.items() if name != "format"}
+    model = llama.load(weights=options["format"], device=device, **others)
+    expected = {
+        key.removesuffix(".weight"): linfuse.pack(weight, **options).dequantize()
+        for key, weight in load_file(llama.folder / "model.safetensors").items()
+        if "_proj" in key
+    }
+    assert_weights_equal(model, expected)
+    assert {m.weight.activations for m in quantised_layers(model)} == {options.get("activations")}
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_pickled_checkpoint(llama, tmp_path, shards):
+    original = transformers.AutoModelForCausalLM.from_pretrained(llama.folder)
+    shutil.copy(llama.folder / "config.json", tmp_path)
+    state = original.state_dict()
+    files = [f"part-{i}.bin" for i in range(shards)] if shards > 1 else ["pytorch_model.bin"]
+    places = dict(zip(state, itertools.cycle(files)))
+    for file in files:
+        part = {key: state[key] for key in state if places[key] == file}
+        torch.save(part, tmp_path / file)
+    if shards > 1:
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    model = linfuse.load_model(tmp_path)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert_logits_close(model(random_tokens()).logits, original(random_tokens()).logits)
+
+
+def test_experts_that_transformers_merges(tmp_path):
+    fields = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 4}
+    folder = save_model(tmp_path, "mixtral", **fields)
+    assert any(".experts.3.w1." in key for key in load_file(folder / "model.safetensors"))
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = linfuse.load_model(folder)
+    assert_logits_close(model(random_tokens()).logits, original(random_tokens()).logits)
+
+
+def test_keys_may_lack_the_models_prefix(tiny, tmp_path):
+    shutil.copy(tiny["gpt2"].folder / "config.json", tmp_path)
+    tensors = load_file(tiny["gpt2"].folder / "model.safetensors")
+    short = {key.removeprefix("transformer."): tensor for key, tensor in tensors.items()}
+    save_file(short, tmp_path / "model.safetensors")
+    ours, theirs = linfuse.load_model(tmp_path), tiny["gpt2"].load()
+    assert torch.equal(ours(random_tokens()).logits, theirs(random_tokens()).logits)
+
+
+def test_the_generation_config_is_read(llama, tmp_path):
+    folder = shutil.copytree(llama.folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    assert linfuse.load_model(folder).generation_config.eos_token_id == [5, 6]
+    (folder / "generation_config.json").unlink()
+    assert linfuse.load_model(folder).generation_config.eos_token_id == 2
+
+
+def test_the_files_may_change_once_it_is_loaded(llama, tmp_path):
+    folder = shutil.copytree(llama.folder, tmp_path / "model")
+    model = linfuse.load_model(folder)
+    before = model(random_tokens()).logits
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert torch.equal(model(random_tokens()).logits, before)
 
 
 def test_a_missing_weight_is_not_filled_with_noise(llama, tmp_path):

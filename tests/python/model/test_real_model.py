@@ -5,7 +5,6 @@ place in the comparisons with PEFT. The text in perplexity_text.txt is model-wri
 """
 
 import json
-import os
 import re
 import runpy
 import sys
@@ -13,52 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
-from tiny_models import Checkpoint, assert_logits_close
+from real_model import NAMES, mixed_batch, with_adapters
+from tiny_models import assert_logits_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from truncate_model import ADAPTERS, MODEL, truncate
 
 import linfuse
-
-NAMES = ["pirate", "__base__", "json", "butler"]
-QUESTIONS = ["Why is the sky blue?", "Name a fruit.", "How do I make tea?", "What is a volcano?"]
-
-
-def with_adapters(model, folder):
-    return Checkpoint(model, {name: folder / name for name in NAMES if name != "__base__"})
-
-
-@pytest.fixture(scope="module")
-def whole():
-    try:
-        hf_hub_download(MODEL, "model.safetensors")
-    except OSError:
-        if not constants.HF_HUB_OFFLINE:
-            raise
-        pytest.skip(f"{MODEL} is not cached, and HF_HUB_OFFLINE is set")
-    return with_adapters(MODEL, ADAPTERS)
-
-
-@pytest.fixture(scope="module")
-def real(request):
-    if folder := os.environ.get("LINFUSE_TEST_MODEL"):
-        return with_adapters(Path(folder), Path(folder, "adapters"))
-    return request.getfixturevalue("whole")
-
-
-def mixed_batch(checkpoint, device):
-    if checkpoint.folder == MODEL:
-        tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-        chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-        batch = tokenizer.apply_chat_template(
-            chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
-        )
-        return {**batch.to(device), "adapter_names": NAMES}
-    # The tokenizer would give tokens past a cut vocabulary.
-    vocabulary = json.loads((checkpoint.folder / "config.json").read_text())["vocab_size"]
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(3, vocabulary, (len(NAMES), 24), generator=generator).to(device)
-    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "adapter_names": NAMES}
 
 
 def assert_fp32_matches_peft(checkpoint, device):

@@ -1,0 +1,1 @@
+"""Reading and writing the checkpoints of Transformers models, dense or quantised."""

@@ -1,0 +1,55 @@
+"""AWQ checkpoints in the GEMM layout."""
+
+from __future__ import annotations
+
+import torch
+
+from linfuse.model.checkpoint.bit_fields import unpack_words, word_count
+from linfuse.model.checkpoint.settings import LayerList, Settings
+from linfuse.model.checkpoint.stored_layers import (
+    FLOAT_TYPES,
+    LayerTensors,
+    PackScheme,
+    QuantizedLayer,
+)
+
+_BITS = 4
+
+
+class Awq:
+    def __init__(self, settings: Settings) -> None:
+        settings.choice(settings.spelling("bits", "w_bit"), [_BITS], _BITS)
+        for key in "version", "format", "checkpoint_format":
+            settings.choice(key, ["gemm"], "gemm")
+        if settings.fields.get("backend") == "llm-awq":
+            settings.refuse("backend", "another: llm-awq's layout is not supported")
+        self._group_size = settings.group_size(settings.spelling("group_size", "q_group_size"), 128)
+        self._unquantized = LayerList(settings, "modules_to_not_convert")
+
+    def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
+        # The config does not list every layer that the packer passes by, such as the head.
+        if "weight" in layer or self._unquantized.has(layer.names):
+            return None
+        n, k = layer.n, layer.k
+        group_size, groups = layer.groups(self._group_size)
+        qweight = layer.take("qweight", [torch.int32], (k, word_count(n, _BITS)))
+        qzeros = layer.take("qzeros", [torch.int32], (groups, word_count(n, _BITS)))
+        scales = layer.take("scales", FLOAT_TYPES, (groups, n))
+
+        def copy_codes_to(out: torch.Tensor) -> None:
+            for rows, words in qweight.slabs():
+                out[:, rows].copy_(_by_output(words)[:n])
+
+        return QuantizedLayer(
+            PackScheme("int4", group_size, zero_point=True),
+            (n, k),
+            copy_codes_to,
+            lambda: scales.read().T,
+            lambda: _by_output(qzeros.read())[:n],
+        )
+
+
+def _by_output(words: torch.Tensor) -> torch.Tensor:
+    """From [rows, N / 8] to [N, rows]. A word holds outputs 0, 2, 4, 6, then 1, 3, 5, 7."""
+    fields = unpack_words(words, _BITS).view(len(words), -1, 2, 4)
+    return fields.permute(1, 3, 2, 0).reshape(-1, len(words))

@@ -1,0 +1,29 @@
+"""Signed codes in 32-bit words: low bits first, and stored plus 2^(bits - 1)."""
+
+from __future__ import annotations
+
+import torch
+
+WORD_BITS = 32
+
+
+def word_count(values: int, bits: int) -> int:
+    return -(-values * bits // WORD_BITS)
+
+
+def unpack_words(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """From int32 [rows, words] to int8 [rows, values], padding included."""
+    fields = words.flatten().contiguous().view(torch.uint8)
+    if bits == 4:
+        fields = torch.stack((fields & 0xF, fields >> 4), dim=-1)
+    return fields.sub(2 ** (bits - 1)).view(torch.int8).view(len(words), -1)
+
+
+def pack_words(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """From int8 [rows, values] to int32 [rows, words], padded with zero bits."""
+    rows, count = values.shape
+    fields = values.new_zeros(rows, word_count(count, bits) * WORD_BITS // bits, dtype=torch.uint8)
+    fields[:, :count] = values.view(torch.uint8) + 2 ** (bits - 1)
+    if bits == 4:
+        fields = fields[:, 0::2] | (fields[:, 1::2] << 4)
+    return fields.view(torch.int32)

@@ -1,0 +1,119 @@
+"""A checkpoint's folder or Hub repository, and its config."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoConfig
+
+from linfuse.model.adapter_config import refuse_lfs_pointer
+from linfuse.model.adapter_files import CONFIG_FILE as ADAPTER_CONFIG_FILE
+
+CONFIG_FILE = "config.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layer|block)s?")
+# Transformers builds a list or a module for each layer before anything can be compared with the
+# files. The deepest published models have a few hundred.
+_MOST_LAYERS = 2048
+
+
+class Source:
+    """Finds a checkpoint's files by name. Those from the Hub all come from one commit."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+        self.name = os.path.expanduser(name_or_folder)
+        self.folder = Path(self.name)
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            self.folder = _fetch_config(self.name).parent
+        if self.find(ADAPTER_CONFIG_FILE):
+            raise ValueError(
+                "it holds an adapter; load its base model, with adapters={name: folder}"
+            )
+        self.fields = read_json(self.require(CONFIG_FILE))
+
+    def find(self, file: str) -> Path | None:
+        path = self.folder / file
+        if self._on_hub and not path.is_file():
+            try:
+                hf_hub_download(self.name, file, revision=self.folder.name)
+            except EntryNotFoundError:
+                return None
+        if not path.is_file():
+            return None
+        refuse_lfs_pointer(path)
+        return path
+
+    def require(self, file: str) -> Path:
+        if path := self.find(file):
+            return path
+        raise FileNotFoundError(f"it has no {file}")
+
+    def read_config(self) -> Any:
+        _check_layer_counts(self.fields)
+        with blaming_config():
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+
+@contextmanager
+def naming_checkpoint(operation: str, name: str | os.PathLike[str]) -> Iterator[None]:
+    """Says which operation and checkpoint an error is about."""
+    try:
+        yield
+    except (FileNotFoundError, ValueError) as error:
+        kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
+        raise kind(f"{operation}: {os.fspath(name)}: {error}") from error
+
+
+@contextmanager
+def blaming_config() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a bad size raises nearly anything inside Transformers
+        reason = " ".join([f"{type(error).__name__}:", *str(error).split()])[:300]
+        raise ValueError(f"Transformers can't use its {CONFIG_FILE}: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise ValueError(f"{path.name} holds a {type(fields).__name__}, expected an object")
+    return fields
+
+
+def _fetch_config(name: str) -> Path:
+    if Path(name).exists():
+        raise FileNotFoundError(f"it is a file, expected the folder that holds {CONFIG_FILE}")
+
+    if not _HUB_NAME.fullmatch(name):
+        raise FileNotFoundError("the folder does not exist")
+    # An adapter's repository has only the second, and gets an error of its own.
+    errors = []
+    for file in CONFIG_FILE, ADAPTER_CONFIG_FILE:
+        try:
+            return Path(hf_hub_download(name, file))
+        except (OSError, ValueError, EntryNotFoundError) as error:
+            errors.append(error)
+    reason = str(errors[0]).strip().partition("\n")[0]
+    raise FileNotFoundError(
+        f"the folder does not exist, and the Hugging Face Hub gave no {CONFIG_FILE}: {reason}"
+    ) from errors[0]
+
+
+def _check_layer_counts(fields: dict[str, Any]) -> None:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            _check_layer_counts(value)
+        elif _LAYER_COUNT.fullmatch(key) and isinstance(value, int) and value > _MOST_LAYERS:
+            raise ValueError(f"{key} in {CONFIG_FILE} is {value}, expected at most {_MOST_LAYERS}")

@@ -1,0 +1,52 @@
+"""Which modules of a Transformers model are linear layers that linfuse can run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+# Mamba's scan multiplies by these layers' weights itself, so it would pass an adapter by.
+_READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj")
+
+
+def body_layers(model: PreTrainedModel) -> list[list[str]]:
+    """The names of each layer other than the head: several, if several parents share it."""
+    head = model.get_output_embeddings()
+    aliases: defaultdict[int, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if _is_plain_linear(module) and module is not head and not _is_bypassed(model, name):
+            aliases[id(module)].append(name)
+    return list(aliases.values())
+
+
+def head_name(model: PreTrainedModel) -> str | None:
+    head = model.get_output_embeddings()
+    if not isinstance(head, torch.nn.Linear) or not _is_plain_linear(head):
+        return None
+    return next(str(name) for name, module in model.named_modules() if module is head)
+
+
+def as_matrix(module: Any, weight: torch.Tensor) -> torch.Tensor:
+    """Turns a tensor shaped like the module's weight into [N, K], and back."""
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def matrix_shape(module: Any) -> tuple[int, int]:
+    n, k = as_matrix(module, module.weight).shape
+    return n, k
+
+
+def _is_bypassed(model: torch.nn.Module, name: str) -> bool:
+    parent, _, attribute = name.rpartition(".")
+    kind = type(model.get_submodule(parent)).__name__
+    return attribute in _READ_BY_MAMBA and ("Mamba" in kind or kind.endswith("Mixer"))
+
+
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    # Subclasses may compute something else, as MoE routers do. Falcon's computes the same.
+    kind = type(module)
+    return kind in (torch.nn.Linear, Conv1D) or kind.__name__ == "FalconLinear"

@@ -10,12 +10,13 @@ from typing import NoReturn
 
 from linfuse import __version__
 from linfuse.bench import command as bench
-from linfuse.cli import generate, info, inspect
+from linfuse.cli import generate, info, inspect, quantize
 
 __all__ = ["main"]
 
 _COMMANDS = {
     "generate": (generate, "answer prompts in one batch, each with its own LoRA adapter"),
+    "quantize": (quantize, "write a quantised checkpoint that Transformers opens too"),
     "inspect": (inspect, "show an adapter's ranks, modules and size, and whether it fits a model"),
     "bench": (bench, "check and time the kernels beside PyTorch"),
     "info": (info, "show the build, the devices and the kernels"),

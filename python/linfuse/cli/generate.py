@@ -13,6 +13,8 @@ import torch
 from tqdm import tqdm
 
 from linfuse import _native
+from linfuse.cli.format_options import FORMATS, add_format_options, pack_options
+from linfuse.weight import Weight
 
 _BASE_NAME = "__base__"
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -46,8 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a PEFT LoRA folder to load; may be repeated",
     )
     parser.add_argument(
-        "--weights", metavar="FORMAT", help="int8 or dense (default: as in the checkpoint)"
+        "--weights",
+        choices=["dense", *FORMATS],
+        help="quantise a dense checkpoint while loading it (default: as in the checkpoint)",
     )
+    add_format_options(parser)
     parser.add_argument(
         "--dtype",
         choices=_DTYPES,
@@ -77,7 +82,10 @@ def run(args: argparse.Namespace) -> int:
         transformers.logging.disable_progress_bar()
     device = args.device or _native.default_device()
     dtype = _DTYPES.get(args.dtype, torch.float32 if device.startswith("cpu") else None)
-    model = load_model(args.model, args.weights, adapters, dtype, device, slots=len(adapters) or 1)
+    options = pack_options(args, args.weights)
+    model = load_model(
+        args.model, args.weights, adapters, dtype, device, slots=len(adapters) or 1, **options
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         model.name_or_path, padding_side="left", trust_remote_code=False
     )
@@ -89,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     tokens = sum(map(len, answers))
     print(
         f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s "
-        f"(batch of {len(rows)}, {args.weights or 'dense'} weights, "
+        f"(batch of {len(rows)}, {_formats(model)} weights, "
         f"{str(model.dtype).removeprefix('torch.')}, {model.device})"
     )
     return 0
@@ -193,6 +201,11 @@ def _generate(
 def _up_to_stop(tokens: list[int], stops: list[int]) -> list[int]:
     end = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
     return tokens[: end + 1]
+
+
+def _formats(model: torch.nn.Module) -> str:
+    weights = (getattr(module, "weight", None) for module in model.modules())
+    return " and ".join(sorted({w.format for w in weights if isinstance(w, Weight)})) or "dense"
 
 
 def _print_answers(rows: list[_Row], answers: list[str]) -> None:

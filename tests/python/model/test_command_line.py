@@ -13,7 +13,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import linfuse
 from linfuse import _native
-from linfuse.cli import main
 
 
 @pytest.fixture(scope="module")
@@ -29,25 +28,13 @@ def folder(llama, tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def command(capsys):
-    def command(*arguments):
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return command
-
-
 def test_version_through_python_m():
     arguments = [sys.executable, "-m", "linfuse", "--version"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert result.stdout == f"linfuse {linfuse.__version__}\n"
 
 
-@pytest.mark.parametrize("words", [[], ["generate"], ["bench"], ["info"]])
+@pytest.mark.parametrize("words", [[], ["generate"], ["quantize"], ["bench"], ["info"]])
 def test_help(command, words):
     status, output, _ = command(*words, "--help")
     assert status == 0
@@ -77,6 +64,17 @@ def test_generate_prints_what_peft_generates(command, llama, folder, device, fla
         total += len(answer)
         assert f"  {name:8}  {tokenizer.decode(answer, skip_special_tokens=True)}\n" in output
     assert re.search(rf"^{total} tokens in [\d.]+ s: [\d.]+ tokens/s", output, re.MULTILINE)
+
+
+@pytest.mark.parametrize("options", ["int4 --zero-point", "fp8 --activations fp8"])
+def test_generate_quantises_on_load_as_quantize_does(command, folder, tmp_path, options):
+    options = [*options.split(), "--group-size", "channel"]
+    prompt = ["-p", "w5 w6", "--max-new-tokens", 5, "--device", "cpu"]
+    assert command("quantize", folder, "-o", tmp_path / "out", "--format", *options)[0] == 0
+    on_load = command("generate", folder, *prompt, "--weights", *options)[1]
+    stored = command("generate", tmp_path / "out", *prompt)[1]
+    assert on_load.splitlines()[:-1] == stored.splitlines()[:-1]
+    assert all(f"{options[0]} weights" in output for output in (on_load, stored))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,51 @@
+"""Round a model's linear layers and write a compressed-tensors checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from linfuse.cli.format_options import FORMATS, add_format_options, pack_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
+    parser.add_argument("--format", required=True, choices=FORMATS, help="of the weights")
+    add_format_options(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace DIR, and all in it, if it is a checkpoint"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # Transformers takes seconds to import, which --help and the other commands don't need.
+    from linfuse.model.checkpoint.stored_layers import PackScheme
+    from linfuse.model.checkpoint.writer import write_quantized
+
+    scheme = PackScheme(args.format, **pack_options(args, args.format))
+    with _termination_as_interrupt():
+        report = write_quantized(args.model, scheme, args.output, overwrite=args.overwrite)
+    worst = max(report.layers, key=lambda name: report.layers[name].relative)
+    print(f"Wrote {args.output}: {len(report.layers)} layers in {scheme}")
+    print(
+        f"Size: {report.bytes_after / 2**20:.1f} MiB, from {report.bytes_before / 2**20:.1f} MiB "
+        f"({report.bytes_after / report.bytes_before:.0%})"
+    )
+    print(
+        f"Error: {report.error.relative:.2%} of the weights' norm; at most "
+        f"{report.layers[worst].relative:.2%}, in {worst}"
+    )
+    return 0
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """So that `kill`, like Ctrl-C, lets the unfinished files be removed."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

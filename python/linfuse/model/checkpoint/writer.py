@@ -1,0 +1,217 @@
+"""Quantising a dense checkpoint into a compressed-tensors one, a layer at a time."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from linfuse.model.checkpoint.bit_fields import pack_words
+from linfuse.model.checkpoint.output_folder import check_output, staged_folder
+from linfuse.model.checkpoint.reader import GENERATION_FILE, Checkpoint
+from linfuse.model.checkpoint.settings import GROUP_STEP
+from linfuse.model.checkpoint.shard_writer import ShardWriter, write_json
+from linfuse.model.checkpoint.source import CONFIG_FILE, naming_checkpoint
+from linfuse.model.checkpoint.stored_layers import DenseLayer, PackScheme
+from linfuse.model.checkpoint.tensor_files import StoredTensor
+
+_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+_COPIED_FILES = (
+    *(GENERATION_FILE, "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "preprocessor_config.json", "processor_config.json"),
+    *("LICENSE", "LICENSE.txt", "NOTICE"),
+)
+
+
+@dataclass(frozen=True)
+class RoundingError:
+    """The Frobenius norms of what rounding changed, and of the weights."""
+
+    difference: float
+    original: float
+
+    @property
+    def relative(self) -> float:
+        return self.difference / self.original if self.original else 0.0
+
+
+@dataclass(frozen=True)
+class Report:
+    bytes_before: int
+    bytes_after: int
+    layers: dict[str, RoundingError]
+
+    @property
+    def error(self) -> RoundingError:
+        return RoundingError(
+            math.hypot(*(layer.difference for layer in self.layers.values())),
+            math.hypot(*(layer.original for layer in self.layers.values())),
+        )
+
+
+def write_quantized(
+    model: str, scheme: PackScheme, output: str | os.PathLike[str], *, overwrite: bool = False
+) -> Report:
+    """Writes what `load_model` would make of `model` with these options of `pack`."""
+    output = Path(output).expanduser().resolve()
+    scheme.check()
+    check_output(output, Path(model).expanduser().resolve(), overwrite)
+    with naming_checkpoint("quantize", model):
+        checkpoint = Checkpoint(model)
+        layers = _layers_to_quantize(checkpoint, scheme)
+        _check_transformers_opens(checkpoint, layers, scheme)
+        with staged_folder(output, overwrite) as folder:
+            for file in _COPIED_FILES:
+                if path := checkpoint.source.find(file):
+                    shutil.copyfile(path, folder / file)
+            fields = dict(checkpoint.source.fields)
+            fields.pop("transformers_weights", None)
+            fields["quantization_config"] = _config(scheme, _left_dense(checkpoint, layers))
+            write_json(folder / CONFIG_FILE, fields)
+            return _write_tensors(checkpoint, layers, scheme, ShardWriter(folder))
+
+
+def _layers_to_quantize(checkpoint: Checkpoint, scheme: PackScheme) -> dict[str, StoredTensor]:
+    """Their weights, by their names in the model."""
+    if checkpoint.method is not None:
+        raise ValueError("it is already quantised; start from the original model")
+    layers = {
+        name: layer.weight
+        for name, layer in checkpoint.layers.items()
+        if isinstance(layer, DenseLayer)
+        and isinstance(checkpoint.skeleton.get_submodule(name), torch.nn.Linear)
+    }
+    if not layers:
+        raise ValueError(
+            "it has no nn.Linear to quantise, and compressed-tensors can't hold GPT-2's Conv1D; "
+            f"load_model can quantise those, with weights={scheme.format!r}"
+        )
+    common = math.gcd(*(weight.shape[1] for weight in layers.values()))
+    if scheme.group_size and common % scheme.group_size:
+        sizes = [str(size) for size in (GROUP_STEP, 64, 128, 256) if common % size == 0]
+        name = next(name for name, w in layers.items() if w.shape[1] % scheme.group_size)
+        raise ValueError(
+            f"{name} has {layers[name].shape[1]} inputs, which compressed-tensors can't split into "
+            f"groups of {scheme.group_size}; pass --group-size {' or '.join([*sizes, 'channel'])}"
+        )
+    return layers
+
+
+def _check_transformers_opens(
+    checkpoint: Checkpoint, layers: dict[str, StoredTensor], scheme: PackScheme
+) -> None:
+    """The files would be valid, but Transformers 5.27 raises on them."""
+    kinds = {type(checkpoint.skeleton.get_submodule(name)).__name__ for name in layers}
+    if scheme.format != "fp8" and (rearranged := checkpoint.rearranged_tensors()):
+        obstacle = f"beside unquantised weights that it merges or splits, such as {rearranged[0]}"
+    elif _layout(scheme) == "pack-quantized" and "FalconLinear" in kinds:
+        obstacle = "in Falcon's layers"
+    else:
+        return
+    raise ValueError(
+        f"Transformers can't open {scheme.format} {obstacle}; pass --format fp8, or quantise "
+        f"while loading, with load_model's weights={scheme.format!r}"
+    )
+
+
+def _left_dense(checkpoint: Checkpoint, layers: dict[str, StoredTensor]) -> list[str]:
+    """With the matrices of parts, such as a vision tower, that only another class would open."""
+    modules = dict(checkpoint.skeleton.named_modules())
+    names = {name for name, m in modules.items() if isinstance(m, torch.nn.Linear)} - layers.keys()
+    quantized = {weight.name for weight in layers.values()}
+    for key, tensor in checkpoint.tensors.items():
+        name = key.removesuffix(".weight")
+        if name != key and len(tensor.shape) == 2 and key not in quantized and name not in modules:
+            names.add(name)
+    return sorted(names)
+
+
+def _layout(scheme: PackScheme) -> str:
+    if scheme.format == "fp8":
+        return "float-quantized" if scheme.activations else "naive-quantized"
+    return "int-quantized" if scheme.activations else "pack-quantized"
+
+
+def _config(scheme: PackScheme, ignored: list[str]) -> dict[str, Any]:
+    numbers = {
+        "num_bits": _BITS[scheme.format],
+        "type": "float" if scheme.format == "fp8" else "int",
+    }
+    weights = {
+        **numbers,
+        "symmetric": not scheme.zero_point,
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size,
+        "dynamic": False,
+    }
+    per_token = {**numbers, "symmetric": True, "strategy": "token", "dynamic": True}
+    group = {
+        "targets": ["Linear"],
+        "format": _layout(scheme),
+        "weights": weights,
+        "input_activations": per_token if scheme.activations else None,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _layout(scheme),
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ignored,
+    }
+
+
+def _write_tensors(
+    checkpoint: Checkpoint, layers: dict[str, StoredTensor], scheme: PackScheme, shards: ShardWriter
+) -> Report:
+    layer_of = {weight.name: name for name, weight in layers.items()}
+    total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    errors = {}
+    with tqdm(
+        total=total, desc="Quantising", unit="B", unit_scale=True, leave=False, disable=None
+    ) as progress:
+        for key, tensor in checkpoint.tensors.items():
+            if key in layer_of:
+                parts, errors[layer_of[key]] = _quantize(tensor, scheme, checkpoint.dtype)
+                for suffix, part in parts.items():
+                    shards.add(key.removesuffix("weight") + suffix, part)
+            else:
+                shards.add(key, tensor.read())
+            progress.update(tensor.nbytes)
+    shards.finish()
+    return Report(total, shards.nbytes, errors)
+
+
+def _quantize(
+    stored: StoredTensor, scheme: PackScheme, dtype: torch.dtype
+) -> tuple[dict[str, torch.Tensor], RoundingError]:
+    matrix = stored.read().to(dtype)
+    try:
+        weight = scheme.pack(matrix)
+    except ValueError as error:
+        raise ValueError(f"{stored.name}: {error}") from error
+    error_norms = RoundingError(_norm(weight.dequantize(torch.float32).sub_(matrix)), _norm(matrix))
+    codes, scales, zeros = weight.unpack()
+    if _layout(scheme) != "pack-quantized":
+        return {"weight": codes, "weight_scale": scales}, error_norms
+    bits = _BITS[scheme.format]
+    parts = {
+        "weight_packed": pack_words(codes, bits),
+        "weight_scale": scales,
+        "weight_shape": torch.tensor(codes.shape, device="cpu"),
+    }
+    if zeros is not None:
+        parts["weight_zero_point"] = pack_words(zeros.T.to(torch.int8), bits).T
+    return parts, error_norms
+
+
+def _norm(matrix: torch.Tensor) -> float:
+    # By rows, because one fp32 sum of millions of squares loses the later ones.
+    return float(torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).double().norm())

@@ -11,6 +11,7 @@ import torch
 
 from linfuse.model.adapter_folder import Adapter, abridged, naming_adapter
 from linfuse.model.adapter_store import AdapterStore, PreparedAdapter
+from linfuse.model.copy_stream import CopyStream
 from linfuse.model.routing import BASE_NAME, NO_ADAPTER, Selection
 from linfuse.model.slot_table import SlotTable, Tenant
 
@@ -39,6 +40,7 @@ def check_adapter_name(name: object) -> None:
 class AdapterRegistry:
     def __init__(self, store: AdapterStore, head_slots: int) -> None:
         self._store = store
+        self._copies = CopyStream(store.device)
         self._entries: dict[str, _Entry] = {}
         self._table = SlotTable(store.slots, "adapters", "slots")
         # A batch takes its slots first and these second, so two batches never wait for each other.
@@ -92,12 +94,15 @@ class AdapterRegistry:
             self._fill_all(entries)
             slot_of = dict(zip(distinct, map(_slot, entries), strict=True))
             slots = [slot_of.get(name, NO_ADAPTER) for name in names]
-            yield Selection(
-                self,
-                torch.tensor(slots, dtype=torch.int32, device=self._store.device),
-                frozenset().union(*(entry.adapted_layers() for entry in entries)),
-                {slot: self._store.classifier(slot) for slot in slots},
-            )
+            try:
+                yield Selection(
+                    self,
+                    torch.tensor(slots, dtype=torch.int32, device=self._store.device),
+                    frozenset().union(*(entry.adapted_layers() for entry in entries)),
+                    {slot: self._store.classifier(slot) for slot in slots},
+                )
+            finally:
+                self._copies.end_batch()
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
@@ -119,20 +124,20 @@ class AdapterRegistry:
         if all(entry.is_ready() for entry in entries):
             return
         with self._changing:
-            self._wait_for_all_streams()  # the slots' last tenants may still be running
             for entry in entries:
                 if not entry.is_ready():
                     self._fill(entry)
 
     def _fill(self, entry: _Entry) -> None:
-        if not entry.filled:
-            self._store.fill(_slot(entry), entry.adapter)
         head = entry.head if entry.head and entry.head.slot is not None else None
-        if head and not head.filled:
-            for copies, saved in entry.adapter.saved.items():
-                copies.store(_slot(head), saved)
-        self._store.route(_slot(entry), entry.adapter, head.slot if head else None)
-        self._wait_for_all_streams()  # other threads use it as soon as it is marked
+        with self._copies.writing():
+            if not entry.filled:
+                self._store.fill(_slot(entry), entry.adapter)
+            if head and not head.filled:
+                for copies, saved in entry.adapter.saved.items():
+                    copies.store(_slot(head), saved)
+            self._store.route(_slot(entry), entry.adapter, head.slot if head else None)
+        # Only now, as other threads use it as soon as it is marked.
         entry.filled = True
         if head:
             head.filled = True
@@ -144,13 +149,8 @@ class AdapterRegistry:
             with self._heads.lock:
                 self._heads.vacate(entry.head)
         if slot is not None:
-            self._wait_for_all_streams()
-            self._store.empty(slot)
-
-    def _wait_for_all_streams(self) -> None:
-        # Other threads may run this model on streams of their own.
-        if self._store.device.type == "cuda":
-            torch.cuda.synchronize(self._store.device)
+            with self._copies.writing():
+                self._store.empty(slot)
 
 
 def _slot(tenant: Tenant) -> int:

@@ -15,6 +15,7 @@ from linfuse.model.adapter_folder import naming_adapter, read_adapter
 from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
 from linfuse.model.adapter_store import AdapterStore
 from linfuse.model.classification import classify
+from linfuse.model.generation import replay_decode_steps
 from linfuse.model.layers import Adaptable, RoutedLinear
 from linfuse.model.routing import ForwardPass, Selection, generating, holding, running
 
@@ -97,6 +98,7 @@ def attach_adapters(
     """
     check_head_slots(head_slots)
     registry = AdapterRegistry(AdapterStore(model, layers), head_slots)
+    replay_decode_steps(model)
     model.__class__ = _adapted_class(model.__class__)
     model._adapter_registry = registry
     # These would swallow adapter_names with their other keywords, and serve the base.

@@ -1,12 +1,14 @@
 """Check each result against fp32, then time it with cold weights beside PyTorch.
 
 On a GPU it runs Llama-3-8B's layers against other libraries' recorded times. On the CPU it runs a
-square layer. The exit status is 1 if a result is wrong or nothing could be timed.
+square layer. With --decode-step it times a whole model with random weights, beside Transformers
+and PEFT. The exit status is 1 if a result is wrong or nothing could be timed.
 """
 
 import argparse
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,6 +18,8 @@ from linfuse.bench import cpu_comparison, peer_comparison, sweep
 from linfuse.bench.cases import BANDS, OPS, ROUTINGS, Case
 from linfuse.bench.report import Row, Tables, case_row, format_table
 from linfuse.bench.workbench import COLD_BYTES, Workbench
+
+_DECODE_ROWS = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kernel", help="force a kernel, and skip the cases that it refuses")
     add("--no-unfused", action="store_true", help="leave out the unfused PyTorch layer")
     add("--sweep", action="store_true", help="look for cliffs, on other models' layers")
+    add(
+        "--decode-step",
+        nargs="?",
+        const="",
+        metavar="MODEL",
+        help=f"time a batch of --tokens rows (default: {_DECODE_ROWS}) through Llama-3-8B, or "
+        "through a model with the config of this folder or Hub name",
+    )
     add("--routing", choices=ROUTINGS, default="shuffled", help="the adapter ids of --sweep")
     add("--size", type=_positive, default=4096, help="K and N on the CPU (default: %(default)s)")
     add(
@@ -47,30 +59,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = _native.resolve_device("bench", args.device or _native.default_device())
-    chosen = _choose_cases(args, device)
     if args.json.is_dir() or not args.json.parent.is_dir():
         raise ValueError(f"bench: --json is {args.json}, expected a file in an existing folder")
-    bench = Workbench(device, args.cold_mib * 2**20)
-    if args.sweep:
-        tables, legend = sweep.run(bench, chosen, args.kernel), sweep.LEGEND
-    else:
-        comparison = peer_comparison if device.type == "cuda" else cpu_comparison
-        tables = comparison.compare(bench, chosen, args.kernel, not args.no_unfused)
-        legend = comparison.LEGEND
-    wrong, skipped = _reasons(bench.failures), _reasons(bench.refusals)
-    machine = _describe_machine(device)
-    results = {"machine": machine, **tables, "wrong": wrong, "skipped": skipped}
+    measure = _measure_kernels if args.decode_step is None else _measure_decode_step
+    outcome = measure(args, device)
+    tables, wrong, machine = outcome.tables, outcome.wrong, _describe_machine(device)
+    results = {"machine": machine, **tables, "wrong": wrong, "skipped": outcome.skipped}
     args.json.write_text(json.dumps(results, indent=1) + "\n")
 
     print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     _print_tables({**tables, "WRONG RESULTS": wrong} if wrong else tables)
-    print(f"\n{legend}")
-    if device.type == "cuda" and not peer_comparison.is_recorded_card(device):
-        print("Floors, peers and targets are for an H100 80GB HBM3, and do not apply to this card.")
-    if skipped:
-        print(f"{args.kernel} refused {len(skipped)} of {len(chosen)} cases.")
-    print(f"Wrote {args.json}")
+    print("", *outcome.notes, f"Wrote {args.json}", sep="\n")
     return 0 if tables["cases"] and not wrong else 1
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    tables: Tables
+    wrong: list[Row]
+    skipped: list[Row]
+    notes: list[str]
+
+
+def _measure_kernels(args: argparse.Namespace, device: torch.device) -> _Outcome:
+    chosen = _choose_cases(args, device)
+    bench = Workbench(device, args.cold_mib * 2**20)
+    if args.sweep:
+        tables, notes = sweep.run(bench, chosen, args.kernel), [sweep.LEGEND]
+    else:
+        comparison = peer_comparison if device.type == "cuda" else cpu_comparison
+        tables = comparison.compare(bench, chosen, args.kernel, not args.no_unfused)
+        notes = [comparison.LEGEND]
+    if device.type == "cuda" and not peer_comparison.is_recorded_card(device):
+        notes.append(
+            "Floors, peers and targets are for an H100 80GB HBM3, and do not apply to this card."
+        )
+    if bench.refusals:
+        notes.append(f"{args.kernel} refused {len(bench.refusals)} of {len(chosen)} cases.")
+    return _Outcome(tables, _reasons(bench.failures), _reasons(bench.refusals), notes)
+
+
+def _measure_decode_step(args: argparse.Namespace, device: torch.device) -> _Outcome:
+    for option in "op", "band", "layer", "kernel", "sweep":
+        if getattr(args, option):
+            raise ValueError(f"bench: --{option} chooses among kernels, so not with --decode-step")
+    rows, *others = args.tokens or [_DECODE_ROWS]
+    if others:
+        raise ValueError(f"bench: --tokens is {args.tokens}, expected one count for --decode-step")
+    if device.type == "cpu" and not args.decode_step:
+        raise ValueError("bench: Llama-3-8B needs a GPU; on the CPU, give --decode-step a MODEL")
+    from linfuse.bench import decode_comparison  # Transformers takes seconds to import
+
+    tables, wrong = decode_comparison.compare(args.decode_step or None, rows, device)
+    return _Outcome(tables, wrong, [], [decode_comparison.LEGEND])
 
 
 def _choose_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:

@@ -1,0 +1,76 @@
+"""`linfuse bench --decode-step`, on a tiny model."""
+
+import json
+
+import pytest
+import torch
+from recorders import Counted
+from transformers import AutoModelForCausalLM
+
+from linfuse.bench import decode_comparison, random_model
+from linfuse.cli import main
+from linfuse.model import generation
+from linfuse.model.adapter_store import AdapterStore
+
+
+@pytest.fixture
+def run_bench(llama, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(decode_comparison, "PROMPT_TOKENS", 5)
+    monkeypatch.setattr(decode_comparison, "NEW_TOKENS", 6)
+
+    def run():
+        path = tmp_path / "results.json"
+        options = ["--device", device, "--tokens", "9", "--json", str(path)]
+        status = main(["bench", "--decode-step", str(llama.folder), *options])
+        return status, json.loads(path.read_text())
+
+    return run
+
+
+def test_every_contender_is_checked_and_timed(run_bench, device, monkeypatch, capsys):
+    recorder, filled, fill = Counted(device), [], AdapterStore.fill
+    monkeypatch.setattr(generation, "recorder_for", lambda _: recorder)
+    monkeypatch.setattr(AdapterStore, "fill", lambda *a: (filled.append(a[1]), fill(*a)))
+    status, results = run_bench()
+    assert (status, results["wrong"]) == (0, [])
+    assert [(row["model"], row["replayed"]) for row in results["cases"]] == [
+        ("Transformers", True),
+        ("PEFT, mixed batch", False),
+        ("linfuse int8", True),
+        ("linfuse int8, adapters", True),
+    ]
+    assert recorder.records == 3
+    adapted = results["cases"][-1]
+    for row in results["cases"]:
+        assert 0 < row["lowest_ms"] <= row["ms"] <= row["highest_ms"]
+        assert row["adapted_speed"] == pytest.approx(row["ms"] / adapted["ms"])
+    assert 0 < adapted["logit_error"] < 0.05
+    [loading] = results["loading"]
+    assert filled[9:] == [8] * loading["loads"]
+    assert "delay_ms" in capsys.readouterr().out
+
+
+def test_adapters_that_do_nothing_are_a_wrong_result(run_bench, monkeypatch):
+    monkeypatch.setattr("linfuse.model.layers.running_ids", lambda *_: None)
+    status, results = run_bench()
+    assert (status, [row["model"] for row in results["wrong"]]) == (1, ["linfuse int8, adapters"])
+
+
+def test_the_default_has_the_size_of_llama_3_8b():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(random_model.llama_3_8b())
+    assert model.num_parameters() == 8_030_261_248
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "needs a GPU"),
+        ("./missing", "does not exist"),
+        ("model --sweep", "--sweep chooses among kernels"),
+        ("model --tokens 1 2", "expected one count"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    assert main(["bench", "--device", "cpu", "--decode-step", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err

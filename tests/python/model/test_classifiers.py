@@ -46,7 +46,7 @@ def batch():
 
 def test_classifiers_of_one_width_give_what_peft_gives(classifiers, batch, device):
     names = ["three", "other_three", "other_three", "three"]
-    model = classifiers.load(device=device)
+    model = classifiers.load(device=device, head_slots=0)
     tokens, mask = (each.to(device) for each in batch.values())
     logits = model(tokens, attention_mask=mask, adapter_names=names).logits
     expected = {name: classifiers.expected(name, **batch) for name in set(names)}

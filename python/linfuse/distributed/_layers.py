@@ -70,7 +70,7 @@ class _ParallelLinear(torch.nn.Module, ABC):
         _native.enum_value(name, "activation", activation, _native.ACTIVATIONS)
         self.widths = _checked_widths(name, widths, weight)
         self.group = group
-        split = Split(name, *place_in(name, group), head_size)
+        split = Split(name, *_place_in(name, group), head_size)
         device = _native.resolve_device(name, weight.device if device is None else device)
         make_pool = partial(
             AdapterPool, slots=slots, max_rank=max_rank, dtype=weight.dtype, device=device
@@ -219,7 +219,7 @@ class RowParallelLinear(_ParallelLinear):
             )
 
 
-def place_in(operation: str, group: dist.ProcessGroup | None) -> tuple[int, int]:
+def _place_in(operation: str, group: dist.ProcessGroup | None) -> tuple[int, int]:
     """This process's rank in the group, and the number of ranks."""
     if not dist.is_initialized():
         raise RuntimeError(f"{operation}: call torch.distributed.init_process_group first")

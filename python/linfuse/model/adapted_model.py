@@ -16,14 +16,16 @@ from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
 from linfuse.model.adapter_store import AdapterStore
 from linfuse.model.classification import classify
 from linfuse.model.generation import replay_decode_steps
-from linfuse.model.layers import Adaptable, RoutedLinear
+from linfuse.model.layers import Adaptable
 from linfuse.model.routing import ForwardPass, Selection, generating, holding, running
+from linfuse.model.sharding import share_random_state
 
 
 class AdaptedModel(torch.nn.Module):
     """Comes before the Transformers class in the bases of a model from `load_model`."""
 
     config: Any
+    device: torch.device
     _adapter_registry: AdapterRegistry
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -48,6 +50,8 @@ class AdaptedModel(torch.nn.Module):
                     f"generate: adapter_names is {adapter_names!r}, and one of those is a sequence "
                     "classifier; call the model itself for its logits"
                 )
+            if (group := getattr(self, "_process_group", None)) is not None:
+                share_random_state(group, self.device)
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +70,7 @@ class AdaptedModel(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         # Refuse here, before the embedding is converted and the first pool refuses.
-        pool = next(m.pool for m in self.modules() if isinstance(m, RoutedLinear))
+        pool = next(m.pool for m in self.modules() if isinstance(m, Adaptable))
         target = fn(torch.empty(0, dtype=pool.dtype, device=pool.device))
         if (target.dtype, target.device) != (pool.dtype, pool.device):
             raise RuntimeError(

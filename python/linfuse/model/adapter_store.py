@@ -99,7 +99,8 @@ class AdapterStore:
         norms: Sequence[torch.Tensor | None] = [None] * len(given)
         if adapter.config.dora:
             widths = [width for _, width in layer.shapes().values()]
-            norms = layer.squared_norms(given).sqrt().cpu().split_with_sizes(widths)
+            unrounded = [None if f is None else SliceFactors(f.a, f.b, f.scale) for f in given]
+            norms = layer.squared_norms(unrounded).sqrt().cpu().split_with_sizes(widths)
         return [
             None
             if factors is None

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from linfuse.model.adapter_folder import LoraFactors
+from linfuse._slices import SliceFactors
 from linfuse.weight import Weight
 
 _ELEMENTS_AT_ONCE = 1 << 22
 
 
 def squared_row_norms(
-    weight: Weight | torch.Tensor, widths: Sequence[int], slices: Sequence[LoraFactors | None]
+    weight: Weight | torch.Tensor, widths: Sequence[int], slices: Sequence[SliceFactors | None]
 ) -> torch.Tensor:
     """One fp32 value for each row of `weight`, which is 0 in the slices that have no factors.
 

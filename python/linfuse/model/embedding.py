@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from linfuse._slices import SliceFactors
-from linfuse.model.adapter_folder import LoraFactors
 from linfuse.model.dora import squared_row_norms
 from linfuse.model.layers import Adaptable
 from linfuse.model.routing import running_ids
@@ -61,7 +60,7 @@ class EmbeddingAdapters(Adaptable):
         )
         embedding.register_forward_hook(self._add_adapters, with_kwargs=True)
 
-    def squared_norms(self, slices: Sequence[LoraFactors | None]) -> torch.Tensor:
+    def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         return squared_row_norms(self._weight.T, self.pool.widths, slices)
 
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from linfuse._slices import SliceFactors
-from linfuse.model.adapter_folder import LoraFactors
 from linfuse.model.dora import squared_row_norms
 from linfuse.model.routing import running, running_ids
 from linfuse.nn import Linear
@@ -29,7 +29,7 @@ class Adaptable(ABC):
         return {source: (self.pool.k, width) for source, width in widths}
 
     @abstractmethod
-    def squared_norms(self, slices: Sequence[LoraFactors | None]) -> torch.Tensor:
+    def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         """Of W + scale * B @ A, for each output in `shapes`."""
 
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
@@ -62,7 +62,7 @@ class RoutedLinear(Linear, Adaptable):
         ids = running_ids(self, x) if adapter_ids is None else adapter_ids
         return super().forward(x, ids, residual)
 
-    def squared_norms(self, slices: Sequence[LoraFactors | None]) -> torch.Tensor:
+    def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         return squared_row_norms(self.weight, self.pool.widths, slices)
 
 
@@ -72,10 +72,10 @@ class OutputSlice(torch.nn.Module):
     This leaves the attention code to Transformers, where it differs by family and by version.
     """
 
-    def __init__(self, fused: RoutedLinear, index: int) -> None:
+    def __init__(self, fused: Adaptable, index: int) -> None:
         super().__init__()
         # In a tuple, so that the fused layer is a submodule of the attention module only.
-        self._source = (fused, index, list(fused.pool.widths))
+        self._source: tuple[Any, int, list[int]] = (fused, index, list(fused.pool.widths))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         fused, index, widths = self._source

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from linfuse.model.checkpoint.reader import Checkpoint
 from linfuse.model.checkpoint.source import Source, naming_checkpoint
 from linfuse.model.checkpoint.stored_layers import FLOAT_TYPES, PackScheme, QuantizedLayer
 from linfuse.model.conversion import LayerOptions, convert_model
+from linfuse.model.layers import Adaptable
+from linfuse.model.sharding import check_group, check_shardable, shard_model
 
 
 def load_model(
@@ -32,6 +34,7 @@ def load_model(
     slots: int = 16,
     max_rank: int = 256,
     head_slots: int = 4,
+    tp_group: torch.distributed.ProcessGroup | None = None,
 ) -> Any:
     """Load a Transformers causal language model whose linear layers are linfuse's.
 
@@ -50,27 +53,38 @@ def load_model(
         slots: How many adapters are on the device at once. Any number may be loaded.
         max_rank: The highest rank that an adapter may have.
         head_slots: How many saved heads are on the device at once.
+        tp_group: Shard the model over these ranks, which must then all make the same calls.
     """
     scheme = PackScheme(
         "dense" if weights is None else weights, group_size, zero_point, activations
     )
-    options = LayerOptions(scheme, slots, max_rank, _usable_device(device))
+    target = _usable_device(device)
+    # A model that needs several devices is whole only on the host.
+    options = LayerOptions(
+        scheme, slots, max_rank, target if tp_group is None else torch.device("cpu")
+    )
     # Whatever can fail without the model does so first: a checkpoint may take minutes.
     _check_options(options, dtype)
     check_head_slots(head_slots)
+    if tp_group is not None:
+        check_group(tp_group)
     first_adapters = _read_adapters({} if adapters is None else adapters)
 
     with naming_checkpoint("load_model", name_or_folder):
         checkpoint = Checkpoint(name_or_folder, dtype)
+        if tp_group is not None:
+            check_shardable(checkpoint.skeleton.config, tp_group.size())
         quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
         if quantized and weights is not None:
             _check_agrees(scheme, quantized)
             options = replace(options, scheme=PackScheme("dense"))
         _warn_of_skipped_activations(checkpoint.source.name, quantized)
         model = checkpoint.load_without_layers()
-        layers = convert_model(model, options, checkpoint.layers)
+        layers: Sequence[Adaptable] = convert_model(model, options, checkpoint.layers)
         if not layers:
             raise ValueError(f"{type(model).__name__} has no linear layer to replace")
+        if tp_group is not None:
+            layers = shard_model(model, tp_group, target)
     registry = attach_adapters(model, layers, head_slots=head_slots)
     for name, adapter in first_adapters.items():
         registry.load(name, adapter)

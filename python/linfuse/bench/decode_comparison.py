@@ -26,7 +26,7 @@ ADAPTERS = 8
 RANK = 16
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
-# Of the logits' range. Rounding weights to int8 moves them by a few percent.
+# Of the logits' range. Rounding to bf16 in each of 32 layers moves them by a few percent.
 LOGIT_TOLERANCE = 0.1
 
 LEGEND = f"""\

@@ -13,6 +13,7 @@ from linfuse.model.conversion import adaptable_layers
 
 # Of the base layer's output. Much less, and the wrong adapter would pass for rounding error.
 _ADAPTER_STRENGTH = 0.5
+_LARGEST_CODE = 127
 
 
 def llama_3_8b() -> Any:
@@ -36,10 +37,17 @@ def write_model(
     """Returns the inputs and outputs of each linear layer but the head."""
     with device:  # a GPU draws billions of values far sooner
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model.save_pretrained(folder)
     head = model.get_output_embeddings()
-    layers = adaptable_layers(model).items()
-    return {name: shape for name, shape in layers if model.get_submodule(name) is not head}
+    layers = {
+        n: s for n, s in adaptable_layers(model).items() if model.get_submodule(n) is not head
+    }
+    # Weights that int8 holds exactly, as a deep random model magnifies their rounding.
+    step = 2.0 ** round(math.log2(config.initializer_range * math.sqrt(3) / _LARGEST_CODE))
+    for name in layers:
+        weight = model.get_parameter(f"{name}.weight").detach()
+        weight.random_(-_LARGEST_CODE, _LARGEST_CODE + 1).mul_(step)
+    model.save_pretrained(folder)
+    return layers
 
 
 def write_adapter(

@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(linfuse VERSION ${version} LANGUAGES CXX)
 
 option(LINFUSE_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(LINFUSE_LIBRARY "Build and install liblinfuse, for C and C++" ON)
 option(LINFUSE_TORCH "Build the PyTorch ops" ${SKBUILD})
 option(LINFUSE_TESTS "Build the C++ tests" OFF)
 option(LINFUSE_STRICT "Treat warnings and register spills as errors" OFF)
@@ -34,16 +35,19 @@ target_compile_options(linfuse_warnings INTERFACE
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(linfuse STATIC
+# What the shared library, the PyTorch ops and the tests are all made from.
+add_library(linfuse_core STATIC
   src/core/check.cpp
   src/core/describe.cpp
   src/core/describe_weight.cpp
   src/core/device.cpp
+  src/core/profiler_range.cpp
   src/core/strided.cpp
   src/core/tensor.cpp
   src/dispatch/adapted_linear.cpp
   src/dispatch/info.cpp
   src/dispatch/kernel_list.cpp
+  src/dispatch/launch.cpp
   src/dispatch/linear.cpp
   src/dispatch/matmul.cpp
   src/dispatch/planner.cpp
@@ -74,15 +78,17 @@ add_library(linfuse STATIC
   src/quant/quantize.cpp
   src/quant/weight_builder.cpp
   src/quant/weight_view.cpp)
-add_library(linfuse::linfuse ALIAS linfuse)
-target_include_directories(linfuse PUBLIC include PRIVATE src)
-target_compile_features(linfuse PUBLIC cxx_std_20)
-target_compile_definitions(linfuse PRIVATE LINFUSE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(linfuse PRIVATE linfuse_warnings OpenMP::OpenMP_CXX)
+target_include_directories(linfuse_core PUBLIC include PRIVATE src)
+target_compile_features(linfuse_core PUBLIC cxx_std_20)
+target_compile_definitions(linfuse_core PRIVATE LINFUSE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(linfuse_core PRIVATE linfuse_warnings OpenMP::OpenMP_CXX)
 
 include(src/cpu/cpu.cmake)
 include(src/cuda/cuda.cmake)
 
+if(LINFUSE_LIBRARY OR LINFUSE_TESTS)
+  include(cmake/library.cmake)
+endif()
 if(LINFUSE_TORCH)
   add_subdirectory(bindings/torch)
 endif()

@@ -7,7 +7,7 @@ CMAKE_FLAGS ?=
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: all demo test sanitize lint format clean
+.PHONY: all demo test test-install sanitize lint format clean
 
 all: $(VENV)/.installed
 	cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DLINFUSE_TORCH=ON \
@@ -15,7 +15,7 @@ all: $(VENV)/.installed
 	cmake --build $(BUILD) --target linfuse_torch
 
 $(VENV)/.installed: pyproject.toml
-	scripts/install-system-packages g++ ccache libhwy-dev libgtest-dev libgmock-dev
+	scripts/install-system-packages g++ ccache libdlpack-dev libhwy-dev libgtest-dev libgmock-dev
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip cmake ninja scikit-build-core
 	$(BIN)/python -m pip install --no-build-isolation -C wheel.cmake=false --editable '.[dev]'
@@ -29,6 +29,10 @@ test: all
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
+
+test-install: all
+	cmake --build $(BUILD) --target linfuse
+	scripts/check-install $(BUILD) $(filter-out -DLINFUSE_TESTS=ON,$(CMAKE_FLAGS))
 
 # This is also the build without CUDA, which nothing else compiles where there is nvcc.
 sanitize: $(VENV)/.installed
@@ -44,7 +48,7 @@ lint: all
 	scripts/lint $(BUILD)
 
 format: $(VENV)/.installed
-	git ls-files -z '*.h' '*.cpp' '*.cu' '*.cuh' | xargs -0 clang-format -i
+	git ls-files -z '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs -0 clang-format -i
 	ruff format .
 
 clean:

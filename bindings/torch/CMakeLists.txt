@@ -12,14 +12,21 @@ add_library(linfuse_torch MODULE
 target_include_directories(linfuse_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(linfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020A000000000000)
 target_link_libraries(linfuse_torch PRIVATE
-  linfuse linfuse_warnings ${torch_root}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
-# `import torch` has loaded its libraries before ours is opened.
-set_target_properties(linfuse_torch PROPERTIES SKIP_BUILD_RPATH ON)
+  linfuse_core linfuse_warnings ${torch_root}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+# `import torch` has loaded its libraries before ours is opened. A wheel's Highway is beside us, and
+# the nvidia-cublas package beside the wheel.
+set_target_properties(linfuse_torch PROPERTIES
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/../nvidia/cu13/lib")
 # The static CUDA runtime stays ours alone, beside the one that PyTorch loads.
 target_link_options(linfuse_torch PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
   install(TARGETS linfuse_torch LIBRARY DESTINATION linfuse)
+  get_target_property(highway_type hwy::hwy TYPE)
+  if(highway_type STREQUAL SHARED_LIBRARY)
+    install(FILES $<TARGET_FILE:hwy::hwy> DESTINATION linfuse
+      RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>)
+  endif()
 else()
   # A development build puts the ops beside the package's sources. Renaming them into place spares
   # any process that has the old ones mapped.

@@ -179,7 +179,14 @@ Stream current_stream(Device device) {
 }
 
 Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device) {
-  return torch::stable::empty(sizes, scalar_type_of(dtype), std::nullopt, torch_device(device));
+  try {
+    return torch::stable::empty(sizes, scalar_type_of(dtype), std::nullopt, torch_device(device));
+  } catch (const std::runtime_error& error) {
+    // The stable ABI drops the error's type. python/linfuse/_native.py restores it from these
+    // words.
+    throw std::runtime_error(std::string("linfuse is out of memory on the ") +
+                             (device.type == DeviceType::kCuda ? "GPU: " : "CPU: ") + error.what());
+  }
 }
 
 Tensor borrow(const TensorView& view) {

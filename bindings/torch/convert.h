@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -68,6 +69,13 @@ std::optional<ActivationQuantization> activation_quantization(std::int64_t forma
 Ints pool_spec(const PoolView& pool);
 
 /// The device of `like`.
+/// Optional, as older PyTorch headers leak every string that they unbox.
+using KernelName = std::optional<std::string>;
+
+inline std::string_view forced_kernel(const KernelName& name) {
+  return name ? std::string_view(*name) : std::string_view();
+}
+
 Device device_of(const Tensor& like);
 Stream current_stream(Device device);
 Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device);

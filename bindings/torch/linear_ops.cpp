@@ -14,7 +14,7 @@ using Optional = std::optional<Tensor>;
 LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<Tensor>& weight,
                        const Ints& weight_spec, const Optional& bias, std::int64_t activation,
                        const Optional& table, const Ints& pool, const Optional& ids,
-                       const Optional& residual, std::string_view kernel) {
+                       const Optional& residual, const KernelName& kernel) {
   return {.x = arguments.row_major("x", x),
           .weight = arguments.weight(weight, weight_spec),
           .bias = arguments.row_major("bias", bias),
@@ -22,7 +22,7 @@ LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<
           .adapters = table ? std::optional(arguments.pool(*table, pool)) : std::nullopt,
           .adapter_ids = ids ? std::optional(arguments.ids(*ids)) : std::nullopt,
           .residual = arguments.row_major("residual", residual),
-          .kernel = kernel};
+          .kernel = forced_kernel(kernel)};
 }
 
 Tensor add_output(const Arguments& arguments, LinearArgs& args,
@@ -42,7 +42,7 @@ void run(const Plan& plan, Device device) {
 Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,
                  const Optional& bias, std::int64_t activation, const Optional& table,
                  const Ints& pool, const Optional& ids, const Optional& residual,
-                 const std::string& kernel, std::optional<ScalarType> out_dtype) {
+                 const KernelName& kernel, std::optional<ScalarType> out_dtype) {
   Arguments arguments("linear");
   LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
                                 ids, residual, kernel);
@@ -54,7 +54,7 @@ Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints&
 void linear_out_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,
                    const Optional& bias, std::int64_t activation, const Optional& table,
                    const Ints& pool, const Optional& ids, const Optional& residual,
-                   const std::string& kernel, const Tensor& out) {
+                   const KernelName& kernel, const Tensor& out) {
   Arguments arguments("linear");
   LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
                                 ids, residual, kernel);
@@ -89,14 +89,14 @@ Tensor adapted_linear_op(const Tensor& x, const std::vector<Tensor>& weight,
 }
 
 void add_lora_op(const Tensor& y, const Tensor& x, const Tensor& table, const Ints& pool,
-                 const Tensor& ids, const std::string& kernel) {
+                 const Tensor& ids, const KernelName& kernel) {
   Arguments arguments("add_lora");
   const Output output(arguments, "y", y);
   const AddLoraArgs args{.y = output.view(),
                          .x = arguments.row_major("x", x),
                          .adapters = arguments.pool(table, pool),
                          .adapter_ids = arguments.ids(ids),
-                         .kernel = kernel};
+                         .kernel = forced_kernel(kernel)};
   run(Plan(args), args.x.device);
   output.write_back();
 }
@@ -106,7 +106,7 @@ std::vector<std::string> explain_op(const Tensor& x, const std::vector<Tensor>& 
                                     const Ints& weight_spec, const Optional& bias,
                                     std::int64_t activation, const Optional& table,
                                     const Ints& pool, const Optional& ids, const Optional& residual,
-                                    const std::string& kernel, const Tensor& out) {
+                                    const KernelName& kernel, const Tensor& out) {
   Arguments arguments("linear");
   LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
                                 ids, residual, kernel);
@@ -136,7 +136,7 @@ std::vector<std::string> build_info_op() {
 
 #define LINFUSE_LAYER_ARGUMENTS                                                                 \
   "Tensor x, Tensor[] weight, int[] weight_spec, Tensor? bias, int activation, Tensor? table, " \
-  "int[] pool_spec, Tensor? adapter_ids, Tensor? residual, str kernel"
+  "int[] pool_spec, Tensor? adapter_ids, Tensor? residual, str? kernel"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def("linear(" LINFUSE_LAYER_ARGUMENTS ", ScalarType? out_dtype) -> Tensor");
@@ -144,7 +144,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def("explain(" LINFUSE_LAYER_ARGUMENTS ", Tensor out) -> str[]");
   m.def(
       "add_lora(Tensor(a!) y, Tensor x, Tensor table, int[] pool_spec, Tensor adapter_ids, "
-      "str kernel) -> ()");
+      "str? kernel) -> ()");
   m.def(
       "adapted_linear(Tensor x, Tensor[] weight, int[] weight_spec, Tensor? bias, int activation, "
       "int[] adapted, Tensor[] a, Tensor[] b, float[] scales, Tensor? residual, "

@@ -12,7 +12,7 @@ using Optional = std::optional<Tensor>;
 
 void matmul_out_op(const Tensor& a, const Tensor& b, const Optional& bias, std::int64_t activation,
                    const Optional& scale_a, const Optional& scale_b, bool fast_accum,
-                   bool allow_tf32, const std::string& kernel, const Tensor& out) {
+                   bool allow_tf32, const KernelName& kernel, const Tensor& out) {
   const Arguments arguments("matmul");
   const MatmulArgs args{.a = arguments.view("a", a),
                         .b = arguments.view("b", b),
@@ -23,14 +23,14 @@ void matmul_out_op(const Tensor& a, const Tensor& b, const Optional& bias, std::
                         .scale_b = arguments.view("scale_b", scale_b),
                         .fast_accum = fast_accum,
                         .allow_tf32 = allow_tf32,
-                        .kernel = kernel};
+                        .kernel = forced_kernel(kernel)};
   with_scratch(scratch_bytes(args), args.a.device,
                [&](Scratch scratch, Stream stream) { matmul(args, scratch, stream); });
 }
 
 Tensor matmul_op(const Tensor& a, const Tensor& b, const Optional& bias, std::int64_t activation,
                  const Optional& scale_a, const Optional& scale_b, bool fast_accum, bool allow_tf32,
-                 const std::string& kernel, ScalarType out_dtype) {
+                 const KernelName& kernel, ScalarType out_dtype) {
   const Arguments arguments("matmul");
   const Ints shape = matmul_shape(arguments.view("a", a), arguments.view("b", b));
   Tensor out = empty(shape, arguments.dtype("out_dtype", out_dtype), device_of(a));
@@ -42,7 +42,7 @@ Tensor matmul_op(const Tensor& a, const Tensor& b, const Optional& bias, std::in
 
 #define LINFUSE_MATMUL_ARGUMENTS                                                         \
   "Tensor a, Tensor b, Tensor? bias, int activation, Tensor? scale_a, Tensor? scale_b, " \
-  "bool fast_accum, bool allow_tf32, str kernel"
+  "bool fast_accum, bool allow_tf32, str? kernel"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def("matmul(" LINFUSE_MATMUL_ARGUMENTS ", ScalarType out_dtype) -> Tensor");

@@ -14,6 +14,7 @@
 namespace linfuse {
 
 inline constexpr int kMaxRank = 1024;
+inline constexpr int kMaxPoolSlices = 256;
 
 struct PoolOptions {
   std::int64_t k = 0;
@@ -52,18 +53,18 @@ struct AdapterSlice {
 /// A fixed table of slots on one device. Memory is taken only for the ranks that are loaded.
 class AdapterPool {
  public:
-  explicit AdapterPool(PoolOptions options);
+  LINFUSE_API explicit AdapterPool(PoolOptions options);
 
   /// Copies an adapter into `slot`, replacing what was there, or throws and changes nothing.
   /// `slices` has one entry per slice, empty to skip it. Synchronises the stream; no other stream
   /// may be using the slot.
-  void load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
-            Stream stream = nullptr);
+  LINFUSE_API void load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
+                        Stream stream = nullptr);
   /// Empties `slot` and frees its memory, under the same terms as `load`.
-  void unload(std::int64_t slot, Stream stream = nullptr);
+  LINFUSE_API void unload(std::int64_t slot, Stream stream = nullptr);
 
   [[nodiscard]] const PoolView& view() const { return view_; }
-  [[nodiscard]] std::size_t bytes() const;
+  [[nodiscard]] LINFUSE_API std::size_t bytes() const;
 
  private:
   struct Slot {

@@ -58,13 +58,14 @@ struct AdaptedLinearArgs {
   std::vector<Slice> slices;
 };
 
-std::size_t scratch_bytes(const AdaptedLinearArgs& args);
-std::size_t scratch_bytes(const StackedLoraArgs& args);
-std::size_t scratch_bytes(const RequestLoraArgs& args);
+LINFUSE_API std::size_t scratch_bytes(const AdaptedLinearArgs& args);
+LINFUSE_API std::size_t scratch_bytes(const StackedLoraArgs& args);
+LINFUSE_API std::size_t scratch_bytes(const RequestLoraArgs& args);
 
 /// Neither synchronises nor allocates on the device.
-void linear(const AdaptedLinearArgs& args, Scratch scratch, Stream stream = nullptr);
-void add_lora(const StackedLoraArgs& args, Scratch scratch, Stream stream = nullptr);
-void lora_by_request(const RequestLoraArgs& args, Scratch scratch, Stream stream = nullptr);
+LINFUSE_API void linear(const AdaptedLinearArgs& args, Scratch scratch, Stream stream = nullptr);
+LINFUSE_API void add_lora(const StackedLoraArgs& args, Scratch scratch, Stream stream = nullptr);
+LINFUSE_API void lora_by_request(const RequestLoraArgs& args, Scratch scratch,
+                                 Stream stream = nullptr);
 
 }  // namespace linfuse

@@ -2,16 +2,18 @@
 
 #include <stdexcept>
 
+#include "linfuse/export.h"
+
 namespace linfuse {
 
 /// A call was refused, and nothing has been changed.
-class InvalidArgument : public std::invalid_argument {
+class LINFUSE_API InvalidArgument : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
 };
 
 /// The CUDA runtime or cuBLASLt failed, or this build has no CUDA back end.
-class DeviceError : public std::runtime_error {
+class LINFUSE_API DeviceError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

@@ -17,7 +17,8 @@ struct ExecutorOptions {
   int cuda_graphs = 0;
   Stream stream = nullptr;  ///< on which constants are packed
   /// A run without a capture frees its buffers as it returns, so freeing must be ordered after the
-  /// work on that run's stream. The default waits for the device.
+  /// work on that run's stream. The default waits for the device, and so is refused for a run that
+  /// is part of the caller's own capture.
   Allocator allocator = allocate;
 };
 
@@ -32,20 +33,21 @@ class Executor {
     std::size_t buffer_bytes = 0;  ///< intermediates and scratch of the latest run
   };
 
-  explicit Executor(const Program& program, ExecutorOptions options = {});
-  Executor(Executor&& other) noexcept;
-  Executor& operator=(Executor&& other) noexcept;
-  ~Executor();
+  LINFUSE_API explicit Executor(const Program& program, ExecutorOptions options = {});
+  LINFUSE_API Executor(Executor&& other) noexcept;
+  LINFUSE_API Executor& operator=(Executor&& other) noexcept;
+  LINFUSE_API ~Executor();
 
   /// Views with no data, in the shapes that these inputs give the results.
-  [[nodiscard]] std::vector<TensorView> output_shapes(std::span<const TensorView> inputs) const;
+  [[nodiscard]] LINFUSE_API std::vector<TensorView> output_shapes(
+      std::span<const TensorView> inputs) const;
 
   /// Checks everything before it writes anything. Weights are read in place, so a capture is for
   /// their addresses too; it works on copies of the other inputs.
-  void run(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
-           Stream stream = nullptr);
+  LINFUSE_API void run(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
+                       Stream stream = nullptr);
 
-  [[nodiscard]] Statistics statistics() const;
+  [[nodiscard]] LINFUSE_API Statistics statistics() const;
 
  private:
   class State;

@@ -52,40 +52,40 @@ struct Body;
 /// Each method infers the type of its result, or throws InvalidArgument and adds nothing.
 class Graph {
  public:
-  Graph();
-  Graph(Graph&& other) noexcept;
-  Graph& operator=(Graph&& other) noexcept;
-  ~Graph();
+  LINFUSE_API Graph();
+  LINFUSE_API Graph(Graph&& other) noexcept;
+  LINFUSE_API Graph& operator=(Graph&& other) noexcept;
+  LINFUSE_API ~Graph();
 
-  Value input(std::string name, Type type);
+  LINFUSE_API Value input(std::string name, Type type);
   /// `data` is not copied. It must last, unchanged, as long as the graph and all that is made of
   /// it; they keep `owner` that long.
-  Value constant(const TensorView& data, Buffer owner = nullptr);
+  LINFUSE_API Value constant(const TensorView& data, Buffer owner = nullptr);
   /// An fp32 constant with no axes.
-  Value scalar(float value);
+  LINFUSE_API Value scalar(float value);
 
   /// As `linfuse::matmul`. By default the result has the operands' dtype; int32 for int8, and fp32
   /// for fp8.
-  Value matmul(Value a, Value b, std::optional<DType> dtype = std::nullopt);
+  LINFUSE_API Value matmul(Value a, Value b, std::optional<DType> dtype = std::nullopt);
   /// Swaps two axes. Negative ones count from the end.
-  Value transpose(Value x, int first = -2, int second = -1);
+  LINFUSE_API Value transpose(Value x, int first = -2, int second = -1);
   /// These two broadcast and promote as PyTorch does.
-  Value add(Value a, Value b);
-  Value multiply(Value a, Value b);
-  Value activation(Value x, Activation activation);
-  Value cast(Value x, DType dtype);
+  LINFUSE_API Value add(Value a, Value b);
+  LINFUSE_API Value multiply(Value a, Value b);
+  LINFUSE_API Value activation(Value x, Activation activation);
+  LINFUSE_API Value cast(Value x, DType dtype);
   /// (x - zero) · scale. Each has no axes, or one as long as x's `axis`; `zero` may be kNoValue.
-  Value dequantize(Value x, Value scale, Value zero, int axis, DType dtype);
+  LINFUSE_API Value dequantize(Value x, Value scale, Value zero, int axis, DType dtype);
   /// Anything else. If it `has_effects`, it is kept even if unused, and no work is moved across it.
   /// Only an Executor needs `function`.
-  Value opaque(std::string name, std::vector<Value> operands, Type type,
-               OpaqueFunction function = nullptr, bool has_effects = false);
+  LINFUSE_API Value opaque(std::string name, std::vector<Value> operands, Type type,
+                           OpaqueFunction function = nullptr, bool has_effects = false);
   /// Appends to the results.
-  void output(Value value);
+  LINFUSE_API void output(Value value);
 
-  [[nodiscard]] const Type& type(Value value) const;
-  [[nodiscard]] std::string text() const;
-  [[nodiscard]] std::string graphviz() const;
+  [[nodiscard]] LINFUSE_API const Type& type(Value value) const;
+  [[nodiscard]] LINFUSE_API std::string text() const;
+  [[nodiscard]] LINFUSE_API std::string graphviz() const;
 
  private:
   friend class Program;

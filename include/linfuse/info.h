@@ -6,12 +6,14 @@
 #include <utility>
 #include <vector>
 
+#include "linfuse/export.h"
+
 namespace linfuse {
 
 /// Every kernel, in the order in which the planner asks them.
-std::vector<std::string_view> kernel_names();
+LINFUSE_API std::vector<std::string_view> kernel_names();
 
 /// Names and values for people to read: the version, the CUDA targets, the CPU's vector target.
-std::vector<std::pair<std::string, std::string>> build_info();
+LINFUSE_API std::vector<std::pair<std::string, std::string>> build_info();
 
 }  // namespace linfuse

@@ -49,13 +49,13 @@ struct Scratch {
 /// A validated call and the kernel chosen for it. It points into the call's tensors.
 class Plan {
  public:
-  explicit Plan(const LinearArgs& args);
-  explicit Plan(const AddLoraArgs& args);
+  LINFUSE_API explicit Plan(const LinearArgs& args);
+  LINFUSE_API explicit Plan(const AddLoraArgs& args);
 
-  [[nodiscard]] std::string_view kernel() const;
-  [[nodiscard]] std::size_t scratch_bytes() const;
+  [[nodiscard]] LINFUSE_API std::string_view kernel() const;
+  [[nodiscard]] LINFUSE_API std::size_t scratch_bytes() const;
   /// Only launches: it never synchronises, so it may be captured in a CUDA graph.
-  void run(Scratch scratch, Stream stream = nullptr) const;
+  LINFUSE_API void run(Scratch scratch, Stream stream = nullptr) const;
 
  private:
   struct State;
@@ -63,8 +63,8 @@ class Plan {
 };
 
 /// Plans and runs. `Plan::scratch_bytes` says how much scratch that takes.
-void linear(const LinearArgs& args, Scratch scratch, Stream stream = nullptr);
-void add_lora(const AddLoraArgs& args, Scratch scratch, Stream stream = nullptr);
+LINFUSE_API void linear(const LinearArgs& args, Scratch scratch, Stream stream = nullptr);
+LINFUSE_API void add_lora(const AddLoraArgs& args, Scratch scratch, Stream stream = nullptr);
 
 struct Explanation {
   struct Rejection {
@@ -79,7 +79,7 @@ struct Explanation {
 };
 
 /// The kernel that a call would run, and why each other one was not chosen.
-Explanation explain(const LinearArgs& args);
-Explanation explain(const AddLoraArgs& args);
+LINFUSE_API Explanation explain(const LinearArgs& args);
+LINFUSE_API Explanation explain(const AddLoraArgs& args);
 
 }  // namespace linfuse

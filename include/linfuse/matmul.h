@@ -29,13 +29,13 @@ struct MatmulArgs {
   std::string_view kernel;  ///< forces a kernel by name
 };
 
-std::vector<std::int64_t> matmul_shape(const TensorView& a, const TensorView& b);
+LINFUSE_API std::vector<std::int64_t> matmul_shape(const TensorView& a, const TensorView& b);
 
-std::size_t scratch_bytes(const MatmulArgs& args);
+LINFUSE_API std::size_t scratch_bytes(const MatmulArgs& args);
 
 /// Neither synchronises nor allocates on the device.
-void matmul(const MatmulArgs& args, Scratch scratch, Stream stream = nullptr);
+LINFUSE_API void matmul(const MatmulArgs& args, Scratch scratch, Stream stream = nullptr);
 
-Explanation explain(const MatmulArgs& args);
+LINFUSE_API Explanation explain(const MatmulArgs& args);
 
 }  // namespace linfuse

@@ -15,6 +15,6 @@ using Buffer = std::shared_ptr<void>;
 using Allocator = std::function<Buffer(std::size_t bytes, Device device)>;
 
 /// The default allocator: aligned `new` or `cudaMalloc`.
-Buffer allocate(std::size_t bytes, Device device);
+LINFUSE_API Buffer allocate(std::size_t bytes, Device device);
 
 }  // namespace linfuse

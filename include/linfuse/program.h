@@ -73,16 +73,16 @@ struct Refusal {
 /// Immutable, and unaffected by later changes to the graph. Copies share their state.
 class Program {
  public:
-  explicit Program(const Graph& graph, const PartitionOptions& options = {});
+  LINFUSE_API explicit Program(const Graph& graph, const PartitionOptions& options = {});
 
   /// All three are in the order of the graph.
-  [[nodiscard]] const std::vector<Partition>& partitions() const;
-  [[nodiscard]] const std::vector<Refusal>& refusals() const;
+  [[nodiscard]] LINFUSE_API const std::vector<Partition>& partitions() const;
+  [[nodiscard]] LINFUSE_API const std::vector<Refusal>& refusals() const;
   /// The nodes that still run by themselves.
-  [[nodiscard]] const std::vector<Value>& leftovers() const;
+  [[nodiscard]] LINFUSE_API const std::vector<Value>& leftovers() const;
 
-  [[nodiscard]] std::string text() const;
-  [[nodiscard]] std::string graphviz() const;
+  [[nodiscard]] LINFUSE_API std::string text() const;
+  [[nodiscard]] LINFUSE_API std::string graphviz() const;
 
   struct State;
 

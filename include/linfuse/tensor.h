@@ -6,6 +6,8 @@
 #include <initializer_list>
 #include <span>
 
+#include "linfuse/export.h"
+
 namespace linfuse {
 
 enum class DType : std::uint8_t {
@@ -37,13 +39,14 @@ struct TensorView {
 
   TensorView() = default;
   /// Empty `strides` mean contiguous and row-major.
-  TensorView(const void* data, DType dtype, Device device, std::span<const std::int64_t> sizes,
-             std::span<const std::int64_t> strides = {});
-  TensorView(const void* data, DType dtype, Device device,
-             std::initializer_list<std::int64_t> sizes,
-             std::initializer_list<std::int64_t> strides = {});
+  LINFUSE_API TensorView(const void* data, DType dtype, Device device,
+                         std::span<const std::int64_t> sizes,
+                         std::span<const std::int64_t> strides = {});
+  LINFUSE_API TensorView(const void* data, DType dtype, Device device,
+                         std::initializer_list<std::int64_t> sizes,
+                         std::initializer_list<std::int64_t> strides = {});
 
-  [[nodiscard]] std::int64_t elements() const;
+  [[nodiscard]] LINFUSE_API std::int64_t elements() const;
 
   void* data = nullptr;
   DType dtype = DType::kFloat32;
@@ -55,9 +58,9 @@ struct TensorView {
 
 /// Whether the last axis is contiguous and one stride steps through all the others. `linear` and
 /// `add_lora` need this of their matrices, as they never copy an argument.
-bool is_row_major(const TensorView& tensor);
+LINFUSE_API bool is_row_major(const TensorView& tensor);
 
 /// False if each axis steps past everything that the axes of smaller strides reach.
-bool may_overlap_itself(const TensorView& tensor);
+LINFUSE_API bool may_overlap_itself(const TensorView& tensor);
 
 }  // namespace linfuse

@@ -39,10 +39,10 @@ struct WeightView {
   static constexpr int kMaxParts = 8;
 
   /// Plain [n, K] matrices, read in place as if they were stacked.
-  static WeightView dense(std::span<const TensorView> parts, Gate gate = Gate::kNone);
-  static WeightView dense(const TensorView& matrix, Gate gate = Gate::kNone);
+  LINFUSE_API static WeightView dense(std::span<const TensorView> parts, Gate gate = Gate::kNone);
+  LINFUSE_API static WeightView dense(const TensorView& matrix, Gate gate = Gate::kNone);
 
-  [[nodiscard]] std::int64_t rows() const;
+  [[nodiscard]] LINFUSE_API std::int64_t rows() const;
 
   Format format = Format::kDense;
   Gate gate = Gate::kNone;
@@ -93,18 +93,21 @@ class Weight {
 
 /// Packs `weight` [N, K], rounding to nearest if the format asks for it. A dense result shares
 /// `weight` if that is row-major and on the right device. Synchronises the stream.
-Weight pack(const TensorView& weight, const PackOptions& options = {});
+LINFUSE_API Weight pack(const TensorView& weight, const PackOptions& options = {});
 
 /// Keeps another tool's `codes` [N, K] exactly: W = (codes - zeros) * scales, with `scales` and
 /// `zeros` [N, groups]. Codes are e4m3, or signed and one to a byte. Zero points are whole numbers
 /// from -128 to 128, or from -8 to 8 for int4. Synchronises the stream.
-Weight pack_quantized(const TensorView& codes, const TensorView& scales,
-                      const std::optional<TensorView>& zeros, const PackOptions& options);
+LINFUSE_API Weight pack_quantized(const TensorView& codes, const TensorView& scales,
+                                  const std::optional<TensorView>& zeros,
+                                  const PackOptions& options);
 
 /// Writes W to the row-major floating-point `out` [N, K], on the weight's device.
-void dequantize(const WeightView& weight, const TensorView& out, Stream stream = nullptr);
+LINFUSE_API void dequantize(const WeightView& weight, const TensorView& out,
+                            Stream stream = nullptr);
 
 /// Writes a quantised weight's codes, as `pack_quantized` takes them, to `out` [N, K] on the CPU.
-void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream = nullptr);
+LINFUSE_API void unpack_codes(const WeightView& weight, const TensorView& out,
+                              Stream stream = nullptr);
 
 }  // namespace linfuse

@@ -11,10 +11,10 @@ from linfuse import _native
 _NO_GRADIENTS = "linfuse is for inference and computes no gradients"
 
 
-def kernel_name(operation: str, kernel: object) -> str:
+def kernel_name(operation: str, kernel: object) -> str | None:
     if kernel is not None and not isinstance(kernel, str):
         raise TypeError(f"{operation}: kernel is {kernel!r}, expected a kernel's name or None")
-    return kernel or ""
+    return kernel or None
 
 
 def check_out(operation: str, out: torch.Tensor | None, out_dtype: object) -> None:

@@ -2,8 +2,9 @@
 
 import operator
 import re
+import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +37,16 @@ _REFUSAL = re.compile(
 
 
 def call(op: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a compiled op, and raises its refusals as ValueError."""
+    """Calls a compiled op, and gives its errors the types that PyTorch's stable ABI drops."""
     try:
         return op(*arguments)
     except RuntimeError as error:
         if _REFUSAL.match(str(error)):
             raise ValueError(str(error)) from None
+        if str(error).startswith("linfuse is out of memory"):
+            raise torch.OutOfMemoryError(str(error)) from None
+        if str(error) == "std::bad_alloc":
+            raise torch.OutOfMemoryError("linfuse is out of memory on the CPU") from None
         raise
 
 
@@ -90,10 +95,24 @@ def resolve_device(operation: str, device: torch.device | str | int) -> torch.de
     return torch.empty(0, device=device).device
 
 
+@cache
+def gpu_problem() -> str | None:
+    """Why this build can't use the GPU that PyTorch finds, such as a driver that is too old."""
+    x = torch.empty(0, 0, device="cuda")
+    try:
+        ops.matmul(x, x, None, 0, None, None, False, False, None, x.dtype)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 def default_device() -> str:
-    """A GPU, if there is one and this build has kernels for it."""
-    has_kernels = any(name.startswith("cuda_") for name in kernel_names())
-    return "cuda" if has_kernels and torch.cuda.is_available() else "cpu"
+    """A GPU, if there is one that this build can use."""
+    if not torch.cuda.is_available():
+        return "cpu"
+    if problem := gpu_problem():
+        warnings.warn(f"linfuse leaves the GPU alone: {problem}", stacklevel=2)
+    return "cpu" if problem else "cuda"
 
 
 def reachable_from(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:

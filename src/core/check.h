@@ -33,6 +33,8 @@ class Check {
  public:
   constexpr explicit Check(std::string_view operation) : operation_(operation) {}
 
+  [[nodiscard]] std::string_view operation() const { return operation_; }
+
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
     throw InvalidArgument(concat(operation_, ": ", parts...));

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "linfuse/error.h"
 #include "linfuse/memory.h"
 #include "linfuse/tensor.h"
 
@@ -38,6 +39,11 @@ class HostTensor {
 };
 
 namespace cuda {
+
+class OutOfMemory : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
 
 DeviceInfo query_device(int index);
 Buffer allocate(std::size_t bytes, int index);

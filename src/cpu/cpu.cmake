@@ -14,7 +14,7 @@ if(NOT hwy_FOUND)
   endif()
 endif()
 
-target_sources(linfuse PRIVATE
+target_sources(linfuse_core PRIVATE
   src/cpu/adapter_runs.cpp
   src/cpu/base_input.cpp
   src/cpu/decode.cpp
@@ -26,4 +26,4 @@ target_sources(linfuse PRIVATE
   src/cpu/prefill.cpp
   src/cpu/reference.cpp
   src/cpu/vector_target.cpp)
-target_link_libraries(linfuse PRIVATE hwy::hwy)
+target_link_libraries(linfuse_core PRIVATE hwy::hwy)

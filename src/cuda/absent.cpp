@@ -30,7 +30,7 @@ void copy(void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/, 
 
 void dequantize(const Dequantization& /*job*/, int /*device*/, Stream /*stream*/) { fail(); }
 
-bool is_capturing(Stream /*stream*/) { fail(); }
+bool is_capturing(int /*device*/, Stream /*stream*/) { fail(); }
 
 Launch capture(int /*device*/, const Launch& /*launch*/) { fail(); }
 

@@ -19,18 +19,22 @@ cudaGraph_t record(cudaStream_t stream, const Launch& launch) {
   return graph;
 }
 
+// A garbage collector may get to these two in the middle of someone's capture.
 void wait_and_destroy(cudaEvent_t event) {
-  // A garbage collector may get here in the middle of someone's capture.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
+  const RelaxedCapture relaxed;
   cudaEventSynchronize(event);
   cudaEventDestroy(event);
-  cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
+void destroy(cudaGraphExec_t instance) {
+  const RelaxedCapture relaxed;
+  cudaGraphExecDestroy(instance);
 }
 
 }  // namespace
 
-bool is_capturing(Stream stream) {
+bool is_capturing(int device, Stream stream) {
+  const DeviceScope scope(device);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "querying a stream");
   return status != cudaStreamCaptureStatusNone;
@@ -45,7 +49,7 @@ Launch capture(int device, const Launch& launch) {
   const std::shared_ptr<CUgraph_st> graph(record(stream, launch), cudaGraphDestroy);
   cudaGraphExec_t instance = nullptr;
   check(cudaGraphInstantiate(&instance, graph.get(), 0), "instantiating a graph");
-  return [owner = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy)](Stream on) {
+  return [owner = std::shared_ptr<CUgraphExec_st>(instance, destroy)](Stream on) {
     check(cudaGraphLaunch(owner.get(), static_cast<cudaStream_t>(on)), "replaying a graph");
   };
 }

@@ -10,7 +10,7 @@ namespace linfuse::cuda {
 
 using Launch = std::function<void(Stream)>;
 
-bool is_capturing(Stream stream);
+bool is_capturing(int device, Stream stream);
 
 /// Records what `launch` puts on a stream, without running it, and returns its replay.
 Launch capture(int device, const Launch& launch);

@@ -5,8 +5,8 @@ if(LINFUSE_CUDA)
 endif()
 if(NOT LINFUSE_CUDA OR NOT CMAKE_CUDA_COMPILER)
   message(NOTICE "linfuse: building for the CPU alone (no nvcc, or LINFUSE_CUDA is off)")
-  target_sources(linfuse PRIVATE src/cuda/absent.cpp)
-  target_compile_definitions(linfuse PRIVATE LINFUSE_CUDA_BUILD="none")
+  target_sources(linfuse_core PRIVATE src/cuda/absent.cpp)
+  target_compile_definitions(linfuse_core PRIVATE LINFUSE_CUDA_BUILD="none")
   return()
 endif()
 
@@ -65,14 +65,15 @@ target_compile_options(linfuse_cuda PRIVATE
 
 string(REPLACE "-real" "" targets "${CMAKE_CUDA_ARCHITECTURES}")
 string(REPLACE ";" " " targets "${targets}")
-target_sources(linfuse PRIVATE $<TARGET_OBJECTS:linfuse_cuda>)
-target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_CUDA
+target_sources(linfuse_core PRIVATE $<TARGET_OBJECTS:linfuse_cuda>)
+target_compile_definitions(linfuse_core PRIVATE LINFUSE_WITH_CUDA
   LINFUSE_CUDA_BUILD="${CUDAToolkit_VERSION} for sm ${targets}")
+set_property(SOURCE src/core/profiler_range.cpp PROPERTY COMPILE_DEFINITIONS LINFUSE_WITH_NVTX)
 # For any other target, Hopper's own kernels compile to nothing, even on an H100.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
   set(LINFUSE_WITH_HOPPER ON)
-  target_compile_definitions(linfuse PRIVATE LINFUSE_WITH_HOPPER)
+  target_compile_definitions(linfuse_core PRIVATE LINFUSE_WITH_HOPPER)
 endif()
 # The static runtime loads the driver on first use, and we load cuBLASLt, so that a machine with
 # neither can still use the CPU.
-target_link_libraries(linfuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(linfuse_core PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

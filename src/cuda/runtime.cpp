@@ -58,12 +58,27 @@ bool prepare(const void* kernel, bool uses_shared_memory) {
   return found->second;
 }
 
+std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }
+
+std::string driver_problem() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return concat("this build of linfuse needs an NVIDIA driver for CUDA ",
+                version_text(CUDART_VERSION / 1000 * 1000), " or later, and ",
+                version == 0 ? "finds none" : "the one here is for " + version_text(version),
+                "; update the driver, build with an older nvcc, or use the CPU");
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // reported here, so not again by a later call
-  throw DeviceError(concat("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
+  if (status == cudaErrorInsufficientDriver) throw DeviceError(driver_problem());
+  const std::string message =
+      concat("CUDA failed while ", action, ": ", cudaGetErrorString(status));
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw DeviceError(message);
 }
 
 DeviceScope::DeviceScope(int index) {
@@ -92,7 +107,10 @@ Buffer allocate(std::size_t bytes, int index) {
   const DeviceScope scope(index);
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), "allocating");
-  return {memory, cudaFree};
+  return {memory, [](void* ended) {
+            const RelaxedCapture relaxed;
+            cudaFree(ended);
+          }};
 }
 
 void copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream) {

@@ -23,6 +23,18 @@ class DeviceScope {
   int previous_ = -1;
 };
 
+/// Lets this thread allocate, free and wait, which would otherwise break anyone's graph capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 struct LaunchShape {
   dim3 grid;
   int threads = 0;

@@ -4,7 +4,7 @@
 
 #include "core/describe.h"
 #include "core/scratch.h"
-#include "dispatch/planner.h"
+#include "dispatch/launch.h"
 #include "linfuse/borrowed_lora.h"
 #include "lora/staged_adapter.h"
 
@@ -63,7 +63,7 @@ class Route {
     if (problem_.empty()) return;
     if (adapter_.slices > 0 && device_.type == DeviceType::kCuda) stage_on_cuda(adapter_, stream);
     if (adapter_.slices > 0 && device_.type == DeviceType::kCpu) stage_on_cpu();
-    choice_.kernel->run(problem_, device_, choice_.tiling, layer_scratch_, stream);
+    launch(kCheck, choice_, problem_, device_, layer_scratch_, stream);
   }
 
  private:

@@ -2,7 +2,7 @@
 #include "linfuse/linear.h"
 
 #include "core/describe.h"
-#include "dispatch/planner.h"
+#include "dispatch/launch.h"
 #include "lora/pool_table.h"
 
 namespace linfuse {
@@ -56,7 +56,7 @@ void Plan::run(Scratch scratch, Stream stream) const {
   void* memory = usable_scratch(check, scratch, choice.scratch_bytes);
   if (problem.empty()) return;
   if (problem.has_adapters() && device.type == DeviceType::kCpu) check_ids_on_host(check, problem);
-  choice.kernel->run(problem, device, choice.tiling, memory, stream);
+  launch(check, choice, problem, device, memory, stream);
 }
 
 void linear(const LinearArgs& args, Scratch scratch, Stream stream) {

@@ -1,7 +1,7 @@
 // The public matmul: describe, plan, run.
 #include "linfuse/matmul.h"
 
-#include "dispatch/planner.h"
+#include "dispatch/launch.h"
 #include "matmul/problem.h"
 
 namespace linfuse {
@@ -11,7 +11,7 @@ void matmul(const MatmulArgs& args, Scratch scratch, Stream stream) {
   const DeviceInfo device = query_device(problem.device);
   const auto choice = choose(kCheckMatmul, problem, device, args.kernel);
   void* memory = usable_scratch(kCheckMatmul, scratch, choice.scratch_bytes);
-  if (!problem.empty()) choice.kernel->run(problem, device, choice.tiling, memory, stream);
+  if (!problem.empty()) launch(kCheckMatmul, choice, problem, device, memory, stream);
 }
 
 std::size_t scratch_bytes(const MatmulArgs& args) {

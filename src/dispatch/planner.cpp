@@ -38,6 +38,8 @@ const KernelOf<P>& find_kernel(const Check& check, std::string_view name) {
   check.fail("kernel is '", name, "', expected one of ", names);
 }
 
+}  // namespace
+
 std::string tiling_text(const Tiling& tiling) {
   std::string text;
   const auto add = [&](const char* name, int value) {
@@ -49,8 +51,6 @@ std::string tiling_text(const Tiling& tiling) {
   add("workers", tiling.workers);
   return text;
 }
-
-}  // namespace
 
 template <class P>
 ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,

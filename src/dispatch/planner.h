@@ -28,6 +28,8 @@ template <class P>
 Explanation explain(const Check& check, const P& problem, const DeviceInfo& device,
                     std::string_view forced = {});
 
+std::string tiling_text(const Tiling& tiling);
+
 /// The caller's scratch as a kernel gets it. Refuses less than a choice's `bytes`.
 void* usable_scratch(const Check& check, Scratch scratch, std::size_t bytes);
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/footprint.h"
+#include "core/profiler_range.h"
 #include "cuda/capture.h"
 #include "elementwise/map.h"
 #include "graph/schedule.h"
@@ -181,11 +182,14 @@ class Executor::State {
   }
 
   void run(Tensors inputs, Tensors outputs, Stream stream) {
+    const ProfilerRange range("Executor.run");
     check_outputs(outputs, output_shapes(inputs), inputs);
     const Sizes sizes = bind_sizes(*program_, inputs);
     const Device device = program_->options.device;
-    if (device.type == DeviceType::kCuda && options_.cuda_graphs > 0 &&
-        !cuda::is_capturing(stream)) {
+    const bool on_gpu = device.type == DeviceType::kCuda;
+    if (on_gpu && cuda::is_capturing(device.index, stream)) {
+      refuse_default_allocator();
+    } else if (on_gpu && options_.cuda_graphs > 0) {
       const std::lock_guard lock(mutex_);
       capture_for(sizes, inputs).replay(inputs, outputs, stream);
       return;
@@ -205,6 +209,15 @@ class Executor::State {
 
  private:
   using Key = std::vector<std::int64_t>;
+
+  /// The caller's graph would keep the addresses of buffers that the run frees.
+  void refuse_default_allocator() const {
+    const auto* function = options_.allocator.target<decltype(&allocate)>();
+    if (function == nullptr || *function != &allocate) return;
+    kCheck.fail(
+        "the stream is being captured, expected an allocator whose memory lasts as long "
+        "as that graph");
+  }
 
   [[nodiscard]] Key key_of(const Sizes& sizes, Tensors inputs) const {
     Key key;

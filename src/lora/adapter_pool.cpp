@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/device.h"
+#include "core/profiler_range.h"
 #include "lora/pool_table.h"
 
 namespace linfuse {
@@ -19,7 +20,6 @@ constexpr Check kCheckUnload{"AdapterPool.unload"};
 
 // Far beyond any real layer; they keep an absurd argument from becoming a huge allocation.
 constexpr std::int64_t kMaxSlots = 1 << 16;
-constexpr std::int64_t kMaxSlices = 256;
 constexpr std::int64_t kMaxWidth = INT32_MAX;
 
 /// Every factor starts on a GPU cache line.
@@ -27,7 +27,7 @@ constexpr std::size_t kFactorAlignment = 128;
 
 void check_options(const PoolOptions& options) {
   kCheckCreate.range("k", options.k, 1, kMaxWidth);
-  kCheckCreate.range("the number of widths", std::ssize(options.widths), 1, kMaxSlices);
+  kCheckCreate.range("the number of widths", std::ssize(options.widths), 1, kMaxPoolSlices);
   for (const std::int64_t width : options.widths) {
     kCheckCreate.range("a width", width, 1, kMaxWidth);
   }
@@ -184,6 +184,7 @@ AdapterPool::AdapterPool(PoolOptions options) : options_(std::move(options)) {
 
 void AdapterPool::load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
                        Stream stream) {
+  const ProfilerRange range("AdapterPool.load");
   kCheckLoad.range("slot", slot, 0, view_.slots - 1);
   if (std::ssize(slices) != view_.slices) {
     kCheckLoad.fail("the adapter has ", slices.size(), " slices, expected ", view_.slices);

@@ -2,6 +2,7 @@
 // apply them in a step of their own, an element at a time.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/problem.h"
@@ -24,7 +25,9 @@ LINFUSE_SHARED float adjusted_sum(const Problem& problem, const Adjustment* adju
                                   std::int64_t token, std::int64_t row, float sum) {
   if (adjustment == nullptr) return sum;
   const float y = problem.has_base() ? 0.0F : problem.residual.load(token, row);
-  return adjustment->gain * sum + (adjustment->gain - 1.0F) * y + adjustment->bias;
+  // A masked logit must stay -inf, which a difference of infinities would not.
+  const bool stays = std::isinf(y) && adjustment->gain > 0.0F;
+  return adjustment->gain * sum + (stays ? 0.0F : (adjustment->gain - 1.0F) * y) + adjustment->bias;
 }
 
 }  // namespace linfuse

@@ -7,6 +7,7 @@
 
 #include "core/describe.h"
 #include "core/footprint.h"
+#include "core/profiler_range.h"
 #include "linfuse/borrowed_lora.h"
 #include "lora/gather.h"
 
@@ -191,6 +192,7 @@ std::size_t scratch_bytes(const RequestLoraArgs& args) {
 }
 
 void lora_by_request(const RequestLoraArgs& args, Scratch scratch, Stream stream) {
+  const ProfilerRange range("lora_by_request");
   const Batch batch = describe(args);
   const Rows shrunk = gather::shrunk_in(kCheck, scratch, batch.tokens, batch.largest_rank);
   std::int64_t first_token = 0;

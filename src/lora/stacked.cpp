@@ -1,6 +1,7 @@
 // LoRA on the caller's stacks of factors, chosen by an id for each token.
 #include "core/describe.h"
 #include "core/footprint.h"
+#include "core/profiler_range.h"
 #include "linfuse/borrowed_lora.h"
 #include "lora/gather.h"
 
@@ -107,6 +108,7 @@ std::size_t scratch_bytes(const StackedLoraArgs& args) {
 }
 
 void add_lora(const StackedLoraArgs& args, Scratch scratch, Stream stream) {
+  const ProfilerRange range("add_lora");
   check_arguments(args);
   const std::int64_t tokens = args.x.sizes[0];
   const std::int64_t rank = args.b.sizes[2];

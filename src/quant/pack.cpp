@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "core/describe_weight.h"
+#include "core/profiler_range.h"
 #include "linfuse/weight.h"
 #include "quant/quantize.h"
 #include "quant/weight_builder.h"
@@ -49,6 +50,7 @@ void add_quantized(WeightBuilder& builder, const TensorView& weight, const PackO
 }  // namespace
 
 Weight pack(const TensorView& weight, const PackOptions& options) {
+  const ProfilerRange range("pack");
   kCheck.axes("weight", weight, 2);
   kCheck.floating("weight", weight.dtype);
   check_scheme(kCheck,

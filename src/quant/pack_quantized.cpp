@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include "core/describe_weight.h"
+#include "core/profiler_range.h"
 #include "linfuse/weight.h"
 #include "quant/codes.h"
 #include "quant/weight_builder.h"
@@ -96,6 +97,7 @@ void add_codes(WeightBuilder& builder, Format format, const Places& places) {
 
 Weight pack_quantized(const TensorView& codes, const TensorView& scales,
                       const std::optional<TensorView>& zeros, const PackOptions& options) {
+  const ProfilerRange range("pack_quantized");
   const Format format = options.format;
   if (format == Format::kDense) kCheck.fail("format is not quantised, expected int8, int4 or fp8");
   check_scheme(kCheck, {format, options.group_size, zeros.has_value(), options.activations});

@@ -11,10 +11,11 @@ endif()
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
-add_executable(linfuse_tests ${tests} ${support})
-target_include_directories(linfuse_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+# The tests reach inside, so they take the shared library's parts and not the library.
+add_executable(linfuse_tests ${tests} ${support} $<TARGET_OBJECTS:linfuse>)
+target_include_directories(linfuse_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src ${LINFUSE_DLPACK_DIR})
 target_link_libraries(linfuse_tests PRIVATE
-  linfuse linfuse_warnings GTest::gtest_main OpenMP::OpenMP_CXX hwy::hwy)
+  linfuse_core linfuse_warnings GTest::gtest_main OpenMP::OpenMP_CXX hwy::hwy)
 # Only the support code has loops worth the optimiser's time.
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 if(LINFUSE_WITH_CUDA)

@@ -239,7 +239,7 @@ def test_gradients_are_refused():
 
 def test_the_ops_pass_opcheck_and_compile(device):
     a, b = torch.randn(3, 4, 8, device=device), torch.randn(8, 5, device=device)
-    arguments = a, b, b[0], 2, torch.rand(4, 1, device=device), None, False, False, ""
+    arguments = a, b, b[0], 2, torch.rand(4, 1, device=device), None, False, False, None
     torch.library.opcheck(torch.ops.linfuse.matmul, (*arguments, torch.float16))
     torch.library.opcheck(torch.ops.linfuse.matmul_out, (*arguments, a.new_zeros(3, 4, 5)))
     compiled = torch.compile(linfuse.matmul, backend="aot_eager", fullgraph=True, dynamic=True)

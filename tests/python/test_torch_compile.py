@@ -31,7 +31,7 @@ def test_opcheck_of_linear(device, whole):
 def test_opcheck_of_add_lora(device):
     layer = ExactLayer(device)
     x, ids = layer.inputs(5)
-    arguments = layer.integers(5, layer.n), x, layer.pool._table, layer.pool._spec, ids, ""
+    arguments = layer.integers(5, layer.n), x, layer.pool._table, layer.pool._spec, ids, None
     torch.library.opcheck(_native.ops.add_lora.default, arguments)
 
 

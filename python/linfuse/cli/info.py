@@ -45,6 +45,8 @@ def _devices() -> dict[str, str]:
         gpu = torch.cuda.get_device_properties(index)
         memory = f"{gpu.total_memory / 2**30:.0f} GiB"
         devices[f"cuda:{index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}"
+    if torch.cuda.is_available() and (problem := _native.gpu_problem()):
+        devices["problem"] = problem
     return devices
 
 

@@ -124,7 +124,7 @@ class _Rewriter:
             call.activation,
             self._scale(call.scale_a),
             self._scale(call.scale_b, as_row=True),
-            *(False, False, "", dtype),
+            *(False, False, None, dtype),
         )
 
     def _scale(self, value: int, as_row: bool = False) -> fx.Node | None:

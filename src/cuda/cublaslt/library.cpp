@@ -12,7 +12,7 @@ void* Library::open() {
   void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     throw DeviceError(concat("CUDA's ", name, " is needed for this call and could not be loaded; ",
-                             "put it on the library path, or install a PyTorch that brings it"));
+                             "put it on the library path; in Python, `pip install nvidia-cublas`"));
   }
   return library;
 }
@@ -36,12 +36,8 @@ cublasLtHandle_t current_handle() {
   const std::lock_guard lock(mutex);
   cublasLtHandle_t& handle = handles[device];
   if (handle == nullptr) {
-    // Creating one allocates, which a graph capture would otherwise forbid.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing a capture");
-    const cublasStatus_t status = library().create(&handle);
-    check(cudaThreadExchangeStreamCaptureMode(&mode), "restoring a capture");
-    check_status(status);
+    const RelaxedCapture relaxed;  // creating one allocates
+    check_status(library().create(&handle));
   }
   return handle;
 }

@@ -127,7 +127,11 @@ __global__ __launch_bounds__(kWideThreads) void wide_kernel(
       std::int64_t{blockIdx.x % params.column_blocks} * kWideThreads + threadIdx.x;
   const std::int64_t column = (thread >> params.lane_shift) * kQuad;
   // The shrink let this kernel start only after its own wait, so all but x is ready.
-  if (!product.follows_shrink) wait_for_predecessor();
+  if (product.follows_shrink) {
+    __threadfence();  // drops older ids, factors and y from L1
+  } else {
+    wait_for_predecessor();
+  }
   release_successor();
 
   const std::int64_t rest = product.tokens - first_token;

@@ -182,7 +182,7 @@ class Outputs {
           adjustment_at(group.slices[slice], row - header.slice_bounds[slice + 1]);
       float& sum = parked[i / 4 * second_delta_ + i % 4];
       const float bias = bias_of(problem, row);
-      sum = adjusted_sum(problem, adjustment, token_, row, sum - bias) + bias;
+      if (!isinf(bias)) sum = adjusted_sum(problem, adjustment, token_, row, sum - bias) + bias;
     }
 #pragma unroll
     for (int half = 0; half < kHalves; ++half)

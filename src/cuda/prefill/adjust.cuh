@@ -21,10 +21,10 @@ __device__ __forceinline__ void adjust(Sums<kMaxTokens>& sums, const GemmParams&
     const int row = tile.row(place_of(params, warp, lane_index() / 4 + index % 4 / 2 * 8));
     const bool exists = id != kNoAdapter && id < problem.adapters.slots && row < problem.n;
     const Adjustment* adjustment = exists ? adjustment_of(problem, id, row) : nullptr;
-    const float gain = adjustment != nullptr ? adjustment->gain : 1.0F;
-    const float offset = adjustment != nullptr && tile.first_stage == 0
-                             ? (1.0F - gain) * bias_of(problem, row) + adjustment->bias
-                             : 0.0F;
+    const bool first = adjustment != nullptr && tile.first_stage == 0;
+    const float bias = first ? bias_of(problem, row) : 0.0F;
+    const float gain = adjustment != nullptr && !isinf(bias) ? adjustment->gain : 1.0F;
+    const float offset = first && !isinf(bias) ? (1.0F - gain) * bias + adjustment->bias : 0.0F;
 #pragma unroll
     for (int i = 0; i < kMaxTokens / 2; ++i) {
       if (i == index) sums[i / 4][i % 4] = fmaf(sums[i / 4][i % 4], gain, offset);

@@ -63,7 +63,13 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
   Stages stages(params, header);
   Output<typename F::Element, kMaxTokens> output(params, header, warp);
   // Everything else of the caller's is touched after a stage of x has landed.
-  if (params.problem.bias.data != nullptr && !params.problem.has_adapters()) wait_for_predecessor();
+  if (params.problem.bias.data != nullptr) {
+    if (params.problem.has_adapters()) {
+      __threadfence();  // the shrink has waited, but L1 may hold what was there before
+    } else {
+      wait_for_predecessor();
+    }
+  }
 
   for (int index = cluster_index(); index < params.tiles(); index += cluster_count()) {
     const Tile tile(params, index);

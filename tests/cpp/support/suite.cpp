@@ -109,7 +109,8 @@ void check_case(Backend& backend, const Case& c, std::map<std::string_view, Tall
 
 }  // namespace
 
-Suite::Suite(Backend& backend) : backend_(&backend), random_(seed_of_running_test()) {}
+Suite::Suite(Backend& backend, int variation)
+    : backend_(&backend), random_(seed_of_running_test() + variation) {}
 
 Case Suite::draw(Batch batch, Form form) {
   Case c{.seed = random_.next() % 1000000,

@@ -32,8 +32,8 @@ class Suite {
  public:
   using Edit = std::function<void(Case&)>;
 
-  /// The seed comes from the name of the running test.
-  explicit Suite(Backend& backend);
+  /// The seed comes from the name of the running test, and `variation`.
+  explicit Suite(Backend& backend, int variation = 0);
 
   /// An ordinary case, with aligned rows, that the tuned kernels should take.
   Case draw(Batch batch, Form form);

@@ -1,0 +1,138 @@
+/* The C API: the layer of linear.h over DLPack tensors, on the caller's stream and scratch.
+ *
+ * Set each struct's `struct_size` to its sizeof and zero the fields that you don't use. Fields are
+ * only ever added at the end, so a program keeps working with later libraries. A `stream` is a
+ * cudaStream_t, which the CPU ignores. A call that fails changes nothing. */
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "linfuse/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum linfuse_status {
+  LINFUSE_OK = 0,
+  LINFUSE_INVALID_ARGUMENT = 1,
+  LINFUSE_OUT_OF_MEMORY = 2,
+  LINFUSE_DEVICE_ERROR = 3,
+  LINFUSE_INTERNAL_ERROR = 4
+} linfuse_status;
+
+enum {
+  LINFUSE_FORMAT_DENSE = 0,
+  LINFUSE_FORMAT_INT8 = 1,
+  LINFUSE_FORMAT_INT4 = 2,
+  LINFUSE_FORMAT_FP8 = 3
+};
+
+enum { LINFUSE_GATE_NONE = 0, LINFUSE_GATE_STACKED = 1, LINFUSE_GATE_INTERLEAVED = 2 };
+
+enum {
+  LINFUSE_ACTIVATION_NONE = 0,
+  LINFUSE_ACTIVATION_RELU = 1,
+  LINFUSE_ACTIVATION_SILU = 2,
+  LINFUSE_ACTIVATION_GELU = 3,
+  LINFUSE_ACTIVATION_GELU_TANH = 4
+};
+
+typedef struct linfuse_weight linfuse_weight;
+typedef struct linfuse_pool linfuse_pool;
+
+LINFUSE_API const char* linfuse_version(void);
+/* Why this thread's latest failed call failed. The text lasts until its next failure. */
+LINFUSE_API const char* linfuse_last_error(void);
+
+typedef struct linfuse_pack_options {
+  size_t struct_size;
+  int32_t format;
+  int32_t gate;
+  int64_t group_size;      /* a multiple of 32, or 0 for one scale a row */
+  int32_t zero_point;      /* for linfuse_pack: whether to fit zero points */
+  int32_t activations;     /* W8A8: the format of x's codes, which is `format` */
+  double activation_scale; /* 0 gives each token its own */
+  const DLTensor* g_idx;   /* for linfuse_pack_quantized: the group of each input */
+  const DLDevice* device;  /* where the result lives; by default, with the source */
+} linfuse_pack_options;
+
+/* Packs `weight` [N, K]. A dense result shares a row-major `weight` on the same device, which must
+ * then outlive it. Synchronises the stream. */
+LINFUSE_API linfuse_status linfuse_pack(const DLTensor* weight, const linfuse_pack_options* options,
+                                        void* stream, linfuse_weight** result);
+/* Keeps another tool's codes exactly: W = (codes - zeros) * scales. `zeros` may be NULL. */
+LINFUSE_API linfuse_status linfuse_pack_quantized(const DLTensor* codes, const DLTensor* scales,
+                                                  const DLTensor* zeros,
+                                                  const linfuse_pack_options* options, void* stream,
+                                                  linfuse_weight** result);
+/* Both destroy functions take NULL. No call or graph may still be using the handle. */
+LINFUSE_API void linfuse_weight_destroy(linfuse_weight* weight);
+
+typedef struct linfuse_pool_options {
+  size_t struct_size;
+  int64_t k;
+  const int64_t* widths; /* of `slices` consecutive ranges of W's rows */
+  int64_t slices;
+  int64_t slots;
+  int64_t max_rank;
+  DLDevice device;
+  DLDataType dtype; /* that of x */
+} linfuse_pool_options;
+
+typedef struct linfuse_adapter_slice {
+  size_t struct_size;
+  const DLTensor* a; /* [rank, K] */
+  const DLTensor* b; /* [width, rank] */
+  double scale;
+  const DLTensor* gain; /* optional [width]: DoRA's factor on the product with its adapter */
+  const DLTensor* bias; /* optional [width] */
+} linfuse_adapter_slice;
+
+LINFUSE_API linfuse_status linfuse_pool_create(const linfuse_pool_options* options, void* stream,
+                                               linfuse_pool** result);
+/* Copies an adapter into `slot`. `slices` has a pointer for each slice of the pool, NULL to skip
+ * it. Loading and unloading synchronise the stream; no other stream may be using the slot. */
+LINFUSE_API linfuse_status linfuse_pool_load(linfuse_pool* pool, int64_t slot,
+                                             const linfuse_adapter_slice* const* slices,
+                                             int64_t count, void* stream);
+LINFUSE_API linfuse_status linfuse_pool_unload(linfuse_pool* pool, int64_t slot, void* stream);
+LINFUSE_API void linfuse_pool_destroy(linfuse_pool* pool);
+
+typedef struct linfuse_linear_args {
+  size_t struct_size;
+  const DLTensor* x; /* [..., K] */
+  const linfuse_weight* weight;
+  const DLTensor* out; /* [..., N], or [..., N / 2] for a gated weight */
+  /* The rest are optional. */
+  const DLTensor* bias;
+  const DLTensor* residual;
+  const linfuse_pool* adapters;
+  const DLTensor* adapter_ids; /* int32 or int64, one per token; negative for no adapter */
+  int32_t activation;
+} linfuse_linear_args;
+
+typedef struct linfuse_add_lora_args {
+  size_t struct_size;
+  const DLTensor* y; /* [..., N], to which the adapters' part is added */
+  const DLTensor* x;
+  const linfuse_pool* adapters;
+  const DLTensor* adapter_ids;
+} linfuse_add_lora_args;
+
+/* `scratch` is on x's device and aligned to 16 bytes. These four never synchronise or allocate on
+ * the device, so they may be captured in a CUDA graph. */
+LINFUSE_API linfuse_status linfuse_linear_scratch_bytes(const linfuse_linear_args* args,
+                                                        size_t* bytes);
+LINFUSE_API linfuse_status linfuse_linear(const linfuse_linear_args* args, void* scratch,
+                                          size_t scratch_bytes, void* stream);
+LINFUSE_API linfuse_status linfuse_add_lora_scratch_bytes(const linfuse_add_lora_args* args,
+                                                          size_t* bytes);
+LINFUSE_API linfuse_status linfuse_add_lora(const linfuse_add_lora_args* args, void* scratch,
+                                            size_t scratch_bytes, void* stream);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,49 @@
+// Reading the C API's arguments as those of the C++ one.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstddef>
+#include <optional>
+#include <string_view>
+
+#include "core/check.h"
+
+namespace linfuse::c_api {
+
+class Arguments : public Check {
+ public:
+  using Check::Check;
+
+  template <class T>
+  T& required(std::string_view name, T* pointer) const {
+    if (pointer == nullptr) fail(name, " is NULL, expected a pointer");
+    return *pointer;
+  }
+
+  /// A struct from a later header is accepted if it leaves all that is new at zero.
+  template <class T>
+  const T& sized(std::string_view name, const T* pointer) const {
+    check_size(name, pointer, required(name, pointer).struct_size, sizeof(T));
+    return *pointer;
+  }
+
+  /// Checked before it is narrowed, which could make it valid.
+  template <class Enum>
+  [[nodiscard]] Enum choice(std::string_view name, std::int32_t value, Enum last) const {
+    range(name, value, 0, static_cast<int>(last));
+    return static_cast<Enum>(value);
+  }
+
+  [[nodiscard]] DType to_dtype(std::string_view name, DLDataType type) const;
+  [[nodiscard]] Device to_device(std::string_view name, const DLDevice& device) const;
+  [[nodiscard]] TensorView view(std::string_view name, const DLTensor* tensor) const;
+  [[nodiscard]] std::optional<TensorView> optional_view(std::string_view name,
+                                                        const DLTensor* tensor) const;
+
+ private:
+  void check_size(std::string_view name, const void* data, std::size_t size,
+                  std::size_t known) const;
+};
+
+}  // namespace linfuse::c_api

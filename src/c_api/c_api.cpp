@@ -1,0 +1,198 @@
+// The C API over the C++ one. No exception leaves it.
+#include "linfuse/c_api.h"
+
+#include <array>
+#include <cstdio>
+#include <new>
+#include <vector>
+
+#include "c_api/arguments.h"
+#include "core/device.h"
+#include "linfuse/linear.h"
+
+struct linfuse_weight {
+  linfuse::Weight weight;
+};
+
+struct linfuse_pool {
+  linfuse::AdapterPool pool;
+};
+
+namespace linfuse::c_api {
+namespace {
+
+static_assert(LINFUSE_FORMAT_FP8 == static_cast<int>(Format::kFp8));
+static_assert(LINFUSE_GATE_INTERLEAVED == static_cast<int>(Gate::kInterleaved));
+static_assert(LINFUSE_ACTIVATION_GELU_TANH == static_cast<int>(Activation::kGeluTanh));
+
+/// Of a fixed size, so that reporting a lack of memory needs none.
+thread_local std::array<char, 1024> last_error{};
+
+linfuse_status report(linfuse_status status, const char* message) {
+  std::snprintf(last_error.data(), last_error.size(), "%s", message);
+  return status;
+}
+
+template <class Body>
+linfuse_status guarded(std::string_view operation, const Body& body) noexcept {
+  try {
+    body(Arguments(operation));
+    return LINFUSE_OK;
+  } catch (const InvalidArgument& error) {
+    return report(LINFUSE_INVALID_ARGUMENT, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(LINFUSE_OUT_OF_MEMORY, "the host is out of memory");
+  } catch (const cuda::OutOfMemory& error) {
+    return report(LINFUSE_OUT_OF_MEMORY, error.what());
+  } catch (const DeviceError& error) {
+    return report(LINFUSE_DEVICE_ERROR, error.what());
+  } catch (const std::exception& error) {
+    return report(LINFUSE_INTERNAL_ERROR, error.what());
+  }
+}
+
+PackOptions pack_options(const Arguments& in, const linfuse_pack_options* pointer, Stream stream) {
+  const linfuse_pack_options& given = in.sized("options", pointer);
+  PackOptions options{.format = in.choice("format", given.format, Format::kFp8),
+                      .gate = in.choice("gate", given.gate, Gate::kInterleaved),
+                      .group_size = given.group_size,
+                      .zero_point = given.zero_point != 0,
+                      .g_idx = in.optional_view("g_idx", given.g_idx),
+                      .stream = stream};
+  if (given.device != nullptr) options.device = in.to_device("the result", *given.device);
+  if (given.activations != 0 || given.activation_scale != 0) {
+    ActivationQuantization activations{in.choice("activations", given.activations, Format::kFp8)};
+    if (given.activation_scale != 0) activations.scale = static_cast<float>(given.activation_scale);
+    options.activations = activations;
+  }
+  return options;
+}
+
+std::optional<AdapterSlice> adapter_slice(const Arguments& in,
+                                          const linfuse_adapter_slice* pointer) {
+  if (pointer == nullptr) return std::nullopt;
+  const linfuse_adapter_slice& given = in.sized("a slice", pointer);
+  return AdapterSlice{.a = in.view("a", given.a),
+                      .b = in.view("b", given.b),
+                      .scale = static_cast<float>(given.scale),
+                      .gain = in.optional_view("gain", given.gain),
+                      .bias = in.optional_view("bias", given.bias)};
+}
+
+Plan plan_of(const Arguments& in, const linfuse_linear_args* pointer) {
+  const linfuse_linear_args& given = in.sized("args", pointer);
+  LinearArgs args{.x = in.view("x", given.x),
+                  .weight = in.required("weight", given.weight).weight.view(),
+                  .out = in.view("out", given.out),
+                  .bias = in.optional_view("bias", given.bias),
+                  .activation = in.choice("activation", given.activation, Activation::kGeluTanh),
+                  .adapter_ids = in.optional_view("adapter_ids", given.adapter_ids),
+                  .residual = in.optional_view("residual", given.residual)};
+  if (given.adapters != nullptr) args.adapters = given.adapters->pool.view();
+  return Plan(args);
+}
+
+Plan plan_of(const Arguments& in, const linfuse_add_lora_args* pointer) {
+  const linfuse_add_lora_args& given = in.sized("args", pointer);
+  return Plan(AddLoraArgs{.y = in.view("y", given.y),
+                          .x = in.view("x", given.x),
+                          .adapters = in.required("adapters", given.adapters).pool.view(),
+                          .adapter_ids = in.view("adapter_ids", given.adapter_ids)});
+}
+
+}  // namespace
+}  // namespace linfuse::c_api
+
+using namespace linfuse::c_api;
+
+const char* linfuse_version() { return LINFUSE_VERSION; }
+
+const char* linfuse_last_error() { return last_error.data(); }
+
+linfuse_status linfuse_pack(const DLTensor* weight, const linfuse_pack_options* options,
+                            void* stream, linfuse_weight** result) {
+  return guarded("pack", [&](const Arguments& in) {
+    linfuse_weight*& handle = in.required("result", result);
+    handle = new linfuse_weight{pack(in.view("weight", weight), pack_options(in, options, stream))};
+  });
+}
+
+linfuse_status linfuse_pack_quantized(const DLTensor* codes, const DLTensor* scales,
+                                      const DLTensor* zeros, const linfuse_pack_options* options,
+                                      void* stream, linfuse_weight** result) {
+  return guarded("pack_quantized", [&](const Arguments& in) {
+    linfuse_weight*& handle = in.required("result", result);
+    handle = new linfuse_weight{pack_quantized(in.view("codes", codes), in.view("scales", scales),
+                                               in.optional_view("zeros", zeros),
+                                               pack_options(in, options, stream))};
+  });
+}
+
+void linfuse_weight_destroy(linfuse_weight* weight) { delete weight; }
+
+linfuse_status linfuse_pool_create(const linfuse_pool_options* options, void* stream,
+                                   linfuse_pool** result) {
+  return guarded("AdapterPool", [&](const Arguments& in) {
+    linfuse_pool*& handle = in.required("result", result);
+    const linfuse_pool_options& given = in.sized("options", options);
+    in.range("slices", given.slices, 1, linfuse::kMaxPoolSlices);
+    const std::int64_t* widths = &in.required("widths", given.widths);
+    handle =
+        new linfuse_pool{linfuse::AdapterPool({.k = given.k,
+                                               .widths = {widths, widths + given.slices},
+                                               .slots = given.slots,
+                                               .max_rank = given.max_rank,
+                                               .dtype = in.to_dtype("dtype", given.dtype),
+                                               .device = in.to_device("the pool", given.device),
+                                               .stream = stream})};
+  });
+}
+
+linfuse_status linfuse_pool_load(linfuse_pool* pool, int64_t slot,
+                                 const linfuse_adapter_slice* const* slices, int64_t count,
+                                 void* stream) {
+  return guarded("AdapterPool.load", [&](const Arguments& in) {
+    linfuse::AdapterPool& target = in.required("pool", pool).pool;
+    if (count != target.view().slices) {
+      in.fail("count is ", count, ", expected the pool's ", target.view().slices, " slices");
+    }
+    std::vector<std::optional<linfuse::AdapterSlice>> adapter;
+    for (const auto* slice : std::span(&in.required("slices", slices), count)) {
+      adapter.push_back(adapter_slice(in, slice));
+    }
+    target.load(slot, adapter, stream);
+  });
+}
+
+linfuse_status linfuse_pool_unload(linfuse_pool* pool, int64_t slot, void* stream) {
+  return guarded("AdapterPool.unload",
+                 [&](const Arguments& in) { in.required("pool", pool).pool.unload(slot, stream); });
+}
+
+void linfuse_pool_destroy(linfuse_pool* pool) { delete pool; }
+
+linfuse_status linfuse_linear_scratch_bytes(const linfuse_linear_args* args, size_t* bytes) {
+  return guarded("linear", [&](const Arguments& in) {
+    in.required("bytes", bytes) = plan_of(in, args).scratch_bytes();
+  });
+}
+
+linfuse_status linfuse_linear(const linfuse_linear_args* args, void* scratch, size_t scratch_bytes,
+                              void* stream) {
+  return guarded("linear", [&](const Arguments& in) {
+    plan_of(in, args).run({scratch, scratch_bytes}, stream);
+  });
+}
+
+linfuse_status linfuse_add_lora_scratch_bytes(const linfuse_add_lora_args* args, size_t* bytes) {
+  return guarded("add_lora", [&](const Arguments& in) {
+    in.required("bytes", bytes) = plan_of(in, args).scratch_bytes();
+  });
+}
+
+linfuse_status linfuse_add_lora(const linfuse_add_lora_args* args, void* scratch,
+                                size_t scratch_bytes, void* stream) {
+  return guarded("add_lora", [&](const Arguments& in) {
+    plan_of(in, args).run({scratch, scratch_bytes}, stream);
+  });
+}

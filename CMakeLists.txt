@@ -6,7 +6,7 @@ project(linfuse VERSION ${version} LANGUAGES CXX)
 
 option(LINFUSE_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(LINFUSE_LIBRARY "Build and install liblinfuse, for C and C++" ON)
-option(LINFUSE_TORCH "Build the PyTorch ops" ${SKBUILD})
+option(LINFUSE_TORCH "Build the PyTorch ops" OFF)
 option(LINFUSE_TESTS "Build the C++ tests" OFF)
 option(LINFUSE_STRICT "Treat warnings and register spills as errors" OFF)
 

@@ -23,6 +23,8 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know the flag
 endif()
 find_package(CUDAToolkit 12.4 REQUIRED)
 set(LINFUSE_WITH_CUDA ON)
+# It was made before there were any.
+set_property(TARGET linfuse_core PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
 
 add_library(linfuse_cuda OBJECT
   src/cuda/capture.cpp

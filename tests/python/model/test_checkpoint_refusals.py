@@ -1,22 +1,32 @@
 """Checkpoints that are damaged, or that ask for what the kernels lack, are refused by name."""
 
 import json
+import logging
+import os
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from stored_checkpoints import UP, Q, Stored, V, awq, compressed, fp8, gptq
 from tiny_models import Checkpoint, save_model
 
 import linfuse
 
 GROUP = "config_groups.group_0"
+EXPERTS = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 2}
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
 
 def refused(message, error=ValueError):
     return pytest.raises(error, match=rf"^load_model: .*{re.escape(message)}")
+
+
+def edit_config(folder, **fields):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
 
 
 @pytest.fixture
@@ -178,8 +188,7 @@ def test_an_activation_that_awq_rescaled(stored):
 
 @pytest.mark.parametrize("method", [gptq(), fp8(128), compressed()])
 def test_quantised_experts(tmp_path, method):
-    fields = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 2}
-    base = Checkpoint(save_model(tmp_path / "base", "mixtral", **fields), {})
+    base = Checkpoint(save_model(tmp_path / "base", "mixtral", **EXPERTS), {})
     with refused("experts.0.w1 is not one"):
         Stored(base, tmp_path, method, layers=r".*_proj|.*\.w\d").load()
 
@@ -190,7 +199,10 @@ def test_quantised_experts(tmp_path, method):
         ("vocab_size", 10**12, "embed_tokens.weight has shape [101, 48], but config.json gives"),
         ("intermediate_size", 71, "has shape [48, 70], but config.json gives [48, 71]"),
         ("num_hidden_layers", 10**9, "num_hidden_layers in config.json is 1000000000"),
-        ("num_hidden_layers", 100, "parameters, but the files hold only"),
+        ("num_hidden_layers", 2000, "gives 2000 layers, and the files hold 20 tensors"),
+        ("num_hidden_layers", -1, "gives -1 layers"),
+        ("num_labels", 10**9, "num_labels in config.json is 1000000000"),
+        ("num_hidden_layers", 20, "parameters, but the files hold only"),
         ("num_hidden_layers", 3, "no weights for model.layers.2"),
         ("hidden_size", -48, "can't use its config.json"),
         ("hidden_size", 2**70, "can't use its config.json"),
@@ -203,9 +215,55 @@ def test_quantised_experts(tmp_path, method):
     ],
 )
 def test_a_config_that_does_not_describe_the_files(folder, field, value, message):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, field: value}))
+    edit_config(folder, **{field: value})
     with refused(message):
+        linfuse.load_model(folder)
+
+
+def test_an_absurd_size_that_no_stored_tensor_shows(tmp_path):
+    folder = save_model(tmp_path, "gptj", rotary_dim=4)
+    edit_config(folder, n_positions=10**12)
+    with refused("embed_positions take 16,000,000,000,000 bytes"):
+        linfuse.load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rows", "message"),
+    [
+        (r"0\..*experts\.1\.w1", None, "gate_up_proj hold 4,608 values, but config.json gives"),
+        (r"0\..*experts\.1\.w2", 5, "down_proj hold 1,696 values, but config.json gives"),
+        (r"0\..*experts", None, "no weights for model.layers.0.mlp.experts"),
+    ],
+)
+def test_missing_or_misshapen_experts(command, tmp_path, pattern, rows, message):
+    folder = save_model(tmp_path / "base", "mixtral", **EXPERTS)
+    tensors = load_file(folder / "model.safetensors")
+    damaged = {key: tensors.pop(key) for key in list(tensors) if re.search(pattern, key)}
+    tensors |= {key: tensor[:rows] for key, tensor in damaged.items() if rows}
+    save_file({key: t.clone() for key, t in tensors.items()}, folder / "model.safetensors")
+    with refused(message):
+        linfuse.load_model(folder)
+    # It copies the experts unmerged, so Transformers would not be there to notice.
+    assert message in command("quantize", folder, "--format", "fp8", "-o", tmp_path / "out")[2]
+
+
+def test_a_generation_config_of_the_wrong_types(folder):
+    (folder / "generation_config.json").write_text('{"max_new_tokens": "a"}')
+    with refused("can't use its generation_config.json"):
+        linfuse.load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}, "is damaged"),
+        ({"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}, "can't be read: "),
+    ],
+)
+def test_a_header_that_cannot_be_followed(folder, entry, message):
+    header = json.dumps({"a": entry}).encode()
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"123")
+    with refused(f"model.safetensors {message}"):
         linfuse.load_model(folder)
 
 
@@ -275,3 +333,37 @@ def test_a_bad_shard_index(folder, places, error, message):
     (folder / "model.safetensors.index.json").write_text(index)
     with refused(message, error):
         linfuse.load_model(folder)
+
+
+def truncate_weights(folder):
+    os.truncate(folder / "model.safetensors", 10_000)
+
+
+def point_outside(folder):
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    index = {"weight_map": {"lm_head.weight": "../outside.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize("words", ["generate -p w5", "quantize --format int8 -o out"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate_weights, "model.safetensors is damaged"),
+        (partial(edit_config, intermediate_size=71), "has shape"),
+        (partial(edit_config, vocab_size=10**12), "has shape"),
+        (partial(edit_config, num_hidden_layers=3), "no weights for"),
+        (point_outside, "inside the checkpoint's folder"),
+    ],
+)
+def test_a_command_prints_one_line(command, folder, monkeypatch, caplog, words, damage, message):
+    monkeypatch.chdir(folder.parent)
+    # Transformers logs to the stderr of the time it was imported, which `command` does not see.
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    damage(folder)
+    before = set(folder.parent.iterdir())
+    name, *options = words.split()
+    status, output, errors = command(name, folder, *options)
+    assert (status, output, caplog.messages) == (1, "", [])
+    assert re.fullmatch(rf"linfuse: error: .*{message}.*\n", errors)
+    assert set(folder.parent.iterdir()) == before

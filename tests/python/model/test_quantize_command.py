@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -121,6 +122,12 @@ def test_the_report_gives_the_size_and_the_error(quantize, grouped, tmp_path):
         for weights in (rounded.values(), [before[f"{name}.weight"] for name in rounded])
     )
     assert f"Error: {(ours - original).norm() / original.norm():.2%} of the" in output
+
+
+def test_it_shows_progress_only_on_a_terminal(quantize, monkeypatch):
+    assert quantize()[2] == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert re.search(r"Quantising: +\d+%", quantize("int8 --overwrite")[2])
 
 
 def test_the_tokenizer_is_copied_and_all_files_are_alike_in_permissions(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +33,8 @@ _QUANTIZATION_SUFFIX = re.compile(
     r"qweight|qzeros|scales|g_idx|(weight|input|output)_(packed|g_idx|zero_point|\w*scale\w*)"
 )
 _MOST_VALUES_PER_BYTE = 2
+# Masks and tables of positions are computed, not stored, so the files say nothing of their size.
+_MOST_BUFFER_BYTES = 2**32
 
 
 class Checkpoint:
@@ -42,6 +45,7 @@ class Checkpoint:
         self.method = read_method(self.source)
         config = self.source.read_config()
         self.tensors = open_tensors(self.source)
+        _check_depth(config, len(self.tensors))
         self.dtype = dtype or self._own_dtype(config)
         self.skeleton = _skeleton(config, self.dtype)
         self._keys = KeyMap(self.skeleton)
@@ -52,6 +56,7 @@ class Checkpoint:
         # The other tensors, which Transformers loads, and stand-ins for those layers' weights.
         self._for_transformers: dict[str, StoredTensor | torch.Tensor] = {}
         self._sort_tensors()
+        self._check_merged_sizes()
         self._check_size()
         self._check_has_every_weight()
 
@@ -80,9 +85,9 @@ class Checkpoint:
         return [key for key in self._for_transformers if not self._keys[key].is_direct]
 
     def _check_has_every_weight(self) -> None:
-        if self.rearranged_tensors():
-            return  # Only loading them can tell.
         places = [self._keys[key] for key in self._for_transformers]
+        if not all(place.is_whole for place in places):
+            return  # Only loading them can tell.
         ties = self.skeleton.all_tied_weights_keys
         found = {ties.get(place.name, place.name) for place in places}
         optional = self.skeleton._keys_to_ignore_on_load_missing or ()
@@ -104,7 +109,9 @@ class Checkpoint:
         path = self.source.find(GENERATION_FILE)
         if path is None:
             return GenerationConfig.from_model_config(dict(self.source.fields))
-        return GenerationConfig.from_dict(read_json(path))
+        fields = read_json(path)
+        with blaming_config(GENERATION_FILE):
+            return GenerationConfig.from_dict(fields)
 
     def _sort_tensors(self) -> None:
         by_module: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
@@ -191,6 +198,21 @@ class Checkpoint:
                 f"{tensor.name} is {tensor.dtype} and has no scale, expected one of {FLOAT_TYPES}"
             )
 
+    def _check_merged_sizes(self) -> None:
+        """Transformers would notice a missing or misshapen expert only after reading them all."""
+        counts: Counter[str] = Counter()
+        for key in self.rearranged_tensors():
+            place = self._keys[key]
+            if place.is_whole and place.name in self._keys.state:
+                counts[place.name] += math.prod(self.tensors[key].shape)
+        for name, count in counts.items():
+            expected = self._keys.state[name]
+            if count != expected.numel():
+                raise ValueError(
+                    f"the tensors that make up {name} hold {count:,} values, but {CONFIG_FILE} "
+                    f"gives it the shape {list(expected.shape)}"
+                )
+
     def _check_size(self) -> None:
         """Transformers would fill what is missing with noise before reporting it."""
         described = sum(parameter.numel() for parameter in self.skeleton.parameters())
@@ -200,6 +222,18 @@ class Checkpoint:
                 f"{CONFIG_FILE} describes {described:,} parameters, but the files hold only "
                 f"{stored:,} bytes"
             )
+        for name, buffer in self.skeleton.named_buffers():
+            if buffer.nbytes > max(stored, _MOST_BUFFER_BYTES):
+                raise ValueError(f"{CONFIG_FILE} makes {name} take {buffer.nbytes:,} bytes")
+
+
+def _check_depth(config: Any, tensors: int) -> None:
+    """Building thousands of layers takes seconds, even without their weights."""
+    depth = getattr(config.get_text_config(), "num_hidden_layers", None)
+    if isinstance(depth, int) and not 0 < depth <= tensors:
+        raise ValueError(
+            f"{CONFIG_FILE} gives {depth} layers, and the files hold {tensors} tensors"
+        )
 
 
 def _skeleton(config: Any, dtype: torch.dtype) -> PreTrainedModel:

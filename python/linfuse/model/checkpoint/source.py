@@ -19,10 +19,9 @@ from linfuse.model.adapter_files import CONFIG_FILE as ADAPTER_CONFIG_FILE
 
 CONFIG_FILE = "config.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layer|block)s?")
-# Transformers builds a list or a module for each layer before anything can be compared with the
-# files. The deepest published models have a few hundred.
-_MOST_LAYERS = 2048
+# Transformers makes an entry for each layer and label while it reads a config, before anything
+# can be compared with the files. The deepest published models have a few hundred layers.
+_LARGEST_COUNTS = {r"(n|num)_(\w+_)?(layer|block)s?": 2048, "num_labels": 2**20}
 
 
 class Source:
@@ -58,7 +57,7 @@ class Source:
         raise FileNotFoundError(f"it has no {file}")
 
     def read_config(self) -> Any:
-        _check_layer_counts(self.fields)
+        _check_counts(self.fields)
         with blaming_config():
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
@@ -74,12 +73,12 @@ def naming_checkpoint(operation: str, name: str | os.PathLike[str]) -> Iterator[
 
 
 @contextmanager
-def blaming_config() -> Iterator[None]:
+def blaming_config(file: str = CONFIG_FILE) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a bad size raises nearly anything inside Transformers
         reason = " ".join([f"{type(error).__name__}:", *str(error).split()])[:300]
-        raise ValueError(f"Transformers can't use its {CONFIG_FILE}: {reason}") from error
+        raise ValueError(f"Transformers can't use its {file}: {reason}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -111,9 +110,10 @@ def _fetch_config(name: str) -> Path:
     ) from errors[0]
 
 
-def _check_layer_counts(fields: dict[str, Any]) -> None:
+def _check_counts(fields: dict[str, Any]) -> None:
     for key, value in fields.items():
         if isinstance(value, dict):
-            _check_layer_counts(value)
-        elif _LAYER_COUNT.fullmatch(key) and isinstance(value, int) and value > _MOST_LAYERS:
-            raise ValueError(f"{key} in {CONFIG_FILE} is {value}, expected at most {_MOST_LAYERS}")
+            _check_counts(value)
+        for pattern, most in _LARGEST_COUNTS.items():
+            if re.fullmatch(pattern, key) and isinstance(value, int) and value > most:
+                raise ValueError(f"{key} in {CONFIG_FILE} is {value}, expected at most {most}")

@@ -108,7 +108,10 @@ class _MappedFile:
         size = self._path.stat().st_size
         tensors = {}
         for name in names:
-            view = lookup(name)
+            try:
+                view = lookup(name)
+            except SafetensorError as error:  # a type that PyTorch lacks
+                raise ValueError(f"{name} in {self._path.name} can't be read: {error}") from error
             # In a pickle, a few stored bytes can stand for a huge broadcast tensor.
             if view.nbytes > size:
                 raise ValueError(f"{name} has {view.nbytes} bytes, more than all {self._path.name}")

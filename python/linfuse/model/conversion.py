@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
+from linfuse.model.checkpoint.scratch import scratch_matrix
 from linfuse.model.checkpoint.stored_layers import (
     DenseLayer,
     PackScheme,
@@ -172,7 +173,10 @@ class _Converter:
         if quantized := self._quantized(names):
             return pack_stacked(quantized, gate, dtype, device)
         widths, (k, *_) = zip(*map(matrix_shape, modules), strict=True)
-        matrix = torch.empty(sum(widths), k, dtype=dtype, device="cpu")
+        if self._options.scheme.format == "dense":  # The layer may keep this very matrix.
+            matrix = torch.empty(sum(widths), k, dtype=dtype, device="cpu")
+        else:
+            matrix = scratch_matrix(sum(widths), k, dtype)
         for name, module, rows in zip(names, modules, matrix.split(widths), strict=True):
             if isinstance(layer := self._stored.get(name), DenseLayer):
                 layer.weight.copy_to(as_matrix(module, rows))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from linfuse.model.checkpoint.bit_fields import unpack_words, word_count
+from linfuse.model.checkpoint.scratch import scratch_matrix
 from linfuse.model.checkpoint.settings import LayerList, Settings
 from linfuse.model.checkpoint.stored_layers import (
     FLOAT_TYPES,
@@ -51,5 +52,8 @@ class Awq:
 
 def _by_output(words: torch.Tensor) -> torch.Tensor:
     """From [rows, N / 8] to [N, rows]. A word holds outputs 0, 2, 4, 6, then 1, 3, 5, 7."""
-    fields = unpack_words(words, _BITS).view(len(words), -1, 2, 4)
-    return fields.permute(1, 3, 2, 0).reshape(-1, len(words))
+    rows, count = words.shape
+    fields = unpack_words(words, _BITS).view(rows, count, 2, 4)
+    by_output = scratch_matrix(8 * count, rows, torch.int8)
+    by_output.view(count, 4, 2, rows).copy_(fields.permute(1, 3, 2, 0))
+    return by_output

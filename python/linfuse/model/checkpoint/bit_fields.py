@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from linfuse.model.checkpoint.scratch import scratch_matrix
+
 WORD_BITS = 32
 
 
@@ -13,10 +15,13 @@ def word_count(values: int, bits: int) -> int:
 
 def unpack_words(words: torch.Tensor, bits: int) -> torch.Tensor:
     """From int32 [rows, words] to int8 [rows, values], padding included."""
-    fields = words.flatten().contiguous().view(torch.uint8)
+    rows, count = words.shape
+    fields = scratch_matrix(rows, count, torch.int32).copy_(words).view(torch.uint8)
     if bits == 4:
-        fields = torch.stack((fields & 0xF, fields >> 4), dim=-1)
-    return fields.sub(2 ** (bits - 1)).view(torch.int8).view(len(words), -1)
+        pairs, fields = fields, scratch_matrix(rows, count * WORD_BITS // bits, torch.uint8)
+        torch.bitwise_and(pairs, 0xF, out=fields[:, 0::2])
+        torch.bitwise_right_shift(pairs, 4, out=fields[:, 1::2])
+    return fields.sub_(2 ** (bits - 1)).view(torch.int8)
 
 
 def pack_words(values: torch.Tensor, bits: int) -> torch.Tensor:

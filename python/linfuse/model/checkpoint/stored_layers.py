@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 
+from linfuse.model.checkpoint.scratch import scratch_matrix
 from linfuse.model.checkpoint.tensor_files import StoredTensor
 from linfuse.weight import Weight, pack, pack_quantized
 
@@ -81,7 +82,7 @@ def pack_stacked(
     first = layers[0]
     rows = [layer.shape[0] for layer in layers]
     code_type = torch.float8_e4m3fn if first.scheme.format == "fp8" else torch.int8
-    codes = torch.empty(sum(rows), first.shape[1], dtype=code_type, device="cpu")
+    codes = scratch_matrix(sum(rows), first.shape[1], code_type)
     for layer, part in zip(layers, codes.split(rows), strict=True):
         layer.copy_codes_to(part)
     zeros = None

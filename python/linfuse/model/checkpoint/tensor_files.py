@@ -20,7 +20,7 @@ _PICKLE_FILE = "pytorch_model.bin"
 # Small enough to stay in the caches while it is unpacked.
 _SLAB_BYTES = 2**20
 # Pages that were read count as the process's memory until their file is unmapped.
-_BYTES_PER_MAPPING = 2**24
+_BYTES_PER_MAPPING = 2**23
 
 
 @dataclass(frozen=True)

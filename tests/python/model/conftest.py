@@ -6,7 +6,7 @@ import torch
 import transformers
 from huggingface_hub import constants, hf_hub_download
 from real_model import with_adapters
-from stored_checkpoints import wide_model
+from stored_checkpoints import Stored, wide_model
 from tiny_models import TinyModels
 from truncate_model import ADAPTERS, MODEL
 
@@ -37,6 +37,11 @@ def grouped(tmp_path_factory):
     """A Llama whose rows hold several groups, with biases and a head of its own."""
     fields = {"tie_word_embeddings": False, "attention_bias": True}
     return wide_model(tmp_path_factory.mktemp("grouped"), "llama", **fields)
+
+
+@pytest.fixture
+def stored(grouped, tmp_path):
+    return lambda method, **options: Stored(grouped, tmp_path, method, **options)
 
 
 @pytest.fixture

@@ -30,11 +30,6 @@ def edit_config(folder, **fields):
 
 
 @pytest.fixture
-def stored(grouped, tmp_path):
-    return lambda method, **options: Stored(grouped, tmp_path, method, **options)
-
-
-@pytest.fixture
 def folder(llama, tmp_path):
     return shutil.copytree(llama.folder, tmp_path / "model")
 

@@ -45,11 +45,6 @@ WEIGHT_ONLY = {
 }
 
 
-@pytest.fixture
-def stored(grouped, tmp_path):
-    return lambda method, **options: Stored(grouped, tmp_path, method, **options)
-
-
 @pytest.mark.parametrize("method", WEIGHT_ONLY.values(), ids=WEIGHT_ONLY)
 def test_weights_are_exact_and_logits_match(stored, method, device):
     checkpoint = stored(method)

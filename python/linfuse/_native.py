@@ -40,7 +40,7 @@ def call(op: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a compiled op, and gives its errors the types that PyTorch's stable ABI drops."""
     try:
         return op(*arguments)
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if _REFUSAL.match(str(error)):
             raise ValueError(str(error)) from None
         if str(error).startswith("linfuse is out of memory"):

@@ -21,6 +21,12 @@ set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 if(LINFUSE_WITH_CUDA)
   target_link_libraries(linfuse_tests PRIVATE CUDA::cudart_static)
   target_compile_definitions(linfuse_tests PRIVATE LINFUSE_WITH_CUDA)
+  add_library(old_driver SHARED old_driver/driver.cpp)
+  set_target_properties(old_driver PROPERTIES
+    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY old_driver)
+  add_dependencies(linfuse_tests old_driver)
+  set_property(SOURCE old_driver_test.cpp APPEND PROPERTY
+    COMPILE_DEFINITIONS LINFUSE_OLD_DRIVER="$<TARGET_FILE:old_driver>")
 endif()
 if(LINFUSE_WITH_HOPPER)
   set_property(SOURCE wgmma_test.cpp APPEND PROPERTY COMPILE_DEFINITIONS LINFUSE_WITH_HOPPER)

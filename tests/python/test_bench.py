@@ -3,15 +3,26 @@ import json
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 import linfuse
-from linfuse.bench import OPS, Case, Workbench, command, peer_comparison, recorded_peers, sweep
+from linfuse.bench import (
+    OPS,
+    Case,
+    Workbench,
+    charts,
+    command,
+    peer_comparison,
+    recorded_peers,
+    sweep,
+)
 from linfuse.bench import workload as workload_module
-from linfuse.bench.cases import ROUTINGS, decoder_layers
+from linfuse.bench.cases import ROUTINGS, Layer, decoder_layers
+from linfuse.bench.model_layers import layers_of
 from linfuse.bench.workload import WrongResult
 
 TINY_LAYERS = decoder_layers(64, 16, 96)
-TINY_CPU = "--device cpu --size 64 --cold-mib 1"
+TINY_CPU = "--device cpu --shape 64x64 --cold-mib 1"
 
 
 @pytest.fixture
@@ -41,6 +52,56 @@ def test_the_cpu_comparison_prints_and_saves_each_case(run_bench, capsys):
         assert row["vs_fp32_linear"] == pytest.approx(row["fp32_linear_us"] / row["us"])
         assert row["int8pack_us" if row["op"] == "w8a32" else "unfused_us"] > 0
     assert capsys.readouterr().out.count(" 64x64 ") == 4
+
+
+def test_own_shapes_are_timed_and_drawn(run_bench, device, tmp_path):
+    chart = tmp_path / "chart.svg"
+    status, results = run_bench(
+        f"--device {device} --cold-mib 1 --shape 100x70 96x64+16+16 --tokens 1 40 "
+        f"--op layer_w8a16 --routing continuous --chart {chart}"
+    )
+    assert status == 0
+    shapes = [(row["k"], row["n"], row["tokens"]) for row in results["cases"]]
+    assert shapes == [(100, 70, 1), (100, 70, 40), (96, 96, 1), (96, 96, 40)]
+    assert "layer_w8a16, 96x64+16+16" in chart.read_text()
+    for axes, first in zip(charts.time_curves(results["cases"]).axes, (0, 2), strict=True):
+        times = [row["us"] for row in results["cases"][first : first + 2]]
+        assert axes.lines[0].get_xydata().tolist() == [[1, times[0]], [40, times[1]]]
+
+
+def test_each_band_is_drawn_beside_its_best_peer():
+    rows = [
+        {"op": "lora", "band": "prefill", "raw": 1.5, "best_peer": 2.0},
+        {"op": "w8a16", "band": "decode", "raw": 1.25, "best_peer": 1.125},
+    ]
+    bars = [[bar.get_width() for bar in axes.patches] for axes in charts.band_bars(rows).axes]
+    assert bars == [[1.25, 1.125], [1.5, 2.0]]
+
+
+def test_a_models_layers_come_from_its_config(run_bench, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 8}
+    LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2).save_pretrained(tmp_path)
+    assert layers_of(str(tmp_path)) == [
+        Layer("qkv", 64, (32, 16, 16)),
+        Layer("o", 32, (64,)),
+        Layer("gate_up", 64, (96, 96), has_gate=True),
+        Layer("down", 96, (64,)),
+    ]
+    _, results = run_bench(f"--device cpu --cold-mib 1 --model {tmp_path} --op w8a32 --tokens 2")
+    assert [row["layer"] for row in results["cases"]] == ["qkv", "o", "gate_up", "down"]
+
+
+@pytest.mark.parametrize("shape", ["64", "64x", "64x0", "64x8+", "8x8x8", "999999x999999"])
+def test_a_bad_shape_is_refused(run_bench, shape, capsys):
+    with pytest.raises(SystemExit):
+        run_bench(f"--shape {shape}")
+    assert "argument --shape" in capsys.readouterr().err
+
+
+def test_a_chart_of_an_unknown_kind_is_refused_before_timing(run_bench, tmp_path):
+    with pytest.raises(ValueError, match="expected a name ending in"):
+        run_bench(f"{TINY_CPU} --chart {tmp_path}/chart.txt")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_forced_kernel_is_the_one_timed(run_bench):

@@ -1,5 +1,6 @@
 """What can be timed, and the least time that an H100 could take over it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -151,3 +152,20 @@ class Case:
             quarter = 4 * token // self.tokens
             return torch.where(quarter < 3, quarter % self.adapters, shuffled)
         return shuffled if routing == "shuffled" else torch.full_like(token, -1)
+
+
+def grid_of_cases(
+    op_names: Sequence[str],
+    layers: Sequence[Layer],
+    token_counts: Sequence[int],
+    routing: str | None,
+) -> list[Case]:
+    """In order of layer, with up to 8 adapters of rank 16 where the op has any."""
+    return [
+        Case(op, layer, tokens, min(tokens, 8), 16, routing)
+        if op.adapted
+        else Case(op, layer, tokens)
+        for layer in layers
+        for op in (OPS[name] for name in op_names)
+        for tokens in token_counts
+    ]

@@ -1,12 +1,15 @@
 """Check each result against fp32, then time it with cold weights beside PyTorch.
 
 On a GPU it runs Llama-3-8B's layers against other libraries' recorded times. On the CPU it runs a
-square layer. With --decode-step it times a whole model with random weights, beside Transformers
-and PEFT. The exit status is 1 if a result is wrong or nothing could be timed.
+square layer. --shape and --model give it yours. With --decode-step it times a whole model with
+random weights, beside Transformers and PEFT. The exit status is 1 if a result is wrong or nothing
+could be timed.
 """
 
 import argparse
+import importlib.util
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,17 +17,29 @@ from pathlib import Path
 import torch
 
 from linfuse import _native
-from linfuse.bench import cpu_comparison, peer_comparison, sweep
-from linfuse.bench.cases import BANDS, OPS, ROUTINGS, Case
+from linfuse.bench import live_comparison, peer_comparison, sweep
+from linfuse.bench.cases import BANDS, OPS, ROUTINGS, Case, Layer, grid_of_cases
 from linfuse.bench.report import Row, Tables, case_row, format_table
 from linfuse.bench.workbench import COLD_BYTES, Workbench
 
 _DECODE_ROWS = 32
+_CPU_LAYER = Layer("4096x4096", 4096, (4096,))
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+_MOST_WEIGHTS = 2**32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add(
+        "--shape",
+        nargs="+",
+        type=_layer,
+        default=[],
+        metavar="KxN",
+        help="your own layers, such as 4096x11008, or 4096x4096+1024+1024 for one in slices",
+    )
+    add("--model", help="the layers of this folder or Hub name, of which it reads only the config")
     add("--op", nargs="+", choices=OPS, metavar="OP", help=f"any of {', '.join(OPS)}")
     add("--band", nargs="+", choices=BANDS, help="up to 32 tokens, up to 512, or more")
     add("--layer", nargs="+", help="such as qkv, o, gate_up or down; with --sweep, or a model")
@@ -40,8 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"time a batch of --tokens rows (default: {_DECODE_ROWS}) through Llama-3-8B, or "
         "through a model with the config of this folder or Hub name",
     )
-    add("--routing", choices=ROUTINGS, default="shuffled", help="the adapter ids of --sweep")
-    add("--size", type=_positive, default=4096, help="K and N on the CPU (default: %(default)s)")
+    add(
+        "--routing",
+        choices=ROUTINGS,
+        help="the adapter ids (default: shuffled up to 256 tokens, and "
+        "in runs above; with --sweep, shuffled)",
+    )
     add(
         "--cold-mib",
         type=_positive,
@@ -55,12 +74,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="where to write the results (default: %(default)s)",
     )
+    add("--chart", type=Path, metavar="FILE", help="draw them too, as PNG, SVG or PDF")
 
 
 def run(args: argparse.Namespace) -> int:
     device = _native.resolve_device("bench", args.device or _native.default_device())
-    if args.json.is_dir() or not args.json.parent.is_dir():
-        raise ValueError(f"bench: --json is {args.json}, expected a file in an existing folder")
+    _check_destination("--json", args.json)
+    if args.chart:
+        _check_chart(args.chart)
     measure = _measure_kernels if args.decode_step is None else _measure_decode_step
     outcome = measure(args, device)
     tables, wrong, machine = outcome.tables, outcome.wrong, _describe_machine(device)
@@ -70,7 +91,25 @@ def run(args: argparse.Namespace) -> int:
     print(", ".join(f"{name}: {value}" for name, value in machine.items()))
     _print_tables({**tables, "WRONG RESULTS": wrong} if wrong else tables)
     print("", *outcome.notes, f"Wrote {args.json}", sep="\n")
+    if args.chart and tables.get("bands", tables["cases"]):
+        from linfuse.bench import charts
+
+        charts.draw(tables, f"linfuse, {machine['device']}", args.chart)
+        print(f"Drew {args.chart}")
     return 0 if tables["cases"] and not wrong else 1
+
+
+def _check_destination(option: str, path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"bench: {option} is {path}, expected a file in an existing folder")
+
+
+def _check_chart(path: Path) -> None:
+    _check_destination("--chart", path)
+    if path.suffix.lower() not in _CHART_SUFFIXES:
+        raise ValueError(f"bench: --chart is {path}, expected a name ending in {_CHART_SUFFIXES}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("bench: --chart needs Matplotlib; run `pip install matplotlib`")
 
 
 @dataclass(frozen=True)
@@ -86,10 +125,12 @@ def _measure_kernels(args: argparse.Namespace, device: torch.device) -> _Outcome
     bench = Workbench(device, args.cold_mib * 2**20)
     if args.sweep:
         tables, notes = sweep.run(bench, chosen, args.kernel), [sweep.LEGEND]
+    elif _has_recorded_peers(args, device):
+        tables = peer_comparison.compare(bench, chosen, args.kernel, not args.no_unfused)
+        notes = [peer_comparison.LEGEND]
     else:
-        comparison = peer_comparison if device.type == "cuda" else cpu_comparison
-        tables = comparison.compare(bench, chosen, args.kernel, not args.no_unfused)
-        notes = [comparison.LEGEND]
+        tables = live_comparison.compare(bench, chosen, args.kernel, not args.no_unfused)
+        notes = [live_comparison.legend(device)]
     if device.type == "cuda" and not peer_comparison.is_recorded_card(device):
         notes.append(
             "Floors, peers and targets are for an H100 80GB HBM3, and do not apply to this card."
@@ -100,9 +141,9 @@ def _measure_kernels(args: argparse.Namespace, device: torch.device) -> _Outcome
 
 
 def _measure_decode_step(args: argparse.Namespace, device: torch.device) -> _Outcome:
-    for option in "op", "band", "layer", "kernel", "sweep":
+    for option in "op", "band", "layer", "kernel", "sweep", "shape", "model", "routing", "chart":
         if getattr(args, option):
-            raise ValueError(f"bench: --{option} chooses among kernels, so not with --decode-step")
+            raise ValueError(f"bench: --{option} is for single layers, so not with --decode-step")
     rows, *others = args.tokens or [_DECODE_ROWS]
     if others:
         raise ValueError(f"bench: --tokens is {args.tokens}, expected one count for --decode-step")
@@ -114,14 +155,37 @@ def _measure_decode_step(args: argparse.Namespace, device: torch.device) -> _Out
     return _Outcome(tables, wrong, [], [decode_comparison.LEGEND])
 
 
-def _choose_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+def _has_recorded_peers(args: argparse.Namespace, device: torch.device) -> bool:
+    return device.type == "cuda" and not (args.sweep or args.shape or args.model)
+
+
+def _all_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+    if _has_recorded_peers(args, device):
+        if args.routing:
+            raise ValueError("bench: --routing needs --sweep, --shape or --model on a GPU")
+        return peer_comparison.cases()
+    layers: list[Layer] = list(args.shape)
+    if args.model:
+        from linfuse.bench.model_layers import layers_of  # Transformers takes seconds to import
+
+        layers += layers_of(args.model)
     if args.sweep:
-        ops, layers = args.op or ["layer_w8a16"], list(sweep.LAYERS.values())
-        cases = sweep.cases(ops, layers, args.tokens or sweep.TOKENS, args.routing)
-    elif device.type == "cuda":
-        cases = peer_comparison.cases()
-    else:
-        cases = cpu_comparison.cases(args.size, args.tokens or cpu_comparison.TOKENS)
+        return grid_of_cases(
+            args.op or ["layer_w8a16"],
+            layers or list(sweep.LAYERS.values()),
+            args.tokens or sweep.TOKENS,
+            args.routing or "shuffled",
+        )
+    return grid_of_cases(
+        args.op or live_comparison.DEFAULT_OPS[device.type],
+        layers or [_CPU_LAYER],
+        args.tokens or live_comparison.TOKENS[device.type],
+        args.routing,
+    )
+
+
+def _choose_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+    cases = _all_cases(args, device)
     chosen = [
         case
         for case in cases
@@ -167,3 +231,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _layer(text: str) -> Layer:
+    if not re.fullmatch(r"[0-9]+x[0-9]+(\+[0-9]+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x4096+1024+1024")
+    k, *widths = map(_positive, re.split("[x+]", text))
+    if k * sum(widths) > _MOST_WEIGHTS:
+        raise argparse.ArgumentTypeError(f"{text!r} has more than 2^32 weights")
+    return Layer(text, k, tuple(widths))

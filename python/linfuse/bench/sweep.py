@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from linfuse.bench.cases import OPS, Case, Layer, decoder_layers
+from linfuse.bench.cases import Case, decoder_layers
 from linfuse.bench.report import Row, Tables, measurement_row
 from linfuse.bench.workbench import Workbench
 
@@ -20,19 +20,6 @@ COST_OF_ONE_MORE = 1.25
 LEGEND = f"""\
 A cliff is a call that takes over {SLOWER_THAN_MORE} times as long as one with more tokens, or over
 {COST_OF_ONE_MORE} times as long as one with a token less. over_floor is against an H100's floor."""
-
-
-def cases(
-    op_names: Sequence[str], layers: Sequence[Layer], token_counts: Sequence[int], routing: str
-) -> list[Case]:
-    return [
-        Case(op, layer, tokens, min(tokens, 8), 16, routing)
-        if op.adapted
-        else Case(op, layer, tokens)
-        for layer in layers
-        for op in (OPS[name] for name in op_names)
-        for tokens in token_counts
-    ]
 
 
 def find_cliffs(times_us: Mapping[int, float]) -> list[Row]:

@@ -82,6 +82,9 @@ class Workbench:
         """PyTorch's unquantised product of the case's shape and type."""
         return self._baseline(case, Workload.base_product)
 
+    def read_us(self, case: Case) -> float:
+        return self._baseline(case, Workload.plain_read, case.op.format)
+
     def int8pack_us(self, case: Case) -> float:
         return self._baseline(case, Workload.int8pack_product)
 

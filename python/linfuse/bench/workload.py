@@ -84,6 +84,12 @@ class Workload:
             lambda i: functional.linear(self.x, matrices[i % len(matrices)]), len(matrices)
         )
 
+    def plain_read(self) -> Rotation:
+        """One pass over as many bytes as the packed weight has."""
+        size = self.operands.weights(self.case.op.format or "dense", self.case.gate)[0].nbytes
+        copies = self.operands.cold_copies(self.x.new_ones(-(-size // 4), dtype=torch.float32))
+        return Rotation(lambda i: copies[i % len(copies)].sum(), len(copies))
+
     def int8pack_product(self) -> Rotation:
         """PyTorch's own weight-only int8 product."""
         codes, scales = self.operands.quantized("int8")

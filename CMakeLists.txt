@@ -66,6 +66,7 @@ add_library(linfuse_core STATIC
   src/graph/siblings.cpp
   src/lora/adapter_pool.cpp
   src/lora/gather.cpp
+  src/lora/prepared_adapter.cpp
   src/lora/requests.cpp
   src/lora/stacked.cpp
   src/matmul/as_layer.cpp

@@ -178,9 +178,11 @@ Stream current_stream(Device device) {
   return stream;
 }
 
-Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device) {
+Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device,
+             bool pinned) {
   try {
-    return torch::stable::empty(sizes, scalar_type_of(dtype), std::nullopt, torch_device(device));
+    return torch::stable::empty(sizes, scalar_type_of(dtype), std::nullopt, torch_device(device),
+                                pinned ? std::optional(true) : std::nullopt);
   } catch (const std::runtime_error& error) {
     // The stable ABI drops the error's type. python/linfuse/_native.py restores it from these
     // words.
@@ -204,6 +206,11 @@ Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype
 
 Buffer allocate_tensor(std::size_t bytes, Device device) {
   const Tensor tensor = empty({static_cast<std::int64_t>(bytes)}, DType::kInt8, device);
+  return {tensor.data_ptr(), TensorOwner{tensor}};
+}
+
+Buffer allocate_pinned_tensor(std::size_t bytes, Device device) {
+  const Tensor tensor = empty({static_cast<std::int64_t>(bytes)}, DType::kInt8, device, true);
   return {tensor.data_ptr(), TensorOwner{tensor}};
 }
 

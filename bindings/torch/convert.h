@@ -78,7 +78,8 @@ inline std::string_view forced_kernel(const KernelName& name) {
 
 Device device_of(const Tensor& like);
 Stream current_stream(Device device);
-Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device);
+Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device,
+             bool pinned = false);
 
 /// A tensor over memory that it does not own.
 Tensor borrow(const TensorView& view);
@@ -86,6 +87,7 @@ Tensor borrow(const TensorView& view);
 /// An Allocator over PyTorch's own, and the byte tensor behind one of its buffers.
 Buffer allocate_tensor(std::size_t bytes, Device device);
 const Tensor& tensor_of(const Buffer& buffer);
+Buffer allocate_pinned_tensor(std::size_t bytes, Device device);
 
 /// An output for `x`: its leading axes, and `columns` values for each.
 Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype);

@@ -11,6 +11,7 @@ namespace linfuse::binding {
 namespace {
 
 using Pools = Handles<AdapterPool>;
+using PreparedAdapters = Handles<PreparedAdapter>;
 
 /// Returns the handle, the table and the spec that the layer ops take.
 std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints& widths,
@@ -40,8 +41,9 @@ std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints
 enum Given : std::int64_t { kFactors = 1, kGain = 2, kBias = 4 };
 
 /// `tensors` has each slice's a and b, gain and bias in turn, as far as they are `given`.
-void pool_load_op(std::int64_t handle, std::int64_t slot, const Ints& given,
-                  const std::vector<Tensor>& tensors, const std::vector<double>& scales) {
+std::int64_t pool_prepare_op(std::int64_t handle, const Ints& given,
+                             const std::vector<Tensor>& tensors, const std::vector<double>& scales,
+                             bool pinned) {
   const Arguments arguments("AdapterPool.load");
   const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
   std::vector<std::optional<AdapterSlice>> slices(given.size());
@@ -56,8 +58,17 @@ void pool_load_op(std::int64_t handle, std::int64_t slot, const Ints& given,
     if ((given[index] & kBias) != 0) slice.bias = next("bias");
     slices[index] = slice;
   }
-  pool->load(slot, slices, current_stream(pool->view().device));
+  return PreparedAdapters::add(std::make_shared<PreparedAdapter>(
+      pool->prepare(slices, pinned ? allocate_pinned_tensor : allocate_tensor,
+                    current_stream(pool->view().device))));
 }
+
+void pool_load_op(std::int64_t handle, std::int64_t slot, std::int64_t adapter) {
+  const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
+  pool->load(slot, *PreparedAdapters::find(adapter), current_stream(pool->view().device));
+}
+
+void prepared_destroy_op(std::int64_t adapter) { PreparedAdapters::remove(adapter); }
 
 void pool_unload_op(std::int64_t handle, std::int64_t slot) {
   const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
@@ -76,7 +87,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def(
       "pool_create(int k, int[] widths, int slots, int max_rank, Tensor like) -> "
       "(int, Tensor, int[])");
-  m.def("pool_load(int pool, int slot, int[] given, Tensor[] tensors, float[] scales) -> ()");
+  m.def(
+      "pool_prepare(int pool, int[] given, Tensor[] tensors, float[] scales, bool pinned) -> int");
+  m.def("pool_load(int pool, int slot, int adapter) -> ()");
+  m.def("prepared_destroy(int adapter) -> ()");
   m.def("pool_unload(int pool, int slot) -> ()");
   m.def("pool_bytes(int pool) -> int");
   m.def("pool_destroy(int pool) -> ()");
@@ -84,6 +98,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
   m.impl("pool_create", TORCH_BOX(&pool_create_op));
+  m.impl("pool_prepare", TORCH_BOX(&pool_prepare_op));
+  m.impl("prepared_destroy", TORCH_BOX(&prepared_destroy_op));
   m.impl("pool_load", TORCH_BOX(&pool_load_op));
   m.impl("pool_unload", TORCH_BOX(&pool_unload_op));
   m.impl("pool_bytes", TORCH_BOX(&pool_bytes_op));

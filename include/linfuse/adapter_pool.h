@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -50,6 +51,19 @@ struct AdapterSlice {
   std::optional<TensorView> bias;  ///< [width], likewise
 };
 
+/// An adapter in host memory, checked and laid out for pools of one shape, type and kind of device.
+/// It is immutable, and copies share their memory.
+class PreparedAdapter {
+ public:
+  struct State;
+
+ private:
+  friend class AdapterPool;
+  PreparedAdapter() = default;
+
+  std::shared_ptr<const State> state_;
+};
+
 /// A fixed table of slots on one device. Memory is taken only for the ranks that are loaded.
 class AdapterPool {
  public:
@@ -60,6 +74,12 @@ class AdapterPool {
   /// may be using the slot.
   LINFUSE_API void load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
                         Stream stream = nullptr);
+  /// The same in two steps, for an adapter that comes and goes. All of the work is in the first.
+  /// The second is one copy, which is quickest if `host_allocator` pins; on the CPU it shares.
+  [[nodiscard]] LINFUSE_API PreparedAdapter
+  prepare(std::span<const std::optional<AdapterSlice>> slices,
+          const Allocator& host_allocator = allocate, Stream stream = nullptr) const;
+  LINFUSE_API void load(std::int64_t slot, const PreparedAdapter& adapter, Stream stream = nullptr);
   /// Empties `slot` and frees its memory, under the same terms as `load`.
   LINFUSE_API void unload(std::int64_t slot, Stream stream = nullptr);
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from linfuse.pool import AdapterPool
+from linfuse.pool import AdapterPool, PreparedSlices
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,12 @@ class SliceFactors:
     bias: torch.Tensor | None = None
 
 
-def load_slices(pool: AdapterPool, slot: int, slices: Sequence[SliceFactors | None]) -> None:
+def prepare_slices(
+    pool: AdapterPool, slices: Sequence[SliceFactors | None], pinned: bool = False
+) -> PreparedSlices:
     def each(field: str, absent: float | None = None) -> list[Any]:
         return [absent if factors is None else getattr(factors, field) for factors in slices]
 
-    pool.load(slot, each("a"), each("b"), each("scale", 1.0), gain=each("gain"), bias=each("bias"))
+    return pool._prepare(
+        each("a"), each("b"), each("scale", 1.0), each("gain"), each("bias"), pinned
+    )

@@ -16,6 +16,14 @@ Factors = torch.Tensor | Sequence[torch.Tensor | None] | None
 _GIVEN_BITS = {"a": 1, "gain": 2, "bias": 4}
 
 
+class PreparedSlices:
+    """An adapter in host memory, checked and in its pool's layout, so that loading is one copy."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+        weakref.finalize(self, _native.ops.prepared_destroy, handle)
+
+
 class AdapterPool:
     """A fixed table of adapter slots for a layer with `k` inputs.
 
@@ -95,6 +103,32 @@ class AdapterPool:
         bias, with `a` [rank, K], `b` [width, rank], and `gain` and `bias` [width]. Give lists with
         one entry per slice, and None to skip a slice. No other stream may be using the slot.
         """
+        self._load_prepared(slot, self._prepare(a, b, scale, gain, bias))
+
+    def unload(self, slot: int) -> None:
+        """Empties `slot` and frees its memory. No other stream may be using it."""
+        _native.call(
+            _native.ops.pool_unload, self._handle, check_integer("AdapterPool.unload", "slot", slot)
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an AdapterPool cannot be copied or pickled; load its adapters again")
+
+    def __repr__(self) -> str:
+        return (
+            f"AdapterPool({self._k}, {list(self._widths)}, slots={self._slots}, "
+            f"max_rank={self._max_rank}, dtype={self._dtype}, device='{self.device}')"
+        )
+
+    def _prepare(
+        self,
+        a: Factors,
+        b: Factors,
+        scale: float | Sequence[float],
+        gain: Factors,
+        bias: Factors,
+        pinned: bool = False,
+    ) -> PreparedSlices:
         name = "AdapterPool.load"
         arguments = {"a": a, "b": b, "gain": gain, "bias": bias}
         lists = {key: self._per_slice(key, value) for key, value in arguments.items()}
@@ -119,29 +153,14 @@ class AdapterPool:
                 _native.reachable_from(self.device, _native.check_tensor(name, key, value))
                 for key, value in own.items()
             ]
-        _native.call(
-            _native.ops.pool_load,
-            self._handle,
-            check_integer(name, "slot", slot),
-            given,
-            tensors,
-            [float(value) if bits else 1.0 for value, bits in zip(scales, given, strict=True)],
+        scales = [float(each) if bits else 1.0 for each, bits in zip(scales, given, strict=True)]
+        return PreparedSlices(
+            _native.call(_native.ops.pool_prepare, self._handle, given, tensors, scales, pinned)
         )
 
-    def unload(self, slot: int) -> None:
-        """Empties `slot` and frees its memory. No other stream may be using it."""
-        _native.call(
-            _native.ops.pool_unload, self._handle, check_integer("AdapterPool.unload", "slot", slot)
-        )
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("an AdapterPool cannot be copied or pickled; load its adapters again")
-
-    def __repr__(self) -> str:
-        return (
-            f"AdapterPool({self._k}, {list(self._widths)}, slots={self._slots}, "
-            f"max_rank={self._max_rank}, dtype={self._dtype}, device='{self.device}')"
-        )
+    def _load_prepared(self, slot: int, adapter: PreparedSlices) -> None:
+        slot = check_integer("AdapterPool.load", "slot", slot)
+        _native.call(_native.ops.pool_load, self._handle, slot, adapter.handle)
 
     def _per_slice(self, argument: str, value: object) -> list[Any]:
         if value is None:

@@ -126,7 +126,7 @@ TEST_P(Pools, ARefusedLoadChangesNothing) {
   expect_refused(0, a, b, INFINITY, "scale is inf, expected a finite number");
   expect_refused(0, a, filled(kWidth, 2, 70000), 1,
                  "b[0] is 70000 at [0, 0], expected a value that is finite in float16");
-  EXPECT_EQ(refusal_of([&] { pool.load(0, {}); }),
+  EXPECT_EQ(refusal_of([&] { pool.load(0, std::vector<std::optional<AdapterSlice>>()); }),
             "AdapterPool.load: the adapter has 0 slices, expected 1");
 }
 
@@ -153,6 +153,30 @@ TEST_P(Pools, RunningOutOfMemoryKeepsTheOldAdapter) {
   load_ones(pool, 0, 4);
   EXPECT_THROW(load_ones(pool, 0, 64), std::bad_alloc);
   EXPECT_EQ(response(pool, 0), 4);
+}
+
+TEST_P(Pools, APreparedAdapterFitsEveryPoolOfItsLayoutAndMayBeDropped) {
+  AdapterPool first(options());
+  AdapterPool second(options());
+  PoolOptions narrow = options();
+  narrow.max_rank = 4;
+  {
+    const Matrix a = filled(5, kInputs, 1);
+    const Matrix b = filled(kWidth, 5, 1);
+    const PreparedAdapter adapter =
+        first.prepare(std::array{std::optional(AdapterSlice{a.view(), b.view(), 1.0F / kInputs})});
+    first.load(0, adapter, backend().stream());
+    first.load(3, adapter, backend().stream());
+    second.load(1, adapter, backend().stream());
+    EXPECT_EQ(refusal_of([&] { AdapterPool(narrow).load(0, adapter); }),
+              "AdapterPool.load: the prepared adapter's rank is 5, expected 0 to 4");
+    EXPECT_TRUE(refusal_of([&] {
+                  AdapterPool(options(DType::kFloat32)).load(0, adapter);
+                }).starts_with("AdapterPool.load: the adapter was prepared for k 64"));
+  }
+  first.unload(0, backend().stream());
+  EXPECT_EQ(response(first, 3), 5);
+  EXPECT_EQ(response(second, 1), 5);
 }
 
 LINFUSE_ON_EACH_DEVICE(Pools);

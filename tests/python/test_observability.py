@@ -80,6 +80,7 @@ def test_a_profiler_sees_each_call_by_name(tmp_path):
     subprocess.run(build, input=PROFILER, text=True, check=True)
     assert lines_printed("range linfuse/", NVTX_INJECTION64_PATH=str(profiler)) == [
         "pack ended",
+        "AdapterPool.prepare ended",
         "AdapterPool.load ended",
         "linear: cpu_decode ended",
         "add_lora: cpu_reference ended",

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from linfuse import _native
-from linfuse._slices import SliceFactors, load_slices
+from linfuse._slices import SliceFactors, prepare_slices
 from linfuse.distributed._shards import take_columns, take_rows
 from linfuse.distributed._split import Split, rows_by_slice
 from linfuse.distributed._whole_adapter import checked_slices
@@ -91,7 +91,7 @@ class _ParallelLinear(torch.nn.Module, ABC):
         operation = f"{type(self).__name__}.load_adapter"
         given = {"a": a, "b": b, "scale": scale, "gain": gain, "bias": bias}
         slices = checked_slices(operation, self.in_features, self.widths, self.pool.dtype, given)
-        load_slices(self.pool, slot, self._own_parts(slices))
+        self.pool._load_prepared(slot, prepare_slices(self.pool, self._own_parts(slices)))
 
     def unload_adapter(self, slot: int) -> None:
         self.pool.unload(slot)

@@ -9,20 +9,21 @@ from typing import Any
 
 import torch
 
-from linfuse._slices import SliceFactors, load_slices
+from linfuse._slices import SliceFactors, prepare_slices
 from linfuse.model.adapter_fit import adaptable_head, check_fit
 from linfuse.model.adapter_folder import Adapter, LoraFactors, SavedModule, is_finite
 from linfuse.model.classification import keep_last_tokens
 from linfuse.model.embedding import EmbeddingAdapters, adaptable_embedding
 from linfuse.model.layers import Adaptable
 from linfuse.model.saved_modules import SavedCopies, SavedEmbeddings, SavedHeads
+from linfuse.pool import PreparedSlices
 
 
 @dataclass(frozen=True)
 class PreparedAdapter:
     """In the model's type, and checked for whatever could be refused in the middle of serving."""
 
-    layers: dict[Adaptable, list[SliceFactors | None]]
+    layers: dict[Adaptable, PreparedSlices]
     saved: dict[SavedCopies, SavedModule]
     classifier: SavedModule | None
 
@@ -47,6 +48,9 @@ class AdapterStore:
             head = model.get_submodule(name)
             head.register_forward_pre_hook(keep_last_tokens)
             self._saved[name] = SavedHeads(head, like)
+        self._skipping = {
+            layer: prepare_slices(layer.pool, [None] * len(layer.sources)) for layer in self._layers
+        }
 
     def prepare(self, adapter: Adapter) -> PreparedAdapter:
         check_fit(adapter, self._model, self._linears)
@@ -55,8 +59,9 @@ class AdapterStore:
                 raise ValueError(
                     f"{module} has rank {rank}, above load_model's max_rank={self._max_rank}"
                 )
+        pinned = self.device.type == "cuda"
         layers = {
-            layer: self._slices(layer, adapter)
+            layer: prepare_slices(layer.pool, self._slices(layer, adapter), pinned)
             for layer in self._layers
             if adapter.factors.keys() & layer.sources
         }
@@ -69,9 +74,7 @@ class AdapterStore:
         try:
             self._classifiers.pop(slot, None)
             for layer in self._layers:
-                load_slices(
-                    layer.pool, slot, adapter.layers.get(layer, [None] * len(layer.sources))
-                )
+                layer.pool._load_prepared(slot, adapter.layers.get(layer, self._skipping[layer]))
             if adapter.classifier is not None:
                 weight, bias = adapter.classifier.weight, adapter.classifier.bias
                 self._classifiers[slot] = SavedModule(

@@ -110,7 +110,7 @@ def test_a_failed_copy_leaves_the_model_usable(llama, folders, monkeypatch):
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(served.model.lm_head.adapters, "load", out_of_memory)
+        patch.setattr(served.model.lm_head.adapters, "_load_prepared", out_of_memory)
         with pytest.raises(MemoryError):
             served.check(2)
         served.model.unload_adapter("1")

@@ -11,7 +11,8 @@ import linfuse
 from linfuse.model.saved_modules import SavedCopies
 
 ALLOCATIONS = [
-    (linfuse.AdapterPool, "load"),
+    (linfuse.AdapterPool, "_prepare"),
+    (linfuse.AdapterPool, "_load_prepared"),
     (linfuse.Weight, "dequantize"),
     (SavedCopies, "_allocate"),
 ]

@@ -83,7 +83,7 @@ def _draw_curves(axes: Axes, points: Sequence[Row]) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axis.set_minor_formatter(NullFormatter())
     axes.set(xlabel="tokens", ylabel="µs a call")
     axes.grid(alpha=0.25)

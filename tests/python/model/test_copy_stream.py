@@ -45,7 +45,7 @@ def log(monkeypatch):
 
 def test_the_order_of_waits_and_writes(llama, log, monkeypatch):
     model, tokens = llama.load(slots=1), random_tokens(1)
-    monkeypatch.setattr(model.lm_head.pool, "load", lambda *_, **__: log.append("load"))
+    monkeypatch.setattr(model.lm_head.pool, "_load_prepared", lambda *_, **__: log.append("load"))
     monkeypatch.setattr(model.lm_head.pool, "unload", lambda _: log.append("unload"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: "second")
     waits = ["wait for the mark on first", "wait for the mark on second"]

@@ -8,8 +8,6 @@
 namespace linfuse::binding {
 namespace {
 
-using Optional = std::optional<Tensor>;
-
 void add_stacked_lora_op(const Tensor& y, const Tensor& x, const Optional& a, const Tensor& b,
                          const Tensor& ids, double scale, const Optional& buffer) {
   Arguments arguments("add_lora");
@@ -89,9 +87,7 @@ Tensor allspark_gemm_op(const Tensor& a, const Tensor& codes, const Tensor& scal
 
   Tensor out = empty_with_columns(args.x, n, args.x.dtype);
   args.out = arguments.view("out", out);
-  const Plan plan(args);
-  with_scratch(plan.scratch_bytes(), args.x.device,
-               [&](Scratch scratch, Stream stream) { plan.run(scratch, stream); });
+  run(Plan(args), args.x.device);
   return out;
 }
 

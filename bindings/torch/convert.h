@@ -15,6 +15,7 @@ namespace linfuse::binding {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
 using Ints = std::vector<std::int64_t>;
 
 /// Turns the arguments of one op into views, and keeps alive any copy that this takes.
@@ -97,6 +98,11 @@ template <class Launch>
 void with_scratch(std::size_t bytes, Device device, const Launch& launch) {
   const Buffer scratch = bytes > 0 ? allocate_tensor(bytes, device) : nullptr;
   launch(Scratch{scratch.get(), bytes}, current_stream(device));
+}
+
+inline void run(const Plan& plan, Device device) {
+  with_scratch(plan.scratch_bytes(), device,
+               [&](Scratch scratch, Stream stream) { plan.run(scratch, stream); });
 }
 
 }  // namespace linfuse::binding

@@ -8,8 +8,6 @@
 namespace linfuse::binding {
 namespace {
 
-using Optional = std::optional<Tensor>;
-
 /// Everything of a LinearArgs but `out`.
 LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<Tensor>& weight,
                        const Ints& weight_spec, const Optional& bias, std::int64_t activation,
@@ -32,11 +30,6 @@ Tensor add_output(const Arguments& arguments, LinearArgs& args,
   Tensor out = empty_with_columns(args.x, columns, dtype);
   args.out = arguments.view("out", out);
   return out;
-}
-
-void run(const Plan& plan, Device device) {
-  with_scratch(plan.scratch_bytes(), device,
-               [&](Scratch scratch, Stream stream) { plan.run(scratch, stream); });
 }
 
 Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,

@@ -8,8 +8,6 @@
 namespace linfuse::binding {
 namespace {
 
-using Optional = std::optional<Tensor>;
-
 void matmul_out_op(const Tensor& a, const Tensor& b, const Optional& bias, std::int64_t activation,
                    const Optional& scale_a, const Optional& scale_b, bool fast_accum,
                    bool allow_tf32, const KernelName& kernel, const Tensor& out) {

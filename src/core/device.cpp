@@ -5,21 +5,13 @@
 #include <cstring>
 #include <new>
 
+#include "core/footprint.h"
 #include "core/fp8.h"
 
 namespace linfuse {
 namespace {
 
 constexpr std::align_val_t kCacheLine{64};
-
-std::size_t spanned_bytes(const TensorView& tensor) {
-  if (tensor.elements() == 0) return 0;
-  std::int64_t last = 0;
-  for (int axis = 0; axis < tensor.axes; ++axis) {
-    last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
-  }
-  return (last + 1) * size_of(tensor.dtype);
-}
 
 float load_any(const void* data, DType dtype, std::int64_t index) {
   switch (dtype) {
@@ -57,7 +49,7 @@ void upload(void* destination, Device device, const void* source, std::size_t by
 }
 
 HostTensor::HostTensor(const TensorView& tensor, Stream stream) : view_(tensor) {
-  const std::size_t bytes = spanned_bytes(tensor);
+  const std::size_t bytes = Footprint::span_of(tensor).width;
   if (tensor.device.type == DeviceType::kCpu || bytes == 0) return;
   copy_ = allocate(bytes, Device{});
   cuda::copy(copy_.get(), tensor.data, bytes, tensor.device.index, stream);

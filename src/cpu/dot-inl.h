@@ -78,24 +78,39 @@ HWY_INLINE void add_products(const DotRows<Row>& group, const DotToken<Element>*
 }
 
 template <int kTokens, ReadByGroup Row, class Element>
+HWY_INLINE void add_group(const DotRows<Row>& group, const typename Row::Group (&scaled)[kDotRows],
+                          Range positions, const DotToken<Element>* tokens,
+                          RegisterTile<kTokens, kDotRows>& sums) {
+  for (std::int64_t k = positions.begin; k < positions.end; k += kBlockInputs) {
+    if (k % Row::kInputsPerLine == 0) {
+      LINFUSE_UNROLL
+      for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
+    }
+    LINFUSE_UNROLL
+    for (std::int64_t v = 0; v < kBlockVectors; ++v) {
+      dot_step<kTokens>([&](int r) HWY_ATTR { return scaled[r].at(group.rows[r].block(k), v); },
+                        [&](int t) HWY_ATTR { return tokens[t].inputs.at(k + v * kLanes); }, sums);
+    }
+  }
+}
+
+template <int kTokens, ReadByGroup Row, class Element>
 HWY_INLINE void add_products(const DotRows<Row>& group, const DotToken<Element>* tokens,
                              RegisterTile<kTokens, kDotRows>& sums) {
+  const Range positions{0, group.positions};
   const std::int64_t group_size = group.rows[0].group_size();
-  for (std::int64_t k = 0, index = 0; k < group.positions; ++index) {
-    typename Row::Group scaled[kDotRows];
-    LINFUSE_UNROLL
-    for (int r = 0; r < kDotRows; ++r) scaled[r] = group.rows[r].group(index);
-    for (const std::int64_t end = std::min(k + group_size, group.positions); k < end;
-         k += kBlockInputs) {
-      if (k % Row::kInputsPerLine == 0) {
-        for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
-      }
+  const Range all_groups{0, ceil_div(positions.end, group_size)};
+  for (std::int64_t first = 0; first < all_groups.end; first += WidenedGroups::kGroups) {
+    const Range groups = all_groups.piece(first, WidenedGroups::kGroups);
+    WidenedGroups tables[kDotRows];
+    for (int r = 0; r < kDotRows; ++r) group.rows[r].read_groups(groups, tables[r]);
+    for (std::int64_t index = 0; index < groups.size(); ++index) {
+      typename Row::Group scaled[kDotRows];
       LINFUSE_UNROLL
-      for (std::int64_t v = 0; v < kBlockVectors; ++v) {
-        dot_step<kTokens>([&](int r) HWY_ATTR { return scaled[r].at(group.rows[r].block(k), v); },
-                          [&](int t) HWY_ATTR { return tokens[t].inputs.at(k + v * kLanes); },
-                          sums);
-      }
+      for (int r = 0; r < kDotRows; ++r)
+        scaled[r] = tables[r].template at<typename Row::Group>(index);
+      add_group<kTokens>(group, scaled, positions.piece((first + index) * group_size, group_size),
+                         tokens, sums);
     }
   }
 }

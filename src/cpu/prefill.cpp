@@ -87,8 +87,12 @@ HWY_INLINE void convert_row(const Row row, Range positions, float* to) {
 template <ReadByGroup Row>
 HWY_INLINE void convert_row(const Row row, Range positions, float* to) {
   const std::int64_t group_size = row.group_size();
-  for (std::int64_t k = positions.begin, index = k / group_size; k < positions.end; ++index) {
-    const typename Row::Group group = row.group(index);
+  const Range groups{positions.begin / group_size, ceil_div(positions.end, group_size)};
+  static_assert(kBlockDepth / kBlockInputs <= WidenedGroups::kGroups);
+  WidenedGroups table;
+  row.read_groups(groups, table);
+  for (std::int64_t k = positions.begin, index = groups.begin; index < groups.end; ++index) {
+    const auto group = table.at<typename Row::Group>(index - groups.begin);
     for (const std::int64_t end = std::min((index + 1) * group_size, positions.end); k < end;
          k += kBlockInputs) {
       LINFUSE_UNROLL

@@ -89,16 +89,6 @@ HWY_INLINE Vec load(const Float16* from) {
   return hn::Or(value, hn::IfThenElseZero(special, splat(INFINITY)));
 }
 
-/// An element in every lane. It must be finite.
-HWY_INLINE Vec splat_element(const Rows& matrix, std::int64_t row, std::int64_t column) {
-  const std::int64_t index = row * matrix.stride + column;
-  if (matrix.dtype == DType::kFloat32) return splat(static_cast<const float*>(matrix.data)[index]);
-  const std::uint16_t bits = static_cast<const std::uint16_t*>(matrix.data)[index];
-  if (matrix.dtype == DType::kBFloat16) return splat(bfloat16_to_float(bits));
-  const auto halves = hn::Set(hn::Rebind<std::uint16_t, Floats>(), bits);
-  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves));
-}
-
 HWY_INLINE void store(Vec value, float* to) { hn::StoreU(value, Floats(), to); }
 
 HWY_INLINE void store(Vec value, BFloat16* to) {

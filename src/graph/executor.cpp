@@ -173,7 +173,10 @@ class Executor::State {
   }
 
   [[nodiscard]] std::vector<TensorView> output_shapes(Tensors inputs) const {
-    const Sizes sizes = bind_sizes(*program_, inputs);
+    return output_shapes(bind_sizes(*program_, inputs));
+  }
+
+  [[nodiscard]] std::vector<TensorView> output_shapes(const Sizes& sizes) const {
     std::vector<TensorView> shapes;
     for (const Value value : program_->body.outputs) {
       shapes.push_back(bound_shape(program_->body[value].type, sizes, program_->options.device));
@@ -183,8 +186,8 @@ class Executor::State {
 
   void run(Tensors inputs, Tensors outputs, Stream stream) {
     const ProfilerRange range("Executor.run");
-    check_outputs(outputs, output_shapes(inputs), inputs);
     const Sizes sizes = bind_sizes(*program_, inputs);
+    check_outputs(outputs, output_shapes(sizes), inputs);
     const Device device = program_->options.device;
     const bool on_gpu = device.type == DeviceType::kCuda;
     if (on_gpu && cuda::is_capturing(device.index, stream)) {

@@ -30,9 +30,10 @@ concept ReadByVector = requires(const Row row, std::int64_t index) {
 
 /// A row whose groups give the vectors of their blocks.
 template <class Row>
-concept ReadByGroup = requires(const Row row, std::int64_t index) {
+concept ReadByGroup = requires(const Row row, std::int64_t index, WidenedGroups table) {
   { row.group_size() } -> std::same_as<std::int64_t>;
-  { row.group(index).at(row.block(index), index) } -> std::same_as<Vec>;
+  row.read_groups(Range{}, table);
+  { table.at<typename Row::Group>(index).at(row.block(index), index) } -> std::same_as<Vec>;
 };
 
 /// Reads one row of W in the order in which it is stored, which may differ from the inputs' within

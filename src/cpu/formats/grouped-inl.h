@@ -120,6 +120,20 @@ class Fp8Group {
   Vec scale_;
 };
 
+/// The scales and zero points of some groups of a row. Converting them one at a time, as they are
+/// needed, took a third of int4's time.
+struct WidenedGroups {
+  static constexpr std::int64_t kGroups = 32;
+
+  template <class Group>
+  [[nodiscard]] HWY_INLINE Group at(std::int64_t index) const {
+    return {splat(scales[index]), splat(zero_points[index])};
+  }
+
+  HWY_ALIGN float scales[kGroups];
+  HWY_ALIGN float zero_points[kGroups];
+};
+
 template <class GroupOfCodes>
 class GroupedRow {
  public:
@@ -143,14 +157,18 @@ class GroupedRow {
   [[nodiscard]] std::int64_t group_size() const {
     return weight_->grouped() ? weight_->group_size : std::int64_t{1} << 62;
   }
-  [[nodiscard]] HWY_INLINE Group group(std::int64_t index) const {
-    const Rows& scales = weight_->scales;
-    const Rows& points = weight_->zeros;
-    const bool grouped = weight_->grouped();
-    return {grouped ? splat_element(scales, row_, index) : splat(1.0F),
-            points.data == nullptr ? zeros()
-            : grouped              ? splat_element(points, row_, index)
-                                   : splat_element(points, 0, row_)};
+  /// `groups` are at most WidenedGroups::kGroups.
+  HWY_INLINE void read_groups(Range groups, WidenedGroups& table) const {
+    if (!weight_->grouped()) {
+      table.scales[0] = 1.0F;
+      table.zero_points[0] = weight_->zero(row_);
+      return;
+    }
+    widen(weight_->scales, row_, groups, table.scales);
+    if (weight_->zeros.data != nullptr)
+      return widen(weight_->zeros, row_, groups, table.zero_points);
+    for (std::int64_t i = 0; i < WidenedGroups::kGroups; i += kLanes)
+      store(zeros(), table.zero_points + i);
   }
   /// Of the block that starts at `position`.
   [[nodiscard]] const std::uint8_t* block(std::int64_t position) const {

@@ -1,4 +1,5 @@
 import itertools
+import os
 import random
 
 import pytest
@@ -66,20 +67,37 @@ def exact_and_magnitude(a, b, bias=None, activation=None, scale_a=None, scale_b=
     return ACTIVATIONS[activation](total), magnitude
 
 
-@pytest.mark.parametrize("forced", [False, True])
-@pytest.mark.parametrize(("a_dtype", "b_dtype"), PAIRS, ids=str)
-def test_any_shape_layout_and_epilogue(device, a_dtype, b_dtype, forced):
-    draw = random.Random(f"{a_dtype}{b_dtype}{forced}")
-    kernel = f"{device}_reference" if forced else None
-    for _ in range(20 if forced else 150):
-        a, b, out_dtype, options = random_call(draw, a_dtype, b_dtype, device)
+def kernels_of(device):
+    """The library lists them when it is asked for one that it lacks."""
+    with pytest.raises(ValueError, match="expected one of") as refusal:
+        linfuse.matmul(torch.ones(1), torch.ones(1), kernel="?")
+    names = str(refusal.value).partition("expected one of ")[2].split(", ")
+    return [name for name in names if name.startswith(device)]
+
+
+def test_any_shape_layout_and_epilogue_on_every_kernel(device):
+    """LINFUSE_TEST_CASES says how many calls, and LINFUSE_TEST_SEED picks other ones."""
+    draw = random.Random(os.environ.get("LINFUSE_TEST_SEED", "0"))
+    runs = dict.fromkeys([None, *kernels_of(device)], 0)
+    for index in range(int(os.environ.get("LINFUSE_TEST_CASES", 1200))):
+        a, b, out_dtype, options = random_call(draw, *PAIRS[index % len(PAIRS)], device)
         exact, magnitude = exact_and_magnitude(a, b, **options)
-        poison = torch.full(exact.shape, torch.nan, dtype=out_dtype, device=device)
-        out = laid_out(poison, draw.choice(["plain"] * 4 + LAYOUTS[2:-1]))
-        assert linfuse.matmul(a, b, out=out, kernel=kernel, **options) is out
-        assert_rounded_once(out, exact, magnitude)
-        if out._base is not None and out._base.shape[-1] > out.shape[-1] + 16:
-            assert (out._base == 99).sum() >= out._base.numel() - out.numel()
+        layout = draw.choice(["plain"] * 4 + LAYOUTS[2:-1])
+        for kernel in runs:
+            poison = torch.full(exact.shape, torch.nan, dtype=out_dtype, device=device)
+            out = laid_out(poison, layout)
+            try:
+                assert linfuse.matmul(a, b, out=out, kernel=kernel, **options) is out
+            except ValueError as error:
+                if "cannot run this call" not in str(error):
+                    raise
+                continue
+            runs[kernel] += 1
+            assert_rounded_once(out, exact, magnitude)
+            if out._base is not None and out._base.shape[-1] > out.shape[-1] + 16:
+                assert (out._base == 99).sum() >= out._base.numel() - out.numel()
+    assert runs[f"{device}_reference"] == runs[None]
+    assert all(runs.values()), f"a kernel never ran: {runs}"
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -21,6 +21,18 @@ _LINES = {
     "int8pack_us": ("PyTorch's int8 product alone", "#009e73"),
 }
 _BAND_TITLES = {"decode": "1 to 32 tokens", "batch": "33 to 512 tokens", "prefill": "More tokens"}
+_OP_TITLES = {
+    "layer_w8a16": "int8 layer with adapters",
+    "layer_bf16": "bf16 layer with adapters",
+    "lora": "adapters alone",
+    "w8a16": "int8 product alone",
+    "w4a16": "int4 product alone",
+    "dense_bf16": "bf16 product alone",
+    "dense_fp16": "fp16 product alone",
+    "gated_bf16": "bf16 with a gate",
+    "fp8": "fp8 matmul",
+    "int8": "int8 matmul",
+}
 _COLUMNS = 4
 
 
@@ -56,7 +68,7 @@ def band_bars(bands: Sequence[Row]) -> Figure:
         axes.set_xlabel("time / floor (lower is better)")
         axes.margins(x=0.18)
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(ops)), ops)
+    panels[0].set_yticks(range(len(ops)), [_OP_TITLES.get(op, op) for op in ops])
     panels[0].invert_yaxis()
     return figure
 

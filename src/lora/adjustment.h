@@ -22,9 +22,9 @@ LINFUSE_SHARED const Adjustment* adjustment_of(const Problem& problem, std::int6
 /// `sum` is the base product plus the adapter's, without the layer's bias. In `add_lora`, y is the
 /// base product and is added later, so here it gets only the rest of its gain.
 LINFUSE_SHARED float adjusted_sum(const Problem& problem, const Adjustment* adjustment,
-                                  std::int64_t token, std::int64_t row, float sum) {
+                                  std::int64_t token, std::int64_t output, float sum) {
   if (adjustment == nullptr) return sum;
-  const float y = problem.has_base() ? 0.0F : problem.residual.load(token, row);
+  const float y = problem.has_base() ? 0.0F : problem.residual.load(token, output);
   // A masked logit must stay -inf, which a difference of infinities would not.
   const bool stays = std::isinf(y) && adjustment->gain > 0.0F;
   return adjustment->gain * sum + (stays ? 0.0F : (adjustment->gain - 1.0F) * y) + adjustment->bias;

@@ -54,7 +54,7 @@ class CApi : public testing::Test {
     return linfuse_linear(call, scratch.data(), scratch.size(), nullptr);
   }
 
-  void expect_refusal(linfuse_status status, const std::string& words) {
+  void expect_refusal(linfuse_status status, const std::string& words) const {
     EXPECT_EQ(status, LINFUSE_INVALID_ARGUMENT) << words;
     EXPECT_NE(std::string(linfuse_last_error()).find(words), std::string::npos)
         << linfuse_last_error();

@@ -38,14 +38,21 @@ def run(args: argparse.Namespace) -> int:
         f"Error: {report.error.relative:.2%} of the weights' norm; at most "
         f"{report.layers[worst].relative:.2%}, in {worst}"
     )
+    if not report.has_tokenizer:
+        print(f"No tokenizer was found in {args.model}; copy its files to {args.output} yourself")
     return 0
 
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """So that `kill`, like Ctrl-C, lets the unfinished files be removed."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """So that `kill` or a closed terminal, like Ctrl-C, lets the unfinished files be removed."""
+    previous = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -79,6 +79,7 @@ def test_tied_and_renamed_weights_and_odd_widths(quantize, tiny, tmp_path, famil
     ("family", "fields", "obstacle"),
     [
         ("falcon", {}, "in Falcon's layers"),
+        ("gpt_bigcode", {}, "in GPTBigCode's layers"),
         ("mixtral", {"intermediate_size": 32, "num_key_value_heads": 2}, "merges or splits"),
     ],
 )
@@ -134,13 +135,17 @@ def test_the_tokenizer_is_copied_and_all_files_are_alike_in_permissions(
     quantize, grouped, tmp_path
 ):
     folder = shutil.copytree(grouped.folder, tmp_path / "base")
-    for file in "tokenizer.json", "chat_template.jinja", "pytorch_model.bin":
+    assert "No tokenizer was found" in quantize(model=folder)[1]
+    (folder / "additional_chat_templates").mkdir()
+    copied = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+    copied += ["LICENSE.md", "USE_POLICY.md"]
+    for file in *copied, "pytorch_model.bin":
         (folder / file).write_text(file)
-    assert quantize(model=folder)[0] == 0
-    for file in "tokenizer.json", "chat_template.jinja", "generation_config.json":
+    assert "No tokenizer" not in quantize("int8 --overwrite", folder)[1]
+    for file in *copied, "generation_config.json":
         assert (tmp_path / "out" / file).read_bytes() == (folder / file).read_bytes()
     assert not (tmp_path / "out/pytorch_model.bin").exists()
-    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
+    assert len({path.stat().st_mode for path in (tmp_path / "out").rglob("*.*")}) == 1
     assert (tmp_path / "out").stat().st_mode == folder.stat().st_mode
 
 
@@ -160,6 +165,9 @@ def test_a_checkpoint_is_replaced_only_when_asked(quantize, tmp_path):
     ("output", "message"),
     [
         ("notes", "is not a checkpoint"),
+        ("app", "is not a checkpoint"),
+        ("no_weights", "is not a checkpoint"),
+        ("linked_to", "holds model.safetensors of the model that is being read"),
         ("notes/a.txt", "is a file"),
         ("base", "holds the model that is being read"),
         ("link", "holds the model that is being read"),
@@ -173,24 +181,46 @@ def test_overwrite_spares_other_things(quantize, grouped, tmp_path, monkeypatch,
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/a.txt").write_text("a")
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "here"))
+    save(tmp_path / "app", {"port": 80}, {})
+    shutil.copytree(folder, tmp_path / "no_weights", ignore=shutil.ignore_patterns("model.*"))
+    shutil.copytree(folder, tmp_path / "linked_to")
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").symlink_to(tmp_path / "linked_to/model.safetensors")
     before = contents(tmp_path)
     status, _, errors = quantize("int8 --overwrite", folder, tmp_path / output)
     assert (status, contents(tmp_path)) == (1, before)
     assert message in errors
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_the_output_may_be_inside_the_models_folder(quantize, grouped, tmp_path):
+    folder = shutil.copytree(grouped.folder, tmp_path / "base")
+    assert [quantize("int8 --overwrite", folder, folder / "out")[0] for _ in range(2)] == [0, 0]
+
+
+def test_under_nohup_it_outlives_the_terminal(quantize, monkeypatch):
+    monkeypatch.setattr(
+        shard_writer.ShardWriter, "finish", lambda _: signal.raise_signal(signal.SIGHUP)
+    )
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert quantize()[0] == 0
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_stopping_it_leaves_what_was_there(quantize, tmp_path, monkeypatch, stop):
     assert quantize()[0] == 0
     before = contents(tmp_path)
     monkeypatch.setattr(shard_writer, "SHARD_BYTES", 200_000)
     monkeypatch.setattr(shard_writer.ShardWriter, "finish", lambda _: signal.raise_signal(stop))
-    # A shell's background jobs start with SIGINT ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A shell's background jobs start with SIGINT ignored, and those of nohup with SIGHUP.
+    unignored = signal.default_int_handler if stop == signal.SIGINT else lambda *_: None
+    previous = signal.signal(stop, unignored)
     try:
         assert quantize("fp8 --overwrite")[0] == 130
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(stop, previous)
     assert contents(tmp_path) == before
 
 
@@ -199,7 +229,9 @@ def test_what_it_cannot_quantise_leaves_nothing(quantize, grouped, tiny, tmp_pat
     tensors = load_file(grouped.folder / "model.safetensors")
     nan = {f"{UP}.weight": torch.full((160, 192), torch.nan)}
     partial = {key: tensor for key, tensor in tensors.items() if key != "model.norm.weight"}
+    nan_norm = {"model.norm.weight": torch.full((192,), torch.nan)}
     cases = [
+        ("int8", save(tmp_path / "norm", config, tensors | nan_norm), "norm.weight has non-finite"),
         ("int8", save(tmp_path / "nan", config, tensors | nan), UP),
         ("int8", save(tmp_path / "partial", config, partial), "no weights for model.norm.weight"),
         ("int8", Stored(grouped, tmp_path, gptq()).save(), "already quantised"),

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from linfuse.model.checkpoint.source import CONFIG_FILE
+from linfuse.model.checkpoint.source import CONFIG_FILE, read_json
+
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
 def check_output(output: Path, model: Path, overwrite: bool) -> None:
@@ -23,12 +25,21 @@ def check_output(output: Path, model: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{output} is in use, and can't be replaced; name a folder inside it")
     if not any(output.iterdir()):
         return
-    if not (output / CONFIG_FILE).is_file():
+    if not _is_checkpoint(output):
         raise FileExistsError(
             f"{output} exists and is not a checkpoint, so even --overwrite does not replace it"
         )
     if not overwrite:
         raise FileExistsError(f"{output} exists; pass --overwrite to replace it")
+
+
+def check_holds_none(output: Path, sources: Iterable[Path]) -> None:
+    """The model's folder may be elsewhere, and hold only links."""
+    for path in sources:
+        if any(place.resolve().is_relative_to(output) for place in (path, path.parent)):
+            raise FileExistsError(
+                f"{output} holds {path.name} of the model that is being read; choose another folder"
+            )
 
 
 @contextmanager
@@ -41,7 +52,7 @@ def staged_folder(output: Path, overwrite: bool) -> Iterator[Path]:
     try:
         new.mkdir()
         yield new
-        if overwrite and (output / CONFIG_FILE).is_file():
+        if overwrite and _is_checkpoint(output):
             output.rename(old)
         # This fails on a folder that something else has filled meanwhile.
         new.rename(output)
@@ -49,3 +60,13 @@ def staged_folder(output: Path, overwrite: bool) -> Iterator[Path]:
         if old.exists() and new.exists():
             old.rename(output)
         shutil.rmtree(scratch)
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Many a folder that is no model has a config.json."""
+    try:
+        fields = read_json(folder / CONFIG_FILE)
+    except (OSError, ValueError):
+        return False
+    weights = (path for pattern in _WEIGHT_FILES for path in folder.glob(pattern))
+    return "model_type" in fields and any(path.is_file() for path in weights)

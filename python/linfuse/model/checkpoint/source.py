@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, list_repo_files
 from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoConfig
 
@@ -30,6 +31,7 @@ class Source:
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self.name = os.path.expanduser(name_or_folder)
         self.folder = Path(self.name)
+        self.found: list[Path] = []
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             self.folder = _fetch_config(self.name).parent
@@ -49,7 +51,20 @@ class Source:
         if not path.is_file():
             return None
         refuse_lfs_pointer(path)
+        self.found.append(path)
         return path
+
+    def find_all(self, patterns: Sequence[str]) -> list[Path]:
+        """The files with these names, in which * stands for any text."""
+        names = {pattern for pattern in patterns if "*" not in pattern}
+        for pattern in patterns:
+            names |= {str(path.relative_to(self.folder)) for path in self.folder.glob(pattern)}
+        if self._on_hub:
+            # Offline, the cache is all there is. The errors differ by version of the Hub's client.
+            with suppress(Exception):
+                listed = list_repo_files(self.name, revision=self.folder.name)
+                names = {name for name in listed if any(fnmatchcase(name, p) for p in patterns)}
+        return [path for name in sorted(names) if (path := self.find(name))]
 
     def require(self, file: str) -> Path:
         if path := self.find(file):

@@ -13,21 +13,25 @@ import torch
 from tqdm import tqdm
 
 from linfuse.model.checkpoint.bit_fields import pack_words
-from linfuse.model.checkpoint.output_folder import check_output, staged_folder
+from linfuse.model.checkpoint.output_folder import check_holds_none, check_output, staged_folder
 from linfuse.model.checkpoint.reader import GENERATION_FILE, Checkpoint
 from linfuse.model.checkpoint.settings import GROUP_STEP
 from linfuse.model.checkpoint.shard_writer import ShardWriter, write_json
 from linfuse.model.checkpoint.source import CONFIG_FILE, naming_checkpoint
-from linfuse.model.checkpoint.stored_layers import DenseLayer, PackScheme
+from linfuse.model.checkpoint.stored_layers import FLOAT_TYPES, DenseLayer, PackScheme
 from linfuse.model.checkpoint.tensor_files import StoredTensor
 
 _BITS = {"int4": 4, "int8": 8, "fp8": 8}
+_VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("tekken.json", "vocab.json", "vocab.txt"),
+)
 _COPIED_FILES = (
-    *(GENERATION_FILE, "chat_template.jinja", "chat_template.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "preprocessor_config.json", "processor_config.json"),
-    *("LICENSE", "LICENSE.txt", "NOTICE"),
+    *_VOCABULARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *(GENERATION_FILE, "preprocessor_config.json", "processor_config.json"),
+    *("LICENSE*", "NOTICE*", "USE_POLICY*"),
 )
 
 
@@ -48,6 +52,7 @@ class Report:
     bytes_before: int
     bytes_after: int
     layers: dict[str, RoundingError]
+    has_tokenizer: bool
 
     @property
     def error(self) -> RoundingError:
@@ -68,15 +73,25 @@ def write_quantized(
         checkpoint = Checkpoint(model)
         layers = _layers_to_quantize(checkpoint, scheme)
         _check_transformers_opens(checkpoint, layers, scheme)
+        copied = checkpoint.source.find_all(_COPIED_FILES)
+        check_holds_none(output, checkpoint.source.found)
         with staged_folder(output, overwrite) as folder:
-            for file in _COPIED_FILES:
-                if path := checkpoint.source.find(file):
-                    shutil.copyfile(path, folder / file)
+            for path in copied:
+                copy = folder / path.relative_to(checkpoint.source.folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
             fields = dict(checkpoint.source.fields)
             fields.pop("transformers_weights", None)
             fields["quantization_config"] = _config(scheme, _left_dense(checkpoint, layers))
             write_json(folder / CONFIG_FILE, fields)
-            return _write_tensors(checkpoint, layers, scheme, ShardWriter(folder))
+            shards = ShardWriter(folder)
+            errors = _write_tensors(checkpoint, layers, scheme, shards)
+    has_tokenizer = any(path.name in _VOCABULARY_FILES for path in copied)
+    return Report(_stored_bytes(checkpoint), shards.nbytes, errors, has_tokenizer)
+
+
+def _stored_bytes(checkpoint: Checkpoint) -> int:
+    return sum(tensor.nbytes for tensor in checkpoint.tensors.values())
 
 
 def _layers_to_quantize(checkpoint: Checkpoint, scheme: PackScheme) -> dict[str, StoredTensor]:
@@ -109,11 +124,14 @@ def _check_transformers_opens(
     checkpoint: Checkpoint, layers: dict[str, StoredTensor], scheme: PackScheme
 ) -> None:
     """The files would be valid, but Transformers 5.27 raises on them."""
+    model_type = checkpoint.skeleton.config.model_type
     kinds = {type(checkpoint.skeleton.get_submodule(name)).__name__ for name in layers}
     if scheme.format != "fp8" and (rearranged := checkpoint.rearranged_tensors()):
         obstacle = f"beside unquantised weights that it merges or splits, such as {rearranged[0]}"
     elif _layout(scheme) == "pack-quantized" and "FalconLinear" in kinds:
         obstacle = "in Falcon's layers"
+    elif _layout(scheme) == "pack-quantized" and model_type == "gpt_bigcode":
+        obstacle = "in GPTBigCode's layers"
     else:
         return
     raise ValueError(
@@ -170,9 +188,9 @@ def _config(scheme: PackScheme, ignored: list[str]) -> dict[str, Any]:
 
 def _write_tensors(
     checkpoint: Checkpoint, layers: dict[str, StoredTensor], scheme: PackScheme, shards: ShardWriter
-) -> Report:
+) -> dict[str, RoundingError]:
     layer_of = {weight.name: name for name, weight in layers.items()}
-    total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    total = _stored_bytes(checkpoint)
     errors = {}
     with tqdm(
         total=total, desc="Quantising", unit="B", unit_scale=True, leave=False, disable=None
@@ -183,10 +201,20 @@ def _write_tensors(
                 for suffix, part in parts.items():
                     shards.add(key.removesuffix("weight") + suffix, part)
             else:
-                shards.add(key, tensor.read())
+                shards.add(key, _read_checked(tensor))
             progress.update(tensor.nbytes)
     shards.finish()
-    return Report(total, shards.nbytes, errors)
+    return errors
+
+
+def _read_checked(stored: StoredTensor) -> torch.Tensor:
+    tensor = stored.read()
+    if tensor.dtype in FLOAT_TYPES and tensor.numel():
+        extremes = torch.stack(torch.aminmax(tensor))
+        # A stored mask may hold infinities.
+        if extremes.isnan().any() or (stored.name.endswith(".weight") and extremes.isinf().any()):
+            raise ValueError(f"{stored.name} has non-finite values")
+    return tensor
 
 
 def _quantize(

@@ -86,6 +86,30 @@ def test_an_unsupported_setting(stored, method, path, value):
         checkpoint.load()
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("version", "stated", "actual"), [(1, "gptq_v2", "gptq"), (2, None, "gptq_v2")]
+)
+def test_gptq_of_the_other_version(stored, bits, version, stated, actual):
+    checkpoint = stored(gptq(bits, version=version), layers=re.escape(V))
+    checkpoint.settings["checkpoint_format"] = stated
+    with refused(f"set checkpoint_format to {actual!r}"):
+        checkpoint.load()
+
+
+def test_every_field_that_gives_gptqs_version_counts(stored):
+    checkpoint = stored(gptq(version=2, zeros=True), layers=re.escape(UP))
+    checkpoint.settings["format"] = "gptq"
+    with refused("checkpoint_format is 'gptq_v2' and quantization_config.format is 'gptq'"):
+        checkpoint.load()
+    del checkpoint.settings["checkpoint_format"]
+    (checkpoint.save() / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    with refused("format is 'gptq' and quantize_config.checkpoint_format is 'gptq_v2'"):
+        checkpoint.load()
+    del checkpoint.settings["format"]
+    checkpoint.assert_weights_match(checkpoint.load())
+
+
 def test_a_broken_pattern(stored):
     checkpoint = stored(compressed(), layers="none")
     checkpoint.settings["ignore"] = ["re:(v_proj"]
@@ -144,6 +168,7 @@ def test_a_static_scale_that_is_missing_or_zero(stored):
         (gptq(), "qweight", torch.zeros(24, 160), "qweight is torch.float32, expected torch.int32"),
         (gptq(), "g_idx", torch.full((192,), 3), "runs from 3 to 3, expected groups from 0 to 2"),
         (gptq(), "g_idx", torch.zeros(192, dtype=torch.int32), "g_idx"),
+        (gptq(shuffle=True), "g_idx", torch.full((192,), -1), "runs from -1 to -1"),
         (gptq(), "scales", torch.full((3, 160), torch.nan), UP),
         (gptq(), "bias", torch.ones(160), f"no use for {UP}.bias"),
         (fp8(), "weight", torch.zeros(160, 192).to(torch.float8_e5m2), "is torch.float8_e5m2"),

@@ -123,7 +123,9 @@ class _Group:
             self._take_codes(layer),
             read_scales,
             self._take_zeros(layer, groups),
-            g_idx=layer.take_g_idx("weight_g_idx", group_size) if has_g_idx else None,
+            g_idx=layer.take_g_idx("weight_g_idx", group_size, may_be_unset=True)
+            if has_g_idx
+            else None,
             activation_scale=layer.take_activation_scale() if self._is_static else None,
             skipped_activations=self._skipped_activations,
         )

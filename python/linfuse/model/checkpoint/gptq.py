@@ -18,15 +18,16 @@ _UNSUPPORTED = {
     "rotation": "rotating the weights",
     "adapter": "a built-in adapter",
 }
+_VERSIONS = ("gptq", "gptq_v2")
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
 class Gptq:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, separate: Settings | None = None) -> None:
+        """`separate` is a quantize_config.json that repeats the config's settings."""
         settings.require_unset(_UNSUPPORTED)
         settings.choice("pack_dtype", ("int32", "torch.int32"), "int32")
-        layout = settings.spelling("checkpoint_format", "format")
-        self._is_v1 = settings.choice(layout, ("gptq", "gptq_v2"), "gptq") == "gptq"
+        self._is_v1 = _is_v1([settings] if separate is None else [settings, separate])
         self._default = _checked(settings)
         self._has_activations = bool(settings.fields.get("activation"))
 
@@ -53,7 +54,8 @@ class Gptq:
         qweight = layer.take("qweight", [torch.int32], (word_count(k, bits), n))
         qzeros = layer.take("qzeros", [torch.int32], (groups, word_count(n, bits)))
         scales = layer.take("scales", FLOAT_TYPES, (groups, n))
-        has_g_idx = "g_idx" in layer or (is_reordered and groups > 1)
+        needs_g_idx = is_reordered and groups > 1
+        has_g_idx = needs_g_idx or "g_idx" in layer
 
         def copy_codes_to(out: torch.Tensor) -> None:
             per_word = WORD_BITS // bits
@@ -67,7 +69,15 @@ class Gptq:
                 # It stores z - 1. For z = 0 the packer borrows from the next field, so the sum has
                 # to carry into it.
                 words += _ONE_IN_EACH_FIELD[bits]
-            return unpack_words(words, bits)[:, :n].T
+            zeros = unpack_words(words, bits)[:, :n].T
+            # Symmetric zero points are all 0, and the versions store them 1 apart.
+            if is_symmetric and (zeros == (1 if self._is_v1 else -1)).all():
+                stated, actual = _VERSIONS if self._is_v1 else _VERSIONS[::-1]
+                raise ValueError(
+                    f"{qzeros.name} is stored as in {actual!r}, but the config gives {stated!r}; "
+                    f"set checkpoint_format to {actual!r}"
+                )
+            return zeros
 
         return QuantizedLayer(
             PackScheme(f"int{bits}", group_size, zero_point=not is_symmetric),
@@ -75,11 +85,26 @@ class Gptq:
             copy_codes_to,
             lambda: scales.read().T,
             read_zeros,
-            g_idx=layer.take_g_idx("g_idx", group_size) if has_g_idx else None,
+            g_idx=layer.take_g_idx("g_idx", group_size, may_be_unset=not needs_g_idx)
+            if has_g_idx
+            else None,
             skipped_activations="quantised activations beside GPTQ"
             if self._has_activations
             else None,
         )
+
+
+def _is_v1(configs: list[Settings]) -> bool:
+    stated = {
+        f"{settings.path}.{key}": settings.choice(key, _VERSIONS)
+        for settings in configs
+        for key in ("checkpoint_format", "format")
+        if key in settings.fields
+    }
+    if len(set(stated.values())) > 1:
+        listed = " and ".join(f"{field} is {value!r}" for field, value in stated.items())
+        raise ValueError(f"{listed}, expected them to agree")
+    return "gptq_v2" not in stated.values()
 
 
 def _checked(settings: Settings) -> tuple[int, int | None, bool, bool]:

@@ -21,7 +21,8 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "fp8": Fp8,
 }
 # AutoGPTQ and AutoAWQ once kept their settings apart, without naming themselves.
-_SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_GPTQ_FILE = "quantize_config.json"
+_SEPARATE_FILES = {_GPTQ_FILE: "gptq", "quant_config.json": "awq"}
 
 
 def read_method(source: Source) -> Method | None:
@@ -29,11 +30,19 @@ def read_method(source: Source) -> Method | None:
     for fields in source.fields, source.fields.get("text_config"):
         for key in CONFIG_KEYS:
             if isinstance(fields, dict) and fields.get(key):
-                return _method(Settings(fields[key], key), None)
+                return _method_in_config(Settings(fields[key], key), source)
     for file, name in _SEPARATE_FILES.items():
         if path := source.find(file):
             return _method(Settings(read_json(path), path.stem), name)
     return None
+
+
+def _method_in_config(settings: Settings, source: Source) -> Method:
+    # GPTQModel writes both, and the version may be in either.
+    is_gptq = settings.choice("quant_method", list(_METHODS)) == "gptq"
+    if is_gptq and (path := source.find(_GPTQ_FILE)):
+        return Gptq(settings, Settings(read_json(path), path.stem))
+    return _method(settings, None)
 
 
 def _method(settings: Settings, default: str | None) -> Method:

@@ -167,13 +167,15 @@ class LayerTensors:
             raise ValueError(f"{tensor.name} is {scale}, expected a positive, finite number")
         return scale
 
-    def take_g_idx(self, suffix: str, group_size: int | None) -> torch.Tensor | None:
+    def take_g_idx(
+        self, suffix: str, group_size: int | None, *, may_be_unset: bool
+    ) -> torch.Tensor | None:
         """None if the inputs are grouped in their own order."""
         tensor = self.take(suffix, (torch.int32, torch.int64), (self.k,))
         g_idx = tensor.read()
         in_order = torch.arange(self.k, device="cpu") // (group_size or self.k)
-        # compressed-tensors fills one that it never computed with -1.
-        if (g_idx == in_order).all() or (g_idx == -1).all():
+        # compressed-tensors fills one that it never computed with -1, and reads that as in order.
+        if (g_idx == in_order).all() or (may_be_unset and (g_idx == -1).all()):
             return None
         if g_idx.min() < 0 or g_idx.max() > in_order[-1]:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from linfuse.model.static_cache import CacheShape
 from linfuse.model.step_capture import Recorder, Step
 
 GATE = CaptureGate(patience_seconds=1.0)
+# A try that finds another thread busy costs all that patience, so each gap is twice the last.
+_FIRST_RETRY_STEPS = 16
 
 
 class DecodeStep:
@@ -29,12 +32,13 @@ class DecodeStep:
         self._selection: Selection | None = None
         self._inputs: dict[str, Any] = {}
         self._replay: Step | None = None
-        self._may_record = True
+        self._steps = 0  # that this call has run eagerly
+        self._record_at: float = 0
 
     def begin(self, selection: Selection | None) -> None:
         # Masking would not do: a NaN that the last call left, times zero, is a NaN.
         self.cache.reset()
-        self._may_record = True
+        self._steps = self._record_at = 0
         self._selection = None
         if selection is not None:
             # Beams and num_return_sequences repeat each row in place.
@@ -67,12 +71,14 @@ class DecodeStep:
                 logits: torch.Tensor = forward(**self._inputs).logits
                 return logits
 
-        if self._may_record:
-            self._may_record = False  # one try for each call
+        if self._steps >= self._record_at:
             with GATE.alone() as alone:
                 if alone:
+                    self._record_at = math.inf  # one capture for each call
                     logits, self._replay = self._recorder.record(step)
                     return logits
+            self._record_at = 2 * self._steps + _FIRST_RETRY_STEPS
+        self._steps += 1
         return step()
 
 

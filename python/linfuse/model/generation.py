@@ -9,11 +9,13 @@ from itertools import chain
 from typing import Any
 
 import torch
+from transformers import MaxLengthCriteria
 from transformers.cache_utils import Cache
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from linfuse.model.decode_step import GATE, DecodeStep
+from linfuse.model.generate_arguments import GenerateArguments
 from linfuse.model.idle_steps import IdleSteps
 from linfuse.model.layers import RoutedLinear
 from linfuse.model.routing import Selection, generating, holding
@@ -55,14 +57,16 @@ class _ReplayingModel(torch.nn.Module):
         if (recorder := recorder_for(self.device)) is None:
             with holding(_call, None):  # this may be within another model's call
                 return generate(*args, **kwargs)
-        call = _Call(recorder, _model_can_replay(self) and kwargs.get("custom_generate") is None)
-        with GATE.generating(), holding(_call, call):
-            output = generate(*args, **kwargs)
-        if call.step is not None:
-            recorder.wait()  # the next call may be on another stream
-            self._idle_steps.keep(call.key, call.step)
-            self._idle_steps.shrink_to(_cache_budget(recorder))
-        return output
+        arguments = GenerateArguments(self, args, kwargs)
+        call = _Call(recorder, _model_can_replay(self) and _arguments_can_replay(arguments))
+        try:
+            with GATE.generating(), holding(_call, call):
+                return generate(*args, **kwargs)
+        finally:  # servers cancel a call by raising in its streamer
+            if call.step is not None:
+                recorder.wait()  # the next call may be on another stream
+                self._idle_steps.keep(call.key, call.step)
+                self._idle_steps.shrink_to(_cache_budget(recorder))
 
     def _prepare_cache_for_generation(
         self,
@@ -131,9 +135,27 @@ def _model_can_replay(model: Any) -> bool:
         config.model_type in _MODEL_TYPES
         and config._attn_implementation in ("sdpa", "eager")
         and rope.get("rope_type") not in _ROPES_THAT_CHANGE
+        and not _has_stray_mask_fields(config)
         and getattr(model, "_process_group", None) is None
         and not model.training
         and not torch.is_autocast_enabled(model.device.type)
+    )
+
+
+def _has_stray_mask_fields(config: Any) -> bool:
+    """For a static cache `generate` makes the mask, and heeds fields that the model would not."""
+    if config.model_type in ("qwen2", "qwen3"):
+        return False  # both go by layer_types
+    fields = ["attention_chunk_size", *["sliding_window"] * (config.model_type != "mistral")]
+    return hasattr(config, "layer_types") or any(
+        getattr(config, field, None) is not None for field in fields
+    )
+
+
+def _arguments_can_replay(arguments: GenerateArguments) -> bool:
+    # The criterion overrides the length that the cache is made for.
+    return arguments.option("custom_generate") is None and not arguments.has_criterion(
+        MaxLengthCriteria
     )
 
 

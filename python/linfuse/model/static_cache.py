@@ -10,6 +10,8 @@ import torch
 from transformers.cache_utils import Cache, StaticLayer
 
 _SHORTEST = 128
+# These ignore num_key_value_heads and head_dim, which a config may have all the same.
+_PLAIN_HEADS = ("gpt2", "gpt_neox")
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,13 @@ class CacheShape:
         """The length is a power of two, so that calls of similar lengths share a graph."""
         config = model.config
         heads = config.num_attention_heads
+        stated = None if config.model_type in _PLAIN_HEADS else config
         return cls(
             config.num_hidden_layers,
             rows,
-            getattr(config, "num_key_value_heads", None) or heads,
+            getattr(stated, "num_key_value_heads", None) or heads,
             max(_SHORTEST, 1 << (tokens - 1).bit_length()),
-            getattr(config, "head_dim", None) or config.hidden_size // heads,
+            getattr(stated, "head_dim", None) or config.hidden_size // heads,
             model.dtype,
             model.device,
         )

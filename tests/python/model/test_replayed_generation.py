@@ -3,6 +3,8 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from tiny_models import (
     random_tokens,
     save_model,
 )
-from transformers import DynamicCache
+from transformers import DynamicCache, MaxLengthCriteria
 
 from linfuse.model import decode_step, generation
 from linfuse.model.capture_gate import CaptureGate
@@ -186,6 +188,26 @@ def test_what_runs_eagerly(model, recorder, device, tmp_path):
     assert recorder.records == 0
 
 
+def test_a_stopping_criterion_may_outrun_max_new_tokens(model, recorder, device):
+    batch = {"input_ids": random_tokens(1, 120, device)}
+    tokens, _ = scored(model, None, batch, stopping_criteria=[MaxLengthCriteria(132)])
+    assert (tokens.shape, recorder.records) == ((1, 132), 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "records"),
+    [
+        ("gpt_neox", {"num_key_value_heads": 2}, 1),
+        ("llama", {"sliding_window": 4}, 0),
+        ("llama", {"attention_chunk_size": 4}, 0),
+    ],
+    ids=str,
+)
+def test_config_fields_that_the_family_ignores(tmp_path, device, recorder, family, fields, records):
+    check(Checkpoint(save_model(tmp_path, family, **fields), {}).load(device=device), None)
+    assert recorder.records == records
+
+
 def test_caches_keep_to_an_eighth_of_the_memory(model, recorder, device):
     def run(rows):
         check(model, None, {"input_ids": random_tokens(rows, device=device)})
@@ -204,14 +226,18 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(model, recorder):
     assert len(tries) == 1
 
 
-def test_an_interrupted_call_leaves_the_model_usable(model, recorder):
+def test_an_interrupted_call_leaves_its_graph_usable(model, recorder):
+    recorder.wait = mock.Mock(wraps=recorder.wait)
+
     def interrupt():
         if recorder.replays:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         scored(model, each_step=interrupt)
+    assert recorder.wait.call_count == 1
     check(model)
+    assert recorder.records == 1
 
 
 def test_dropping_the_model_frees_its_steps(llama, device, recorder):
@@ -256,6 +282,14 @@ def test_a_thread_that_never_pauses_only_prevents_the_recording(model, recorder,
     assert recorder.records == 0
     check(model)
     assert recorder.records == 1
+
+
+def test_a_call_that_found_a_thread_busy_tries_again_later(model, recorder, monkeypatch):
+    answers = iter([False, False, True])
+    monkeypatch.setattr(decode_step.GATE, "alone", lambda: nullcontext(next(answers)))
+    monkeypatch.setattr(decode_step, "_FIRST_RETRY_STEPS", 2)
+    check(model, max_new_tokens=10)
+    assert (recorder.records, recorder.replays) == (1, 2)  # tries at steps 0, 2 and 6, of 9
 
 
 def test_no_thread_moves_during_a_capture():

@@ -10,11 +10,13 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
+from transformers import MaxTimeCriteria
 
 from linfuse.model.adapter_folder import naming_adapter, read_adapter
 from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
 from linfuse.model.adapter_store import AdapterStore
 from linfuse.model.classification import classify
+from linfuse.model.generate_arguments import GenerateArguments
 from linfuse.model.generation import replay_decode_steps
 from linfuse.model.layers import Adaptable
 from linfuse.model.routing import ForwardPass, Selection, generating, holding, running
@@ -43,6 +45,14 @@ class AdaptedModel(torch.nn.Module):
         self, *args: Any, adapter_names: Sequence[str] | None = None, **kwargs: Any
     ) -> Any:
         """Transformers' generate, with an adapter's name or "__base__" for each prompt."""
+        arguments = GenerateArguments(self, args, kwargs)
+        if arguments.option("adapter_names") is not None:
+            raise ValueError(
+                "generate: adapter_names is in a GenerationConfig, where it has no effect; pass it "
+                "to generate as a keyword"
+            )
+        if (group := getattr(self, "_process_group", None)) is not None and group.size() > 1:
+            _refuse_time_limit(arguments)
         rows, _ = _batch_shape(args, kwargs)
         with self._selected(adapter_names, rows) as selection, holding(generating, selection):
             if selection is not None and selection.classifies:
@@ -50,13 +60,15 @@ class AdaptedModel(torch.nn.Module):
                     f"generate: adapter_names is {adapter_names!r}, and one of those is a sequence "
                     "classifier; call the model itself for its logits"
                 )
-            if (group := getattr(self, "_process_group", None)) is not None:
+            if group is not None:
                 share_random_state(group, self.device)
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
         # It runs the model in a thread of its own, which would serve the base to every row.
-        if kwargs.pop("adapter_names", None) is not None or generating.get() is not None:
+        names = kwargs.pop("adapter_names", None)
+        configured = GenerateArguments(self, args, kwargs).option("adapter_names")
+        if names is not None or configured is not None or generating.get() is not None:
             raise NotImplementedError("adapter_names is not supported with continuous batching")
         return super().generate_batch(*args, **kwargs)  # type: ignore[misc]
 
@@ -67,6 +79,12 @@ class AdaptedModel(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("a model from linfuse.load_model can't be copied or pickled; load it again")
+
+    def _get_static_cache_init_shape(self) -> Any:
+        # It would count the config's heads, not this rank's. With None, the first keys decide.
+        if getattr(self, "_process_group", None) is not None:
+            return None
+        return super()._get_static_cache_init_shape()  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         # Refuse here, before the embedding is converted and the first pool refuses.
@@ -122,6 +140,10 @@ def _adapted_class(original: Any) -> type:
     def forward(
         self: AdaptedModel, *args: Any, adapter_names: Sequence[str] | None = None, **kwargs: Any
     ) -> Any:
+        # Transformers ignores keywords that it doesn't know, and would serve the base.
+        for name, value in kwargs.items():
+            if "adapter" in name and name not in positional and value is not None:
+                raise TypeError(f"forward has no argument {name}; did you mean adapter_names?")
         rows, length = _batch_shape(args, kwargs)
         with self._selected(adapter_names, rows) as selection:
             selection = selection or _selection_of_generate(self, rows)
@@ -139,6 +161,14 @@ def _adapted_class(original: Any) -> type:
     # Transformers looks up a model's loss, attention and more by these two names.
     namespace = {"forward": forward, "__module__": original.__module__}
     return type(original.__name__, (AdaptedModel, original), namespace)
+
+
+def _refuse_time_limit(arguments: GenerateArguments) -> None:
+    if arguments.option("max_time") is not None or arguments.has_criterion(MaxTimeCriteria):
+        raise ValueError(
+            "generate: max_time is not supported with tp_group, as ranks that stop at different "
+            "tokens wait for each other forever; use max_new_tokens"
+        )
 
 
 def _selection_of_generate(model: AdaptedModel, rows: int) -> Selection | None:

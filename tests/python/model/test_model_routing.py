@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from tiny_models import MIXED, assert_logits_close, left_padded_batch, random_tokens
+from transformers import GenerationConfig
 
 PATIENCE_SECONDS = 60
 
@@ -132,3 +133,15 @@ def test_an_adapter_in_use_cannot_be_unloaded(llama):
             random_tokens(), adapter_names=MIXED, max_new_tokens=2, logits_processor=[unload]
         )
     model.unload_adapter("wide")
+
+
+def test_names_that_would_be_ignored_raise(llama):
+    model, tokens = llama.load(), random_tokens(1)
+    with pytest.raises(TypeError, match="no argument adapter_name; did you mean adapter_names"):
+        model(tokens, adapter_name="wide")
+    config = GenerationConfig(max_new_tokens=2, adapter_names=["wide"])
+    with pytest.raises(ValueError, match="adapter_names is in a GenerationConfig"):
+        model.generate(tokens, config)
+    model.generation_config = config
+    with pytest.raises(ValueError, match="adapter_names is in a GenerationConfig"):
+        model.generate(tokens)

@@ -9,6 +9,7 @@ from adapter_kinds import BASE, Kinds
 from ranks import Ranks, alone_on_nccl
 from stored_checkpoints import Stored, V, gptq, wide_model
 from tiny_models import Checkpoint, assert_logits_close, left_padded_batch, save_model
+from transformers import GenerationConfig, MaxTimeCriteria
 
 NAMES = ["dora", BASE, "lora_bias", "saved_head"]
 
@@ -98,6 +99,24 @@ def samples_together(group, checkpoint):
 
 def test_ranks_with_different_seeds_sample_the_same_tokens(ranks, llama, tmp_path):
     ranks.run(2, samples_together, with_adapters(llama, "llama", tmp_path))
+
+
+def generates_in_step(group, checkpoint):
+    whole, sharded = checkpoint.load(), checkpoint.load(tp_group=group)
+    batch = left_padded_batch()
+    for limit in (
+        {"max_time": 60.0},
+        {"generation_config": GenerationConfig(max_time=60.0)},
+        {"stopping_criteria": [MaxTimeCriteria(60.0)]},
+    ):
+        with pytest.raises(ValueError, match="max_time is not supported with tp_group"):
+            sharded.generate(**batch, **limit)
+    call = {**batch, "cache_implementation": "static", "prefill_chunk_size": 3, "max_new_tokens": 3}
+    assert torch.equal(sharded.generate(**call), whole.generate(**call))
+
+
+def test_a_time_limit_is_refused_and_a_chunked_prompt_fills_a_static_cache(ranks, llama):
+    ranks.run(2, generates_in_step, llama)
 
 
 def is_refused(group, checkpoint, message):

@@ -115,9 +115,11 @@ class AdapterRegistry:
             raise ValueError("that name is already loaded; unload it first")
 
     def _fill_if_there_is_room(self, entry: _Entry) -> None:
-        with self._table.holding(lambda: [entry] * self._table.has_free_slot()) as placed:
+        # Out of turn, as the batches ahead may be waiting for `_changing`, which this holds.
+        table = self._table
+        with table.holding(lambda: [entry] * table.has_free_slot(), in_turn=False) as placed:
             heads = [each.head for each in placed if each.head]
-            with self._heads.holding(lambda: heads * self._heads.has_free_slot()):
+            with self._heads.holding(lambda: heads * self._heads.has_free_slot(), in_turn=False):
                 self._fill_all(placed)
 
     def _fill_all(self, entries: list[_Entry]) -> None:

@@ -31,25 +31,24 @@ class SlotTable:
         self._free = list(reversed(range(slots)))
         self._placed: list[Tenant] = []  # the least recently used first
         self._holders: list[int] = []  # the thread of each `holding` that is open
+        self._waiting: list[int] = []  # threads, in order of arrival
 
     @contextmanager
-    def holding(self, find: Callable[[], _Tenants]) -> Iterator[_Tenants]:
+    def holding(self, find: Callable[[], _Tenants], *, in_turn: bool = True) -> Iterator[_Tenants]:
         """Gives a slot to each tenant that `find` returns under the lock, and keeps it there.
 
-        It takes all of them at once, when other threads have left enough room.
+        It takes all of them at once, when other threads have left enough room and, if `in_turn`,
+        those that came earlier have theirs.
         """
         thread = threading.get_ident()
         with self.lock:
-            while (busy := self._busy_beside(tenants := find())) + len(tenants) > self._slots:
-                # Within a call of its own, a thread could wait for itself.
-                if len(tenants) > self._slots or thread in self._holders:
-                    held = f", and running batches hold {busy}" * (len(tenants) <= self._slots)
-                    raise ValueError(
-                        f"the batch uses {len(tenants)} {self._tenants}{held}, but the model has "
-                        f"{self._slots} {self._option}; split the batch or raise load_model's "
-                        f"{self._option}"
-                    )
-                self.lock.wait()
+            self._waiting.append(thread)
+            try:
+                while not self._admits(thread, tenants := find(), in_turn):
+                    self.lock.wait()
+            finally:
+                self._waiting.remove(thread)
+                self.lock.notify_all()
             for tenant in tenants:
                 tenant.users += 1
             for tenant in tenants:
@@ -74,6 +73,22 @@ class SlotTable:
             self._placed.remove(tenant)
             self._free.append(slot)
         return slot
+
+    def _admits(self, thread: int, tenants: Collection[Tenant], in_turn: bool) -> bool:
+        # Within a call of its own, a thread could wait for itself, or for one that waits for it.
+        is_nested = thread in self._holders
+        busy = self._busy_beside(tenants)
+        if busy + len(tenants) <= self._slots:
+            # Even sharing slots that are held must wait, or such batches could hold them forever.
+            return self._waiting[0] == thread or is_nested or not tenants or not in_turn
+        if len(tenants) > self._slots or is_nested:
+            held = f", and running batches hold {busy}" * (len(tenants) <= self._slots)
+            raise ValueError(
+                f"the batch uses {len(tenants)} {self._tenants}{held}, but the model has "
+                f"{self._slots} {self._option}; split the batch or raise load_model's "
+                f"{self._option}"
+            )
+        return False
 
     def _busy_beside(self, tenants: Collection[Tenant]) -> int:
         return sum(other.users > 0 and other not in tenants for other in self._placed)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
+from adapter_kinds import BASE
 from tiny_models import random_tokens, save_adapter
 
 import linfuse
@@ -89,6 +90,27 @@ def test_a_running_batch_keeps_its_slots(llama, folders):
     with ThreadPoolExecutor(1) as pool:
         served.check(0, 1)
     assert [future.result() for future in waiting] == [None]
+
+
+def test_a_batch_that_waits_for_slots_is_not_overtaken(llama, folders):
+    served, order = Served(llama, folders, 4, 2), []
+    served.model.unload_adapter("1")  # which leaves a slot free for the load below
+    served.model.lm_head.register_forward_hook(lambda _, x, y: order.append(len(y)))
+    registry = served.model._adapter_registry
+    with ThreadPoolExecutor(3) as pool:
+        with registry.select(["0"], 1):
+            first = pool.submit(served.check, 2, 3)
+            assert not wait([first], timeout=0.3).done
+            second = pool.submit(served.check, 0)
+            assert not wait([second], timeout=0.3).done
+            # None of these waits its turn: a nested call, the base alone, and a load.
+            served.check(0, 0, 0)
+            pool.submit(served.model, served.tokens.expand(4, -1), adapter_names=[BASE] * 4).result(
+                60
+            )
+            pool.submit(served.model.load_adapter, "1", folders[1]).result(60)
+        assert [first.result(60), second.result(60)] == [None, None]
+    assert order == [3, 4, 2, 1]
 
 
 def test_threads_may_compete_for_slots(llama, folders, device):

@@ -15,7 +15,7 @@ from transformers import MaxTimeCriteria
 from linfuse.model.adapter_folder import naming_adapter, read_adapter
 from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
 from linfuse.model.adapter_store import AdapterStore
-from linfuse.model.classification import classify
+from linfuse.model.classification import classify, keep_backbone_states
 from linfuse.model.generate_arguments import GenerateArguments
 from linfuse.model.generation import replay_decode_steps
 from linfuse.model.layers import Adaptable
@@ -126,6 +126,10 @@ def attach_adapters(
     # These would swallow adapter_names with their other keywords, and serve the base.
     for backbone in {model.base_model, model.get_decoder()} - {model}:
         backbone.register_forward_pre_hook(_refuse_adapter_names, with_kwargs=True)
+    for module in {model, model.base_model, model.get_decoder()}:
+        module.register_load_state_dict_pre_hook(lambda *_: registry.check_base_may_change())
+    if model.base_model is not model:
+        model.base_model.register_forward_hook(keep_backbone_states)
     return registry
 
 

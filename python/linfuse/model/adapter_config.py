@@ -108,6 +108,7 @@ class AdapterConfig:
     alpha: PerModule
     rank_stabilized: bool
     targets: ModuleFilter | None
+    targets_all_linear: bool
     excluded: ModuleFilter | None
     layers: list[int]
     dora: bool
@@ -164,6 +165,7 @@ def read_adapter_config(path: Path) -> AdapterConfig:
         alpha=_per_module(fields, "lora_alpha", "alpha_pattern", _PEFT_DEFAULT_ALPHA),
         rank_stabilized=_flag(fields, "use_rslora"),
         targets=_module_filter(fields, "target_modules"),
+        targets_all_linear=_is_all_linear(fields.get("target_modules")),
         excluded=_module_filter(fields, "exclude_modules"),
         layers=_layer_numbers(fields.get("layers_to_transform")),
         dora=dora,
@@ -271,9 +273,13 @@ def _saved_endings(fields: dict[str, Any]) -> list[str]:
     return value
 
 
+def _is_all_linear(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() == "all-linear"
+
+
 def _module_filter(fields: dict[str, Any], name: str) -> ModuleFilter | None:
     value = fields.get(name)
-    if not value or (isinstance(value, str) and value.lower() == "all-linear"):
+    if not value or _is_all_linear(value):
         return None
     if isinstance(value, str):
         return _compiled(name, value)

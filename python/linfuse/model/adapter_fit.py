@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ def check_fit(adapter: Adapter, model: Any, linears: Mapping[str, tuple[int, int
     if adapter.config.ties_head and embedding and head:
         _check_tied_head(adapter, model, embedding, head)
     _check_nothing_is_left_over(adapter, model)
+    _warn_of_missing_layers(adapter, linears, embedding, head)
 
 
 def adaptable_head(model: Any, linears: Mapping[str, object]) -> str | None:
@@ -151,14 +153,38 @@ def _check_nothing_is_left_over(adapter: Adapter, model: torch.nn.Module) -> Non
         )
 
 
+def _warn_of_missing_layers(
+    adapter: Adapter, linears: Mapping[str, object], embedding: str | None, head: str | None
+) -> None:
+    """Not an error: PEFT serves such a file too, and people do prune adapters."""
+    config, modules = adapter.config, set(linears)
+    if config.targets is None and not config.targets_all_linear:
+        return
+    if embedding and not config.targets_all_linear:
+        modules.add(embedding)
+    if head and (config.targets_all_linear or config.ties_head or adapter.classifier):
+        modules.remove(head)
+    if missing := [m for m in modules - adapter.factors.keys() if not config.field_that_omits(m)]:
+        warnings.warn(
+            f"{adapter.folder}: the config selects {abridged(missing)}, but the file has no "
+            f"tensors for them, so they stay unadapted; {_ANOTHER_BASE}",
+            stacklevel=2,
+        )
+
+
 def _is_a_copy(tensor: torch.Tensor, base: torch.Tensor | None) -> bool:
     if base is None or base.shape != tensor.shape or not tensor.is_floating_point():
         return False
     if base.is_meta:
         return True
-    # The trainer and load_model may have rounded one checkpoint to different types.
+    # The trainer and load_model may have rounded one checkpoint to different types, and either
+    # may have read an export of it in a third.
     base = base.cpu()
-    return torch.equal(tensor.to(base), base) or torch.equal(base.to(tensor), tensor)
+    return any(
+        torch.equal(original.to(export).to(rounded.dtype), rounded)
+        for original, rounded in ((tensor, base), (base, tensor))
+        for export in (rounded.dtype, torch.float16, torch.bfloat16)
+    )
 
 
 def _parents(key: str) -> list[str]:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -48,6 +49,7 @@ class SavedModule:
 class Adapter:
     """Every tensor of an adapter file. Names are those of the original Transformers model."""
 
+    folder: Path
     config: AdapterConfig
     factors: dict[str, LoraFactors]
     saved: dict[str, SavedModule]
@@ -81,7 +83,7 @@ def read_adapter(path: str | os.PathLike[str]) -> Adapter:
             "task_type is 'SEQ_CLS', but the file has no score.weight or classifier.weight"
         )
     classifier = None if name is None else saved.pop(name)
-    return Adapter(config, factors, saved, classifier, others)
+    return Adapter(folder, config, factors, saved, classifier, others)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class _Entry(Tenant):
     adapter: PreparedAdapter
     # Its place among the saved heads, if it replaces the head or the embedding.
     head: Tenant | None
+    is_dora: bool
 
     def is_ready(self) -> bool:
         return self.filled and (self.head is None or self.head.filled)
@@ -59,7 +60,8 @@ class AdapterRegistry:
                 raise ValueError(
                     f"it replaces {abridged(list(adapter.saved))}, but load_model's head_slots is 0"
                 )
-            entry = _Entry(adapter=prepared, head=Tenant() if prepared.saved else None)
+            head = Tenant() if prepared.saved else None
+            entry = _Entry(adapter=prepared, head=head, is_dora=adapter.config.dora)
             with self._changing:
                 self._check_unused(name)
                 try:
@@ -78,6 +80,15 @@ class AdapterRegistry:
                     raise RuntimeError(f"adapter {name!r} is in use by a running batch")
                 del self._entries[name]
             self._vacate(entry)
+
+    def check_base_may_change(self) -> None:
+        with self._table.lock:
+            names = [repr(name) for name, entry in self._entries.items() if entry.is_dora]
+        if names:
+            raise RuntimeError(
+                f"load_state_dict: the DoRA norms of {abridged(names)} were computed from the "
+                "present weights; unload those adapters first, and load them again afterwards"
+            )
 
     @contextmanager
     def select(self, names: Sequence[str], rows: int) -> Iterator[Selection]:

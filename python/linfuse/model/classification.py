@@ -49,14 +49,25 @@ def classify(
     return result.to_tuple() if arguments.get("return_dict") is False else result
 
 
+def keep_backbone_states(_: torch.nn.Module, args: Sequence[Any], output: Any) -> None:
+    """The backbone's forward hook."""
+    forward_pass = running.get()
+    if forward_pass is not None and forward_pass.last_positions is not None:
+        forward_pass.backbone_states = getattr(output, "last_hidden_state", None)
+
+
 def keep_last_tokens(_: torch.nn.Module, args: Sequence[Any]) -> tuple[Any, ...] | None:
     """The head's forward pre-hook."""
     forward_pass = running.get()
     if forward_pass is None or forward_pass.last_positions is None:
         return None
-    states, positions = args[0], forward_pass.last_positions
-    forward_pass.last_states = states[torch.arange(len(states), device=states.device), positions]
-    return forward_pass.last_states[:, None], *args[1:]
+    states, unscaled = args[0], forward_pass.backbone_states
+    last = torch.arange(len(states), device=states.device), forward_pass.last_positions
+    # MiniCPM3 scales the states on their way to its head, but not to a classifier.
+    if unscaled is None or unscaled.shape != states.shape:
+        unscaled = states
+    forward_pass.last_states = unscaled[last].to(states.dtype)
+    return states[last][:, None], *args[1:]
 
 
 def _last_positions(

@@ -52,6 +52,7 @@ class ForwardPass:
         # In a batch with classifiers: the token of each row that goes to the head, and its state.
         self.last_positions: torch.Tensor | None = None
         self.last_states: torch.Tensor | None = None
+        self.backbone_states: torch.Tensor | None = None
 
     def adapter_ids(self, layer: object, x: torch.Tensor) -> torch.Tensor | None:
         """One slot for each token of `x`, or None if `layer` has no adapter to apply."""

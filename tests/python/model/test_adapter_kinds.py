@@ -12,6 +12,7 @@ from tiny_models import (
     base_model,
     peft_alone,
     random_tokens,
+    save_adapter,
     save_model,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,6 +40,7 @@ def assert_matches_peft(model, kinds, names):
     assert_logits_close(logits.cpu(), kinds.expected(names, lambda peft: peft(tokens).logits))
 
 
+@pytest.mark.filterwarnings("error:.*the config selects")
 @pytest.mark.parametrize("kind", KINDS)
 def test_beside_a_base_row_and_another_adapter(kinds, kind, device):
     names = [kind, BASE, "rslora" if kind == "plain" else "plain", kind]
@@ -144,6 +146,28 @@ def test_the_magnitudes_of_doras_authors(llama_kinds, tmp_path):
     assert_matches_peft(
         llama_kinds.checkpoint.load(adapters={"dora": folder}), llama_kinds, ["dora"]
     )
+
+
+def test_the_base_cannot_change_under_dora(llama_kinds):
+    model = llama_kinds.load("dora", "plain")
+    state = {key: 2 * tensor for key, tensor in model.state_dict().items()}
+    with pytest.raises(RuntimeError, match="the DoRA norms of 'dora' were computed"):
+        model.load_state_dict(state)
+    assert_matches_peft(model, llama_kinds, ["dora", BASE])
+    model.unload_adapter("dora")
+    model.load_state_dict(state)
+    assert torch.equal(model.lm_head.weight, state["lm_head.weight"])
+
+
+def test_an_embedding_adapter_fits_an_export_in_another_type(llama, tmp_path):
+    base = base_model(llama.folder).bfloat16().requires_grad_(False)
+    base.model.embed_tokens.weight[5, 0] = 3.3e-7  # fp16 rounds it
+    base.save_pretrained(tmp_path / "bf16")
+    base.half().save_pretrained(tmp_path / "fp16")
+    adapter = save_adapter(tmp_path / "bf16", tmp_path / "a", target_modules=["embed_tokens"])
+    model, tokens = Checkpoint(tmp_path / "fp16", {"a": adapter}).load(), random_tokens(1)
+    expected = peft_alone(base_model(tmp_path / "fp16").float(), adapter)(tokens).logits
+    assert_logits_close(model(tokens, adapter_names=["a"]).logits, expected)
 
 
 def test_work_done_in_pieces(llama_kinds, monkeypatch):

@@ -5,11 +5,13 @@ import torch
 from tiny_models import (
     FAMILIES,
     VOCABULARY,
+    Checkpoint,
     assert_logits_close,
     base_model,
     peft_alone,
     random_tokens,
     save_adapter,
+    save_model,
 )
 
 LABELS = {"three": 3, "other_three": 3, "five": 5}
@@ -86,3 +88,17 @@ def test_what_a_classifier_cannot_do(classifiers, batch):
     for name, value in ("labels", torch.zeros(4)), ("logits_to_keep", 1):
         with pytest.raises(ValueError, match=f"{name} is given"):
             model(**batch, adapter_names=names, **{name: value})
+
+
+def test_a_model_that_scales_the_states_for_its_head(tmp_path, batch):
+    ranks = {"q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 4}
+    base = save_model(
+        tmp_path / "base", "minicpm3", intermediate_size=70, dim_model_base=16, **ranks
+    )
+    adapter = save_adapter(base, tmp_path / "adapter", 3, target_modules=["o_proj"])
+    model = Checkpoint(base, {"a": adapter}).load()
+    logits = model(**batch, adapter_names=["a", "a", "a", "__base__"]).logits
+    assert_logits_close(
+        logits[:3, :3], peft_alone(base_model(base, 3), adapter)(**batch).logits[:3]
+    )
+    assert_logits_close(logits[3], base_model(base)(**batch).logits[3, -1])

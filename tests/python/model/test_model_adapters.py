@@ -318,3 +318,13 @@ def test_the_highest_rank(llama, tmp_path):
 def test_bad_adapter_names(llama, folder, name, error, message):
     with pytest.raises(error, match=message):
         llama.load().load_adapter(name, folder)
+
+
+@pytest.mark.parametrize("targets", [["down_proj"], "all-linear"], ids=str)
+def test_a_selected_layer_without_tensors_gives_a_warning(llama, tmp_path, targets):
+    folder = save_adapter(llama.folder, tmp_path, target_modules=targets)
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": targets}))
+    edit_tensors(folder, {f"{LAST}.lora_A.weight": None, f"{LAST}.lora_B.weight": None})
+    with pytest.warns(UserWarning, match=f"the config selects {LAST}, but the file has no tensors"):
+        llama.load(adapters={"pruned": folder})

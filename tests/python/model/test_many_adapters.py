@@ -58,9 +58,8 @@ def test_a_thousand_adapters_cycle_through_sixteen_slots_in_flat_memory(llama, f
 def test_the_least_recently_used_adapter_makes_room(llama, folders, monkeypatch):
     served, loads = Served(llama, folders, 4, 3), []
     pool = served.model.lm_head.adapters
-    monkeypatch.setattr(
-        pool, "load", lambda *a, load=pool.load, **k: (loads.append(a[0]), load(*a, **k))
-    )
+    load = pool._load_prepared
+    monkeypatch.setattr(pool, "_load_prepared", lambda *a: (loads.append(a[0]), load(*a)))
     for index in 0, 3, 2, 0, 3, 1:
         served.check(index)
     assert loads == [1, 2]  # 3 takes the slot of 1, and then 1 that of 2

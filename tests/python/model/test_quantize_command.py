@@ -22,7 +22,7 @@ from tiny_models import assert_logits_close, random_tokens, save_model
 from transformers import AutoModelForCausalLM
 
 import linfuse
-from linfuse.model.checkpoint import shard_writer
+from linfuse.model.checkpoint import shard_writer, source
 
 FORMATS = {
     "int8": {},
@@ -147,6 +147,21 @@ def test_the_tokenizer_is_copied_and_all_files_are_alike_in_permissions(
     assert not (tmp_path / "out/pytorch_model.bin").exists()
     assert len({path.stat().st_mode for path in (tmp_path / "out").rglob("*.*")}) == 1
     assert (tmp_path / "out").stat().st_mode == folder.stat().st_mode
+
+
+def test_files_from_the_hub_are_found_by_pattern(quantize, grouped, tmp_path, monkeypatch):
+    cached = shutil.copytree(grouped.folder, tmp_path / "commit")
+    remote = ["LICENSE.md", "README.md"]
+
+    def download(name, file, revision=None):
+        if file in remote:
+            (cached / file).write_text(file)
+        return cached / file
+
+    monkeypatch.setattr(source, "hf_hub_download", download)
+    monkeypatch.setattr(source, "list_repo_files", lambda name, revision: [*remote, "config.json"])
+    assert quantize(model="owner/name")[0] == 0
+    assert [path.name for path in (tmp_path / "out").glob("*.md")] == ["LICENSE.md"]
 
 
 def test_a_checkpoint_is_replaced_only_when_asked(quantize, tmp_path):

@@ -67,7 +67,7 @@ def test_the_default_has_the_size_of_llama_3_8b():
     [
         ("", "needs a GPU"),
         ("./missing", "does not exist"),
-        ("model --sweep", "--sweep chooses among kernels"),
+        ("model --sweep", "--sweep is for single layers"),
         ("model --tokens 1 2", "expected one count"),
     ],
 )

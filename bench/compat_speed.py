@@ -44,7 +44,7 @@ def allspark_rows(timer: GraphTimer, layer: Layer) -> Iterator[Row]:
     stored = (codes.T.int() + 128).to(torch.uint8)
     packed, row, _ = allspark.allspark_repack_weight(stored, scales.T.bfloat16())
     copies = [(copy, row.clone()) for copy in operands.cold_copies(packed)]
-    weights = operands.weights("int8", None)
+    weights = operands.weights("int8", None, None)
     for tokens in 1, 32, 256, 2048:
         x = operands.normal(tokens, layer.k)
 

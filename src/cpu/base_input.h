@@ -12,7 +12,12 @@ inline bool rewrites_input(const WeightData& weight) {
   return weight.places != nullptr || weight.quantizes_inputs;
 }
 
-/// Writes the weight's `depth` of values, and returns the scale that they lack.
+inline bool has_integer_product(const WeightData& weight) {
+  return weight.quantizes_inputs && weight.format == Format::kInt8;
+}
+
+/// Writes the weight's `depth` of values, and returns the scale that they lack. `values` has room
+/// for whole vectors. No int8 code can hold a NaN, so it goes into the scale.
 float write_base_input(const Problem& problem, std::int64_t token, float* values);
 
 /// What W8A8 divides a token's `k` inputs by.

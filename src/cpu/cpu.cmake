@@ -25,5 +25,6 @@ target_sources(linfuse_core PRIVATE
   src/cpu/pipeline.cpp
   src/cpu/prefill.cpp
   src/cpu/reference.cpp
-  src/cpu/vector_target.cpp)
+  src/cpu/vector_target.cpp
+  src/cpu/w8a8.cpp)
 target_link_libraries(linfuse_core PRIVATE hwy::hwy)

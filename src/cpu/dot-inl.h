@@ -37,9 +37,6 @@ struct DotRows {
   std::int64_t sum_step;
 };
 
-/// About what a stream consumes during one trip to memory; 512 to 2048 measured alike.
-inline constexpr int kStreamAheadBytes = 1024;
-
 /// Adds one vector of products to every sum.
 template <int kTokens, class OfRow, class OfToken>
 HWY_INLINE void dot_step(const OfRow& of_row, const OfToken& of_token,

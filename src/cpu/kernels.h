@@ -5,6 +5,7 @@
 
 namespace linfuse::cpu {
 
+extern const Kernel kW8A8;
 extern const Kernel kDecode;
 extern const Kernel kPrefill;
 extern const Kernel kReference;

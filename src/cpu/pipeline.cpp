@@ -28,9 +28,10 @@ std::int64_t staged_depth(const BaseProduct& product, const Problem& problem) {
   return problem.has_base() ? round_up(problem.weight.depth(problem.k), product.depth_granule) : 0;
 }
 
-/// A token's rewritten inputs, then their scale.
+/// A token's rewritten inputs, then their scale, in whole vectors.
 std::int64_t rewritten_floats(const Problem& problem) {
-  return rewrites_input(problem.weight) ? problem.weight.depth(problem.k) + 1 : 0;
+  const WeightData& weight = problem.weight;
+  return rewrites_input(weight) ? round_up(weight.depth(problem.k) + 1, kMaxLanes) : 0;
 }
 
 /// Blocks of equal length, so that the last does not read all of W for a few tokens.
@@ -175,6 +176,10 @@ class Worker {
 }  // namespace
 
 Offer offer_pipeline(const BaseProduct& product, const Problem& problem, const DeviceInfo& device) {
+  if (product.in_integers != has_integer_product(problem.weight)) {
+    return refuse(product.in_integers ? "needs int8 weights that quantise their inputs"
+                                      : "does not sum int8 products in int32");
+  }
   const Tiling tiling{.tile_tokens = block_tokens(product, problem),
                       .tile_rows = kMaxTileRows,
                       .workers = worker_count(problem, device)};

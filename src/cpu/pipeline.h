@@ -9,7 +9,7 @@
 
 namespace linfuse::cpu {
 
-/// A block of tokens as fp32, in a layout that is the base product's own.
+/// A block of tokens, in a layout that is the base product's own. There is room for fp32.
 struct StagedInputs {
   float* data = nullptr;
   Range tokens;
@@ -27,6 +27,8 @@ struct BaseProduct {
   int token_granule;
   int column_granule;
   int depth_granule;
+  /// Whether it takes int8 weights with int8 inputs, and nothing else.
+  bool in_integers = false;
   /// Whether `multiply` needs `partials`, a second buffer the size of a tile's sums.
   bool needs_partials;
   /// Fills in the `inputs` of one granule of `tokens`.

@@ -39,13 +39,13 @@ float base_product(const Problem& problem, std::int64_t token, std::int64_t row)
   const WeightRow weights(problem.weight, problem.x.dtype, row);
   const bool quantized = problem.weight.quantizes_inputs;
   const float scale = quantized ? input_scale(problem, token) : 1.0F;
-  float sum = 0.0F;
+  double sum = 0.0;  // exact for int8 inputs
   for (std::int64_t k = 0; k < problem.k; ++k) {
     const float input = problem.x.load(token, k);
     sum += (quantized ? nearest_code(problem.weight.format, input / scale) : input) *
            weights.unscaled(k);
   }
-  return sum * weights.scale() * scale;
+  return static_cast<float>(sum) * weights.scale() * scale;
 }
 
 void compute(const Problem& problem, const float* shrunk, std::int64_t token, std::int64_t column) {

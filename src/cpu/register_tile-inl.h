@@ -43,13 +43,12 @@ HWY_INLINE void with_count(int count, int first, const Visit& visit) {
 
 /// Calls `visit.operator()<kTokens>(first)` for groups that fit the registers. Four tokens go as
 /// two and two, since a lone token has too few sums to hide the latency of its additions.
-template <class Visit>
+template <int kMost = kMaxTokensInRegisters, class Visit>
 HWY_INLINE void for_token_groups(int tokens, const Visit& visit) {
   for (int first = 0; first < tokens;) {
     const int left = tokens - first;
-    const int count =
-        left == kMaxTokensInRegisters + 1 ? left / 2 : std::min(left, kMaxTokensInRegisters);
-    with_count<kMaxTokensInRegisters>(count, first, visit);
+    const int count = left == kMost + 1 ? left / 2 : std::min(left, kMost);
+    with_count<kMost>(count, first, visit);
     first += count;
   }
 }

@@ -39,6 +39,9 @@ inline constexpr bool kHasHalfInstructions = HWY_ARCH_X86 && HWY_TARGET <= HWY_A
 
 inline constexpr int kCacheLineBytes = 64;
 
+/// About what a stream consumes during one trip to memory; 512 to 2048 measured alike.
+inline constexpr int kStreamAheadBytes = 1024;
+
 /// A prefetch never faults, so it may point past the end of an array.
 HWY_INLINE void prefetch_to_l1(const void* address, std::ptrdiff_t bytes_ahead) {
   __builtin_prefetch(static_cast<const std::byte*>(address) + bytes_ahead, 0, 3);

@@ -23,6 +23,7 @@ std::span<const Kernel* const> kernel_list() {
       &cuda::kCublasLt,
       &cuda::kReference,
 #endif
+      &cpu::kW8A8,
       &cpu::kDecode,
       &cpu::kPrefill,
       &cpu::kReference,

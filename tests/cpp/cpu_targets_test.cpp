@@ -107,6 +107,22 @@ TEST_P(CpuTargets, EveryFormatOfCodes) {
   suite.check();
 }
 
+TEST_P(CpuTargets, Int8InputsBesideEveryStepAndBlock) {
+  Suite suite(backend());
+  for (const int k : {1, 15, 17, 32, 48, 63, 64, 65, 130, 1025}) {
+    for (const int tokens : {1, 2, 3, 4, 5, 7, 13, 61}) {
+      Case c = suite.draw(Batch::kFew, Form::kW8A8);
+      c.format = Format::kInt8;
+      c.tokens = tokens;
+      c.k = k;
+      c.columns = suite.random().pick({1, 3, 5, 17, 97});
+      if (suite.random().one_in(4)) c.nan_token = tokens / 2;
+      suite.add(c);
+    }
+  }
+  suite.check();
+}
+
 // More threads than a narrow layer has tiles of columns divide its tokens instead.
 TEST_P(CpuTargets, SeveralBlocksOnAnyNumberOfThreads) {
   for (const int threads : {1, 3}) {

@@ -1,4 +1,6 @@
 // Every kernel against the fp64 reference, at and beside the edges of its tiles.
+#include <algorithm>
+
 #include "core/device.h"
 #include "support/device_test.h"
 #include "support/suite.h"
@@ -19,8 +21,8 @@ TEST_P(KernelShapes, EveryKernelTakesAnOrdinaryCall) {
     GTEST_SKIP() << "some kernels need compute capability 9.0";
   }
   for (const std::string_view kernel : backend().kernels()) {
-    EXPECT_TRUE(takes_ordinary(backend(), kernel, false) || takes_ordinary(backend(), kernel, true))
-        << kernel;
+    const auto takes = [&](Call call) { return takes_ordinary(backend(), kernel, call); };
+    EXPECT_TRUE(std::any_of(kCalls.begin(), kCalls.end(), takes)) << kernel;
   }
 }
 

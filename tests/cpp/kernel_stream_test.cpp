@@ -86,8 +86,9 @@ std::vector<Case> draw_chain(Suite& suite, int tokens, int width) {
   return cases;
 }
 
-bool takes_any(Backend& backend, std::string_view kernel) {
-  return takes_ordinary(backend, kernel, false) || takes_ordinary(backend, kernel, true);
+bool takes_plain_inputs(Backend& backend, std::string_view kernel) {
+  return takes_ordinary(backend, kernel, Call::kLinear) ||
+         takes_ordinary(backend, kernel, Call::kAddLora);
 }
 
 TEST_P(KernelStreams, DependentCallsShareOneScratch) {
@@ -102,7 +103,8 @@ TEST_P(KernelStreams, DependentCallsShareOneScratch) {
     }
     chain.check(kernels);
   }
-  for (const std::string_view kernel : idle) EXPECT_FALSE(takes_any(backend(), kernel)) << kernel;
+  for (const std::string_view kernel : idle)
+    EXPECT_FALSE(takes_plain_inputs(backend(), kernel)) << kernel;
 }
 
 /// Returns whether `kernel` takes the case.
@@ -151,7 +153,7 @@ TEST_P(KernelStreams, AGraphFollowsNewIdsAndAdapters) {
   for (const std::string_view kernel : backend().kernels()) {
     int taken = 0;
     for (const Case& c : suite.cases()) taken += check_replays(backend(), c, kernel) ? 1 : 0;
-    EXPECT_TRUE(taken > 0 || !takes_any(backend(), kernel)) << kernel;
+    EXPECT_TRUE(taken > 0 || !takes_plain_inputs(backend(), kernel)) << kernel;
   }
 }
 

@@ -117,6 +117,40 @@ def test_w8a8_quantises_x_for_the_base_and_not_for_the_adapter(device, format, s
     assert_rounded_once(y, exact, x.abs() @ (matrix.abs() + b.abs() @ a.abs()).T)
 
 
+def int8_product(x, codes, kernel):
+    w = linfuse.pack_quantized(codes, torch.tensor(1.0), activations="int8", activation_scale=1.0)
+    return linfuse.linear(x, w, kernel=kernel)
+
+
+@pytest.mark.parametrize("kernel", ["cpu_w8a8", "cpu_reference"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_int8_products_are_summed_exactly_on_the_cpu(tokens, kernel):
+    # The sums pass 2**24 by far, and then cancel.
+    codes = torch.randint(100, 128, (5, 60_000), dtype=torch.int8)
+    x = torch.randint(100, 128, (tokens, 60_000))
+    x[:, 30_000:] *= -1
+    assert_equal(int8_product(x.float(), codes, kernel), (x @ codes.long().T).float())
+
+
+@pytest.mark.parametrize("code", [-128, 127])
+def test_int8_sums_past_int32_do_not_wrap(code):
+    k = 2**18
+    y = int8_product(torch.full((1, k), -128.0), torch.full((1, k), code, dtype=torch.int8), None)
+    assert y.item() == -128 * code * k
+
+
+@pytest.mark.parametrize("static", [None, 0.5])
+@pytest.mark.parametrize("special", ["nan", "inf", "-inf"])
+def test_a_non_finite_int8_input_gives_what_the_reference_gives(special, static):
+    codes, x = torch.randint(-128, 128, (5, 70), dtype=torch.int8), torch.randn(3, 70)
+    x[1, 66] = float(special)
+    w = linfuse.pack_quantized(codes, torch.ones(()), activations="int8", activation_scale=static)
+    y, expected = (linfuse.linear(x, w, kernel=name) for name in ("cpu_w8a8", "cpu_reference"))
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+    saturates = static is not None and special != "nan"
+    assert y.isnan().all(1).tolist() == [False, not saturates, False]
+
+
 @pytest.mark.parametrize("options", SCHEMES, ids=str)
 @pytest.mark.parametrize("shape", [(0, 5), (4, 0), (6, 70)], ids=str)
 def test_a_copy_computes_the_same(device, options, shape):

@@ -26,6 +26,8 @@ class Op:
     """Whether a layer that has a gate is timed with it."""
     eight_bit: bool = False
     """Whether it is `matmul` of an x that is already in the weight's format."""
+    activations: str | None = None
+    """What the layer itself quantises x to, as in `pack`."""
 
 
 OPS = {
@@ -35,6 +37,7 @@ OPS = {
         Op("layer_bf16", "dense", adapted=True, applies_gate=True),
         Op("w8a16", "int8"),
         Op("w4a16", "int4"),
+        Op("w8a8", "int8", activations="int8"),
         Op("fp8", "fp8", eight_bit=True),
         Op("int8", "int8", eight_bit=True),
         Op("dense_bf16", "dense"),
@@ -133,7 +136,8 @@ class Case:
         x_bytes = self.tokens * self.layer.k * (1 if self.op.eight_bit else size)
         others = out_passes * self.tokens * self.columns + self.adapters * self.adapter_parameters
         operations = 2 * self.tokens * (weights + self.adapter_parameters)
-        rate = _EIGHT_BIT_OPERATIONS_PER_US if self.op.eight_bit else _OPERATIONS_PER_US
+        narrow = self.op.eight_bit or self.op.activations
+        rate = _EIGHT_BIT_OPERATIONS_PER_US if narrow else _OPERATIONS_PER_US
         return max(
             _LAUNCH_US + (weight_bytes + x_bytes + size * others) / _BYTES_PER_US, operations / rate
         )

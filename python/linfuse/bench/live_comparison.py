@@ -10,7 +10,7 @@ from linfuse.bench.workbench import Workbench
 
 TOKENS = {"cpu": (1, 4, 16, 64, 256), "cuda": (1, 8, 32, 128, 512, 2048)}
 DEFAULT_OPS = {
-    "cpu": ("w8a32", "w4a32", "dense_fp32", "w8a16", "w4a16", "dense_bf16", "layer_w8a32"),
+    "cpu": ("w8a32", "w4a32", "dense_fp32", "w8a16", "w4a16", "w8a8", "dense_bf16", "layer_w8a32"),
     "cuda": ("layer_w8a16", "layer_bf16", "w8a16"),
 }
 

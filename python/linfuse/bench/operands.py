@@ -59,7 +59,7 @@ class Operands:
         self._cold_bytes = cold_bytes
         self._generator = torch.Generator(device).manual_seed(0)
         self._quantized: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._weights: dict[tuple[str, str | None], list[Weight]] = {}
+        self._weights: dict[tuple[str, str | None, str | None], list[Weight]] = {}
         self._factors: dict[tuple[int, int], list[Factors]] = {}
         self._pools: dict[tuple[int, int], list[AdapterPool]] = {}
 
@@ -89,25 +89,27 @@ class Operands:
             return self.matrices[0].float()
         return dequantize(*self.quantized(format))
 
-    def weights(self, format: str, gate: str | None) -> list[Weight]:
+    def weights(self, format: str, gate: str | None, activations: str | None) -> list[Weight]:
         if format == "dense":
             return [pack(matrix, gate=gate) for matrix in self.matrices]
-        if (format, gate) not in self._weights:
+        key = format, gate, activations
+        if key not in self._weights:
             first = pack_quantized(
                 *self.quantized(format),
                 format=format,
                 group_size=INT4_GROUP if format == "int4" else None,
                 gate=gate,
+                activations=activations,
                 dtype=self.dtype,
             )
             # Packing runs on the host, so the other copies are made of its arrays on the device.
-            self._weights[format, gate] = [first] + [
+            self._weights[key] = [first] + [
                 Weight([array.clone() for array in first._arrays], first._scheme, self.dtype)
                 for _ in range(self.copies_needed(first.nbytes) - 1)
             ]
             if self.device.type == "cuda":  # kernels may prefetch packed weights out of order
                 torch.cuda.synchronize(self.device)
-        return self._weights[format, gate]
+        return self._weights[key]
 
     def factors(self, slots: int, rank: int, count: int) -> list[Factors]:
         copies = self._factors.setdefault((slots, rank), [])

@@ -14,6 +14,7 @@ from linfuse.bench.cases import Case
 from linfuse.bench.operands import POOL_SLOTS, Factors, Operands, dequantize, quantize
 from linfuse.ops import Explanation, add_lora, explain, linear
 from linfuse.pool import AdapterPool
+from linfuse.weight import Weight
 
 _STEEPEST_SILU = 1.1
 _FP32_SUMMATION_ERROR = 1e-4
@@ -50,7 +51,7 @@ class Workload:
             )
         if case.op.eight_bit:
             return self._eight_bit_product(case.op.format, out, kernel)
-        weights = self.operands.weights(case.op.format, case.gate)
+        weights = self._weights()
         activation = "silu" if case.gate else None
         # The weights push the adapters out of the cache, so those need no more copies than calls.
         groups = min(self._cold_groups, self._least_calls) if case.adapters else 0
@@ -71,7 +72,7 @@ class Workload:
         if case.op.format is None or case.op.eight_bit:
             return None
         pool, ids = self._routes(1)[0] if case.adapters else (None, None)
-        w = self.operands.weights(case.op.format, case.gate)[0]
+        w = self._weights()[0]
         activation = "silu" if case.gate else None
         return explain(
             self.x, w, activation=activation, adapters=pool, adapter_ids=ids, kernel=kernel
@@ -86,7 +87,7 @@ class Workload:
 
     def plain_read(self) -> Rotation:
         """One pass over as many bytes as the packed weight has."""
-        size = self.operands.weights(self.case.op.format or "dense", self.case.gate)[0].nbytes
+        size = self._weights()[0].nbytes
         copies = self.operands.cold_copies(self.x.new_ones(-(-size // 4), dtype=torch.float32))
         return Rotation(lambda i: copies[i % len(copies)].sum(), len(copies))
 
@@ -145,6 +146,10 @@ class Workload:
                 f"is {result[token, column]:.5g}, expected {expected[token, column]:.5g}"
             )
 
+    def _weights(self) -> list[Weight]:
+        op = self.case.op
+        return self.operands.weights(op.format or "dense", self.case.gate, op.activations)
+
     def _eight_bit_product(self, format: str, out: torch.Tensor, kernel: str | None) -> Rotation:
         x, x_scales = quantize(self.x, format)
         codes, scales = self.operands.quantized(format)
@@ -200,7 +205,7 @@ class Workload:
     def _sums_in_fp32(self) -> torch.Tensor:
         case, x = self.case, self.x.float()
         if case.op.format:
-            if case.op.eight_bit:
+            if case.op.eight_bit or case.op.activations:
                 x = dequantize(*quantize(self.x, case.op.format))
             sums = x @ self.operands.exact_matrix(case.op.format).T
         else:

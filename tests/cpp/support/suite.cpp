@@ -3,10 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <iostream>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "core/check.h"
 #include "support/placed_layer.h"
@@ -79,8 +79,14 @@ std::string run_twice(Backend& backend, PlacedLayer& layer, const Plan& plan,
   return "";
 }
 
+Call call_of(const Case& c) {
+  if (c.lora_only) return Call::kAddLora;
+  return c.format == Format::kInt8 && c.inputs != Inputs::kPlain ? Call::kIntegerLinear
+                                                                 : Call::kLinear;
+}
+
 struct Tally {
-  std::array<int, 2> ran{};  // indexed by Case::lora_only
+  std::multiset<Call> ran;
   int failed = 0;
 };
 
@@ -94,7 +100,7 @@ void check_case(Backend& backend, const Case& c, std::map<std::string_view, Tall
       EXPECT_FALSE(kernel.ends_with("_reference")) << kernel << " refused " << c;
       continue;
     }
-    ++tally.ran.at(c.lora_only ? 1 : 0);
+    tally.ran.insert(call_of(c));
     const auto call = [&, name = kernel] {
       return concat(name, " (", layer.explain(name).tiling, ") on ", c, '\n');
     };
@@ -150,27 +156,33 @@ void Suite::check(Takers takers) const {
 
   std::cout << "  of " << cases_.size() << " cases:";
   for (const auto& [kernel, tally] : tallies) {
-    std::cout << ' ' << kernel << ' ' << tally.ran[0] + tally.ran[1];
+    std::cout << ' ' << kernel << ' ' << tally.ran.size();
     if (tally.failed > 0) std::cout << " (" << tally.failed << " FAILED)";
   }
   std::cout << std::endl;
   if (takers == Takers::kReference) return;
-  for (const bool lora_only : {false, true}) {
-    const auto is_of_kind = [&](const Case& c) { return c.lora_only == lora_only; };
-    if (std::none_of(cases_.begin(), cases_.end(), is_of_kind)) continue;
+  for (const Call call : kCalls) {
+    const auto example = std::find_if(cases_.begin(), cases_.end(),
+                                      [&](const Case& c) { return call_of(c) == call; });
+    if (example == cases_.end()) continue;
     for (const auto& [kernel, tally] : tallies) {
-      EXPECT_TRUE(tally.ran.at(lora_only ? 1 : 0) > 0 ||
-                  !takes_ordinary(*backend_, kernel, lora_only))
-          << kernel << " refused every " << (lora_only ? "add_lora" : "linear") << " of the suite";
+      EXPECT_TRUE(tally.ran.contains(call) || !takes_ordinary(*backend_, kernel, call))
+          << kernel << " refused every call of the suite that is like " << *example;
     }
   }
 }
 
-bool takes_ordinary(Backend& backend, std::string_view kernel, bool lora_only) {
+bool takes_ordinary(Backend& backend, std::string_view kernel, Call call) {
   for (const int tokens : {1, 16, 128}) {
     for (const Format format : {Format::kDense, Format::kInt8}) {
-      Case c{.lora_only = lora_only, .tokens = tokens, .k = 256, .columns = 128, .format = format};
-      if (lora_only) c.ranks = {16};
+      Case c{.tokens = tokens, .k = 256, .columns = 128, .format = format};
+      if (call == Call::kIntegerLinear) {
+        if (format == Format::kDense) continue;
+        c.inputs = Inputs::kQuantizedPerToken;
+      } else if (call == Call::kAddLora) {
+        c.lora_only = true;
+        c.ranks = {16};
+      }
       if (PlacedLayer(backend, c, LayerData(c)).plan(kernel)) return true;
     }
   }

@@ -21,8 +21,13 @@ inline constexpr auto kLinearForms = {Form::kDense, Form::kInt8};
 inline constexpr auto kOtherFormats = {Form::kGroupedInt8, Form::kInt4, Form::kFp8, Form::kW8A8};
 inline constexpr auto kForms = {Form::kDense, Form::kInt8, Form::kLoraOnly};
 
+/// A kernel may take one of these and refuse the others.
+enum class Call : std::uint8_t { kLinear, kIntegerLinear, kAddLora };
+
+inline constexpr auto kCalls = {Call::kLinear, Call::kIntegerLinear, Call::kAddLora};
+
 enum class Takers : std::uint8_t {
-  /// A kernel that takes an ordinary `linear` or `add_lora` must take one of the suite's too.
+  /// A kernel that takes an ordinary call of some kind must take one of the suite's too.
   kEveryKernel,
   /// The cases are so odd that only the reference kernel has to take any.
   kReference,
@@ -52,7 +57,7 @@ class Suite {
   std::vector<Case> cases_;
 };
 
-/// Whether `kernel` takes an ordinary call of `add_lora`, or of `linear`, at any batch size.
-bool takes_ordinary(Backend& backend, std::string_view kernel, bool lora_only);
+/// Whether `kernel` takes an ordinary call of this kind, at any batch size.
+bool takes_ordinary(Backend& backend, std::string_view kernel, Call call);
 
 }  // namespace linfuse::test

@@ -12,19 +12,45 @@
 namespace linfuse::binding {
 namespace {
 
-constexpr std::array<std::pair<DType, ScalarType>, 8> kDTypes{{
-    {DType::kBFloat16, ScalarType::BFloat16},
-    {DType::kFloat16, ScalarType::Half},
-    {DType::kFloat32, ScalarType::Float},
-    {DType::kInt8, ScalarType::Char},
-    {DType::kInt32, ScalarType::Int},
-    {DType::kInt64, ScalarType::Long},
-    {DType::kFloat8E4M3, ScalarType::Float8_e4m3fn},
-    {DType::kFloat8E5M2, ScalarType::Float8_e5m2},
+struct TypeNames {
+  DType ours;
+  ScalarType theirs;
+  std::int32_t (*in_c_interface)();
+};
+
+constexpr std::array<TypeNames, 8> kDTypes{{
+    {DType::kBFloat16, ScalarType::BFloat16, aoti_torch_dtype_bfloat16},
+    {DType::kFloat16, ScalarType::Half, aoti_torch_dtype_float16},
+    {DType::kFloat32, ScalarType::Float, aoti_torch_dtype_float32},
+    {DType::kInt8, ScalarType::Char, aoti_torch_dtype_int8},
+    {DType::kInt32, ScalarType::Int, aoti_torch_dtype_int32},
+    {DType::kInt64, ScalarType::Long, aoti_torch_dtype_int64},
+    {DType::kFloat8E4M3, ScalarType::Float8_e4m3fn, aoti_torch_dtype_float8_e4m3fn},
+    {DType::kFloat8E5M2, ScalarType::Float8_e5m2, aoti_torch_dtype_float8_e5m2},
 }};
 
-ScalarType scalar_type_of(DType dtype) {
-  return std::ranges::find(kDTypes, dtype, &std::pair<DType, ScalarType>::first)->second;
+const TypeNames& names_of(DType dtype) {
+  return *std::ranges::find(kDTypes, dtype, &TypeNames::ours);
+}
+
+/// Spares a call the boxed dispatch of `torch::stable::empty`, but gives no reason for a failure.
+std::optional<Tensor> empty_unboxed(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype,
+                                    Device device) {
+  std::array<std::int64_t, TensorView::kMaxAxes> strides{};
+  if (sizes.size() > strides.size()) return std::nullopt;
+  std::int64_t stride = 1;
+  for (std::size_t axis = sizes.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    const std::int64_t size = std::max<std::int64_t>(sizes[axis], 1);
+    if (__builtin_mul_overflow(stride, size, &stride)) return std::nullopt;
+  }
+  const bool on_gpu = device.type == DeviceType::kCuda;
+  AtenTensorHandle handle = nullptr;
+  const AOTITorchError status = aoti_torch_empty_strided(
+      static_cast<std::int64_t>(sizes.size()), sizes.data(), strides.data(),
+      names_of(dtype).in_c_interface(),
+      on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index, &handle);
+  return status == AOTI_TORCH_SUCCESS ? std::optional(Tensor(handle)) : std::nullopt;
 }
 
 torch::stable::Device torch_device(Device device) {
@@ -57,8 +83,8 @@ void Arguments::fail(std::string_view name, const std::string& problem) const {
 }
 
 DType Arguments::dtype(std::string_view name, ScalarType type) const {
-  for (const auto& [ours, theirs] : kDTypes) {
-    if (theirs == type) return ours;
+  for (const TypeNames& names : kDTypes) {
+    if (names.theirs == type) return names.ours;
   }
   fail(name, std::string("has dtype ") + torch::headeronly::toString(type) +
                  ", expected float32, float16 or bfloat16 (int8 or fp8 for codes and in matmul, "
@@ -180,8 +206,11 @@ Stream current_stream(Device device) {
 
 Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device,
              bool pinned) {
+  if (auto tensor = pinned ? std::nullopt : empty_unboxed(sizes, dtype, device)) {
+    return std::move(*tensor);
+  }
   try {
-    return torch::stable::empty(sizes, scalar_type_of(dtype), std::nullopt, torch_device(device),
+    return torch::stable::empty(sizes, names_of(dtype).theirs, std::nullopt, torch_device(device),
                                 pinned ? std::optional(true) : std::nullopt);
   } catch (const std::runtime_error& error) {
     // The stable ABI drops the error's type. python/linfuse/_native.py restores it from these
@@ -195,7 +224,7 @@ Tensor borrow(const TensorView& view) {
   const auto axes = static_cast<std::size_t>(view.axes);
   if (view.elements() == 0) return empty({view.sizes.data(), axes}, view.dtype, view.device);
   return torch::stable::from_blob(view.data, {view.sizes.data(), axes}, {view.strides.data(), axes},
-                                  torch_device(view.device), scalar_type_of(view.dtype));
+                                  torch_device(view.device), names_of(view.dtype).theirs);
 }
 
 Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype) {

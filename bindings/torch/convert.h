@@ -69,7 +69,6 @@ std::optional<ActivationQuantization> activation_quantization(std::int64_t forma
 
 Ints pool_spec(const PoolView& pool);
 
-/// The device of `like`.
 /// Optional, as older PyTorch headers leak every string that they unbox.
 using KernelName = std::optional<std::string>;
 

@@ -20,22 +20,30 @@ class Steps:
     last_logits: torch.Tensor
 
 
+class _ForceNext:
+    """As a plain function, it would make Transformers leave the collector a class at every step."""
+
+    def __init__(self, tokens: torch.Tensor) -> None:
+        self._tokens = tokens
+        self.last_logits = torch.empty(0)
+
+    def __call__(self, so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.last_logits = scores
+        return torch.zeros_like(scores).scatter_(1, self._tokens[:, so_far.shape[1], None], 1)
+
+
 def time_steps(model: Any, tokens: torch.Tensor, prompt: int, **options: Any) -> Steps:
     """`model` must continue the first `prompt` of `tokens` with the rest, so logits compare."""
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     starts: list[float] = []
     ends: list[float] = []
     eager_steps: list[None] = []
-    logits: list[torch.Tensor] = []
+    force_next = _ForceNext(tokens)
 
     def now_ms() -> float:
         if tokens.is_cuda:
             torch.cuda.current_stream(tokens.device).synchronize()
         return 1e3 * time.perf_counter()
-
-    def force_next(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        logits[:] = [scores]
-        return torch.zeros_like(scores).scatter_(1, tokens[:, so_far.shape[1], None], 1)
 
     with (
         torch.inference_mode(),
@@ -56,5 +64,5 @@ def time_steps(model: Any, tokens: torch.Tensor, prompt: int, **options: Any) ->
         [end - start for start, end in zip(starts, ends, strict=True)][UNTIMED:],
         [end - before for before, end in itertools.pairwise(ends[UNTIMED - 1 :])],
         len(eager_steps) < len(ends),
-        logits[0].cpu(),
+        force_next.last_logits.cpu(),
     )

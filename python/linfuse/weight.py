@@ -13,6 +13,7 @@ DeviceLike = torch.device | str | int
 
 # The rows and inputs that share a scale in block-scaled checkpoints.
 _BLOCK = 128
+_TABLE_STEP = 8  # the library pads the rows of scales and zeros to a multiple of this
 
 
 class Weight:
@@ -108,12 +109,24 @@ class Weight:
         dtype = torch.float8_e4m3fn if self.format == "fp8" else torch.int8
         codes = torch.empty(self.shape, dtype=dtype, device="cpu")
         _native.call(_native.ops.unpack_codes, self._arrays, self._spec, codes)
+        groups = self._group_count()
         scales, *zeros = (
-            array.to("cpu", copy=True) if self.group_size else array.to("cpu", copy=True)[:, None]
+            (array[:, :groups] if self.group_size else array[:, None]).to(
+                "cpu", copy=True, memory_format=torch.contiguous_format
+            )
             for array in self._arrays[1:]
             if array.is_floating_point()
         )
         return codes, scales, zeros[0].float() if zeros else None
+
+    def _group_count(self) -> int:
+        """Not the width of the tables, which are padded."""
+        if self.group_size is None:
+            return 1
+        if self._arrays[-1].ndim == 2:
+            return -(-self._scheme.k // self.group_size)
+        # With `g_idx` there may be more, and each has its room among the codes.
+        return self._arrays[0].shape[1] * (2 if self.format == "int4" else 1) // self.group_size
 
     def _options(self) -> dict[str, Any]:
         """The arguments of `pack_quantized`, other than tensors, that gave this weight."""
@@ -238,10 +251,13 @@ def _typed(
 ) -> list[torch.Tensor]:
     """Gives the library's byte arrays their shapes and types."""
     codes, *rest = packed
-    rows = table_shape[0]
-    codes = codes.view(rows, codes.numel() // rows if rows else scheme.k)
+    rows, groups = table_shape
     if scheme.group_size is None:
+        codes = codes.view(rows, codes.numel() // rows if rows else scheme.k)
         return [codes, *(array.view(torch.float32) for array in rest)]
+    room = groups * scheme.group_size // (2 if scheme.format == "int4" else 1)
+    codes = codes.view(rows, codes.numel() // rows if rows else room)
+    table_shape = rows, -(-groups // _TABLE_STEP) * _TABLE_STEP
     arrays = [codes, rest.pop(0).view(scale_dtype).view(table_shape)]
     if has_zeros:
         arrays.append(rest.pop(0).view(torch.bfloat16).view(table_shape))

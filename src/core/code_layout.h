@@ -35,6 +35,9 @@ constexpr std::int64_t code_row_bytes(Format format, bool grouped, std::int64_t 
   return round_up(places, kBlockInputs) / (format == Format::kInt4 ? 2 : 1);
 }
 
+/// The rows of a table of scales or zero points are padded with zeros, to whole pieces of 16 bytes.
+constexpr std::int64_t table_columns(std::int64_t groups) { return round_up(groups, 8); }
+
 /// The byte of a row that holds the int8 or fp8 code at `place`.
 LINFUSE_SHARED constexpr std::int64_t byte_position(std::int64_t place) {
   return (place & ~std::int64_t{15}) | ((place & 7) << 1) | ((place >> 3) & 1);

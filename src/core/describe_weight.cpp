@@ -44,7 +44,7 @@ void describe_codes(const Check& check, const WeightView& weight, WeightData& da
   const std::int64_t rows = codes.sizes[0];
   std::int64_t groups = data.grouped() ? ceil_div(weight.k, weight.group_size) : 1;
   if (weight.places) {
-    groups = weight.scales->sizes[1];
+    groups = codes.sizes[1] / code_row_bytes(weight.format, true, weight.group_size);
     check.dtype("weight's places", weight.places->dtype, DType::kInt32);
     data.places = static_cast<const std::int32_t*>(
         describe_array(check, "weight's places", *weight.places, codes, {weight.k}).data);
@@ -57,8 +57,9 @@ void describe_codes(const Check& check, const WeightView& weight, WeightData& da
   }
   const auto per_group = [&](std::string_view name, const TensorView& values) {
     check.floating(name, values.dtype);
-    return data.grouped() ? describe_array(check, name, values, codes, {rows, groups})
-                          : describe_array(check, name, values, codes, {rows});
+    return data.grouped()
+               ? describe_array(check, name, values, codes, {rows, table_columns(groups)})
+               : describe_array(check, name, values, codes, {rows});
   };
   data.scales = per_group("weight's scales", *weight.scales);
   if (weight.zeros) data.zeros = per_group("weight's zeros", *weight.zeros);

@@ -19,18 +19,24 @@ struct WeightData {
   Format format = Format::kDense;
   int part_count = 0;  ///< 0 in `add_lora`, which has no base product
   Part parts[WeightView::kMaxParts] = {};
-  /// A vector with a value for each row of W, or [N, groups]; null data if absent.
+  /// A vector with a value for each row of W, or [N, table_columns(groups)]; null data if absent.
   Rows scales;
   Rows zeros;          ///< likewise
   int group_size = 0;  ///< 0 if a row has one scale
   bool quantizes_inputs = false;
   float input_scale = 0.0F;  ///< 0 if each token has its own
+  /// The caller's 8-bit matrix, as `matmul` has it: in order, with no bias on its codes, and with a
+  /// column of scales or none. Only the tuned CUDA kernels read it.
+  bool borrowed = false;
+  bool fast_accum = false;  ///< whether fp8's sums may stay in the tensor cores
   /// Where each input's code lies among the `place_count` of a row; null if they are in order.
   const std::int32_t* places = nullptr;
   std::int64_t place_count = 0;
 
   [[nodiscard]] LINFUSE_SHARED bool grouped() const { return group_size > 0; }
   [[nodiscard]] bool is_int8_by_row() const { return format == Format::kInt8 && !grouped(); }
+  /// Whether it is linfuse's memory, which a kernel may read before its predecessor ends.
+  [[nodiscard]] LINFUSE_SHARED bool owned() const { return format != Format::kDense && !borrowed; }
   /// The length of the base product's sums, for `k` inputs.
   [[nodiscard]] std::int64_t depth(std::int64_t k) const {
     return places != nullptr ? place_count : k;
@@ -67,6 +73,13 @@ struct AdapterData {
   }
 };
 
+/// x as the tuned CUDA kernels' base product reads it. It comes with a borrowed weight, and they
+/// make it for any other.
+struct BaseInputs {
+  Rows values;
+  Rows scales;  ///< a column of fp32; null data if absent
+};
+
 /// `add_lora` is the problem with no weight whose residual is its output. It leaves the rows of
 /// tokens without an adapter untouched.
 struct Problem {
@@ -82,6 +95,7 @@ struct Problem {
   Gate gate = Gate::kNone;
   Rows residual;  ///< null data if absent; may be `out` itself
   Rows out;
+  BaseInputs base;
 
   [[nodiscard]] bool empty() const { return tokens == 0 || n == 0; }
   [[nodiscard]] LINFUSE_SHARED bool has_base() const { return weight.part_count > 0; }

@@ -26,17 +26,37 @@ set(LINFUSE_WITH_CUDA ON)
 # It was made before there were any.
 set_property(TARGET linfuse_core PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
 
-add_library(linfuse_cuda OBJECT
+# The names in src/cuda/formats/formats.cuh.
+set(formats Dense Int8 Int4 Fp8 Int8Groups Int4Groups Int4ShortGroups Int4LongGroups Fp8Groups
+  Int8Inputs Fp8Inputs)
+
+# Compiles `per_format`, a template of a source, once for each format, so that they share the cores.
+function(linfuse_add_cuda_objects name per_format)
+  add_library(${name} OBJECT ${ARGN})
+  foreach(format IN LISTS formats)
+    configure_file(${per_format} generated/${name}/${format}.cu @ONLY)
+    target_sources(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/${name}/${format}.cu)
+  endforeach()
+  target_include_directories(${name} PRIVATE include src)
+  target_link_libraries(${name} PRIVATE linfuse_warnings CUDA::cudart_static)
+  set(strict_flags -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
+  target_compile_options(${name} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>"
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${LINFUSE_STRICT}>>:${strict_flags}>")
+  target_sources(linfuse_core PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+linfuse_add_cuda_objects(linfuse_cuda src/cuda/decode/stream_of_format.cu.in
   src/cuda/capture.cpp
   src/cuda/cublaslt/gemm.cpp
   src/cuda/cublaslt/library.cpp
   src/cuda/cublaslt/matmul.cpp
   src/cuda/cublaslt/route.cpp
-  src/cuda/decode/launch_bf16.cu
-  src/cuda/decode/launch_fp16.cu
   src/cuda/decode/plan.cpp
   src/cuda/decode/run.cpp
   src/cuda/decode/sizes.cpp
+  src/cuda/decode/stream.cu
+  src/cuda/formats/base_inputs.cu
   src/cuda/gather/launch.cu
   src/cuda/lora/finish.cu
   src/cuda/plain/convert.cu
@@ -45,37 +65,31 @@ add_library(linfuse_cuda OBJECT
   src/cuda/plain/product.cu
   src/cuda/plain/reference.cpp
   src/cuda/plain/stage_adapter.cu
-  src/cuda/prefill/add_lora.cpp
-  src/cuda/prefill/expand.cu
-  src/cuda/prefill/gemm.cu
-  src/cuda/prefill/gemm_dense_bf16.cu
-  src/cuda/prefill/gemm_dense_fp16.cu
-  src/cuda/prefill/gemm_int8_bf16.cu
-  src/cuda/prefill/gemm_int8_fp16.cu
-  src/cuda/prefill/inputs.cpp
-  src/cuda/prefill/plan.cpp
-  src/cuda/prefill/run.cpp
-  src/cuda/prefill/shrink.cu
-  src/cuda/prefill/tensor_map.cpp
-  src/cuda/runtime.cpp)
-target_include_directories(linfuse_cuda PRIVATE include src)
-target_link_libraries(linfuse_cuda PRIVATE linfuse_warnings CUDA::cudart_static)
-set(strict_flags -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
-target_compile_options(linfuse_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>"
-  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${LINFUSE_STRICT}>>:${strict_flags}>")
+  src/cuda/runtime.cpp
+  src/cuda/scaled_layer.cpp)
+
+# Hopper's own kernels exist for this one target. Without it, not even an H100 has them.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
+  set(LINFUSE_WITH_HOPPER ON)
+  linfuse_add_cuda_objects(linfuse_hopper src/cuda/prefill/gemm_of_format.cu.in
+    src/cuda/prefill/add_lora.cpp
+    src/cuda/prefill/expand.cu
+    src/cuda/prefill/gemm.cu
+    src/cuda/prefill/inputs.cpp
+    src/cuda/prefill/plan.cpp
+    src/cuda/prefill/run.cpp
+    src/cuda/prefill/shrink.cu
+    src/cuda/prefill/tensor_map.cpp)
+  set_property(TARGET linfuse_hopper PROPERTY CUDA_ARCHITECTURES 90a-real)
+  target_compile_definitions(linfuse_cuda PRIVATE LINFUSE_WITH_HOPPER)
+  target_compile_definitions(linfuse_core PRIVATE LINFUSE_WITH_HOPPER)
+endif()
 
 string(REPLACE "-real" "" targets "${CMAKE_CUDA_ARCHITECTURES}")
 string(REPLACE ";" " " targets "${targets}")
-target_sources(linfuse_core PRIVATE $<TARGET_OBJECTS:linfuse_cuda>)
 target_compile_definitions(linfuse_core PRIVATE LINFUSE_WITH_CUDA
   LINFUSE_CUDA_BUILD="${CUDAToolkit_VERSION} for sm ${targets}")
 set_property(SOURCE src/core/profiler_range.cpp PROPERTY COMPILE_DEFINITIONS LINFUSE_WITH_NVTX)
-# For any other target, Hopper's own kernels compile to nothing, even on an H100.
-if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
-  set(LINFUSE_WITH_HOPPER ON)
-  target_compile_definitions(linfuse_core PRIVATE LINFUSE_WITH_HOPPER)
-endif()
 # The static runtime loads the driver on first use, and we load cuBLASLt, so that a machine with
 # neither can still use the CPU.
 target_link_libraries(linfuse_core PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

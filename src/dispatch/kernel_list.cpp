@@ -38,6 +38,7 @@ std::span<const MatmulKernel* const> kernel_list() {
   static constexpr std::array kKernels{
 #ifdef LINFUSE_WITH_CUDA
       &cuda::kMatmulAsLayer,
+      &cuda::kMatmulAsScaledLayer,
       &cuda::kMatmulCublasLt,
       &cuda::kMatmulReference,
 #endif

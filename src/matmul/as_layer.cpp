@@ -20,37 +20,42 @@ Problem layer_of(const TensorView& a, const TensorView& b, const TensorView& out
       .out = rows(out)};
 }
 
-namespace {
+const char* unlike_a_layer(const MatmulProblem& p) {
+  if (p.out.axes > 2) return "takes no batch";
+  if (!staging::has_plain_rows(p.a) || !staging::has_plain_rows(p.b)) {
+    return "needs K to be the contiguous axis of a and of b";
+  }
+  if (!staging::has_plain_rows(p.out) ||
+      (p.bias.data != nullptr && p.n() > 1 && p.bias.strides[1] != 1)) {
+    return "needs contiguous rows of out, and a contiguous bias";
+  }
+  return nullptr;
+}
 
-Problem whole_layer(const MatmulProblem& p) {
+Problem layer_of(const MatmulProblem& p) {
   Problem layer = layer_of(p.a, p.b, p.out);
   layer.bias = {p.bias.data, p.n(), p.bias.dtype};
   layer.activation = p.activation;
   return layer;
 }
 
+namespace {
+
 Offer offer(const MatmulProblem& p, const DeviceInfo& device) {
-  if (p.out.axes > 2) return refuse("takes no batch");
   if (!is_floating(p.a.dtype) || !is_floating(p.out.dtype) || p.scaled()) {
     return refuse("takes neither 8-bit types nor scales");
   }
   if (p.allow_tf32 && p.a.dtype == DType::kFloat32 && device.type == DeviceType::kCuda) {
     return refuse("never uses TF32");
   }
-  if (!staging::has_plain_rows(p.a) || !staging::has_plain_rows(p.b)) {
-    return refuse("needs K to be the contiguous axis of a and of b");
-  }
-  if (!staging::has_plain_rows(p.out) ||
-      (p.bias.data != nullptr && p.n() > 1 && p.bias.strides[1] != 1)) {
-    return refuse("needs contiguous rows of out, and a contiguous bias");
-  }
-  const Choice choice = choose(kCheckMatmul, whole_layer(p), device);
+  if (const char* reason = unlike_a_layer(p)) return refuse(reason);
+  const Choice choice = choose(kCheckMatmul, layer_of(p), device);
   return {.tiling = choice.tiling, .scratch_bytes = choice.scratch_bytes};
 }
 
 void run(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /*tiling*/,
          void* scratch, Stream stream) {
-  const Problem layer = whole_layer(problem);
+  const Problem layer = layer_of(problem);
   const Choice choice = choose(kCheckMatmul, layer, device);
   choice.kernel->run(layer, device, choice.tiling, scratch, stream);
 }

@@ -6,7 +6,13 @@
 
 namespace linfuse {
 
-/// out = a · bᵀ for three matrices. They have plain rows, and a and b one floating type.
+/// out = a · bᵀ for three matrices. They have plain rows, and a and b one type.
 Problem layer_of(const TensorView& a, const TensorView& b, const TensorView& out);
+
+/// Why the problem's layout is not that of a layer, or null.
+const char* unlike_a_layer(const MatmulProblem& problem);
+
+/// With the problem's bias and activation, but not its scales.
+Problem layer_of(const MatmulProblem& problem);
 
 }  // namespace linfuse

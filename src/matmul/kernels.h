@@ -13,6 +13,7 @@ extern const MatmulKernel kMatmulReference;
 
 namespace cuda {
 extern const MatmulKernel kMatmulAsLayer;
+extern const MatmulKernel kMatmulAsScaledLayer;
 extern const MatmulKernel kMatmulCublasLt;
 extern const MatmulKernel kMatmulReference;
 }  // namespace cuda

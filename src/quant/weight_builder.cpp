@@ -104,13 +104,18 @@ TensorView WeightBuilder::add(DType dtype, std::initializer_list<std::int64_t> s
 TensorView WeightBuilder::add(const GroupTable& table, DType group_dtype) {
   const bool grouped = options_.group_size > 0;
   const DType dtype = grouped ? group_dtype : DType::kFloat32;
+  const std::int64_t rows = source_.sizes[0];
+  const std::int64_t columns = grouped ? table_columns(table.groups) : 1;
   const auto fill = [&](void* data) {
-    for (std::int64_t index = 0; index < std::ssize(table.values); ++index) {
-      store_float(data, dtype, index, table.values[index]);
+    const Rows padded{data, columns, dtype};
+    for (std::int64_t row = 0; row < rows; ++row) {
+      for (std::int64_t group = 0; group < columns; ++group) {
+        padded.store(row, group,
+                     group < table.groups ? table.values[row * table.groups + group] : 0);
+      }
     }
   };
-  const std::int64_t rows = source_.sizes[0];
-  return grouped ? add(dtype, {rows, table.groups}, fill) : add(dtype, {rows}, fill);
+  return grouped ? add(dtype, {rows, columns}, fill) : add(dtype, {rows}, fill);
 }
 
 void WeightBuilder::for_each_row(const VisitRow& visit) const {

@@ -5,18 +5,12 @@
 namespace linfuse::test {
 namespace {
 
-class KernelFormats : public DeviceTest {
- protected:
-  /// The tensor-core kernels read none of these formats.
-  static void check(const Suite& suite) {
-    suite.check(on_gpu() ? Takers::kReference : Takers::kEveryKernel);
-  }
-};
+using KernelFormats = DeviceTest;
 
 TEST_P(KernelFormats, OrdinaryCalls) {
   Suite suite(backend());
   for (int round = 0; round < 12; ++round) suite.vary([](Case&) {}, kOtherFormats);
-  check(suite);
+  suite.check();
 }
 
 TEST_P(KernelFormats, KAtAndBesideTheEdgesOfBlocksAndGroups) {
@@ -31,7 +25,7 @@ TEST_P(KernelFormats, KAtAndBesideTheEdgesOfBlocksAndGroups) {
         },
         kOtherFormats);
   }
-  check(suite);
+  suite.check();
 }
 
 TEST_P(KernelFormats, TokensAndColumnsAtTheEdgesOfTiles) {
@@ -46,7 +40,41 @@ TEST_P(KernelFormats, TokensAndColumnsAtTheEdgesOfTiles) {
       suite.add(c);
     }
   }
-  check(suite);
+  suite.check();
+}
+
+// Mainloops bring in scales a few groups at a time, and a split K may start inside a group.
+TEST_P(KernelFormats, LongRowsOfGroups) {
+  Suite suite(backend());
+  for (const int group_size : {32, 64, 128, 1024}) {
+    for (const Order order : {Order::kPlain, Order::kShard}) {
+      suite.vary(
+          [&](Case& c) {
+            c.k = suite.random().pick({2336, 5504});
+            c.columns = 24;
+            c.group_size = group_size;
+            c.order = order;
+            c.scale_dtype = suite.random().pick({c.dtype, c.dtype, c.scale_dtype});
+          },
+          {Form::kGroupedInt8, Form::kInt4, Form::kFp8});
+    }
+  }
+  suite.check();
+}
+
+TEST_P(KernelFormats, LongRowsOfQuantizedInputs) {
+  Suite suite(backend());
+  for (const int k : {4096, 4099, 9001}) {
+    for (int round = 0; round < 2; ++round) {
+      suite.vary(
+          [&](Case& c) {
+            c.k = k;
+            c.columns = 24;
+          },
+          {Form::kW8A8});
+    }
+  }
+  suite.check();
 }
 
 TEST_P(KernelFormats, ANaNStaysInItsOwnToken) {
@@ -54,7 +82,7 @@ TEST_P(KernelFormats, ANaNStaysInItsOwnToken) {
   for (int round = 0; round < 3; ++round) {
     suite.vary([](Case& c) { c.nan_token = c.tokens / 2; }, kOtherFormats);
   }
-  check(suite);
+  suite.check();
 }
 
 LINFUSE_ON_EACH_DEVICE(KernelFormats);

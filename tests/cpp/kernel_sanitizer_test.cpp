@@ -44,10 +44,11 @@ TEST_P(Sanitizer, RaggedTiles) {
 
 TEST_P(Sanitizer, OtherFormats) {
   Suite suite(backend());
-  for (const int tokens : {3, 40}) {
-    for (const Form form : kOtherFormats) suite.add(bare(suite, form, tokens, 203, 35));
+  for (const Case& format : every_other_format()) {
+    const int tokens = format.dtype == DType::kFloat16 ? 3 : 30;
+    suite.add(with_format_of(format, bare(suite, Form::kDense, tokens, 1203, 32)));
   }
-  suite.check(Takers::kReference);
+  suite.check();
 }
 
 TEST_P(Sanitizer, LongK) {
@@ -118,6 +119,10 @@ TEST_P(Sanitizer, FewProcessors) {
         c.slices = 2;
         ran += check_planned_for(device, backend(), c);
       }
+    }
+    for (const Form form : {Form::kInt4, Form::kW8A8}) {
+      ran += check_planned_for(device, backend(), bare(suite, form, 150, 2304, 264));
+      ran += check_planned_for(device, backend(), bare(suite, form, 20, 2304, 264));
     }
     // B is several times a finish block's shared memory.
     Case wide = bare(suite, Form::kLoraOnly, 2, 64, 4000);

@@ -13,11 +13,12 @@ namespace {
 using Matmul = DeviceTest;
 
 /// Returns whether the kernel took the call.
-bool check_kernel(Backend& backend, std::string_view kernel, int batches, int m, Layout layout) {
-  constexpr int kK = 72;
+bool check_kernel(Backend& backend, std::string_view kernel, DType dtype, int batches, int m,
+                  Layout layout) {
+  constexpr int kK = 80;
   constexpr int kN = 40;
-  const IntegerMatrix a(backend, DType::kBFloat16, std::int64_t{batches} * m, kK, layout);
-  const IntegerMatrix b(backend, DType::kBFloat16, std::int64_t{batches} * kN, kK, layout);
+  const IntegerMatrix a(backend, dtype, std::int64_t{batches} * m, kK, layout);
+  const IntegerMatrix b(backend, dtype, std::int64_t{batches} * kN, kK, layout);
   const IntegerMatrix bias(backend, DType::kFloat32, 1, kN);
   const IntegerMatrix out(backend, DType::kFloat16, std::int64_t{batches} * m, kN, layout);
   const MatmulArgs args{.a = a.batches(batches),
@@ -48,8 +49,12 @@ TEST_P(Matmul, EveryKernelStaysInsideItsTensors) {
     if (kernel->device != GetParam()) continue;
     int ran = 0;
     for (const auto [batches, m] : {std::array{1, 5}, {1, 70}, {3, 33}}) {
-      for (const Layout layout : {Layout{}, Layout{3, 1}}) {
-        ran += check_kernel(backend(), kernel->name, batches, m, layout) ? 1 : 0;
+      for (const auto& [dtype, layout] : {std::pair{DType::kBFloat16, Layout{}},
+                                          {DType::kBFloat16, Layout{3, 1}},
+                                          {DType::kInt8, Layout{}},
+                                          {DType::kInt8, Layout{16, 32}},
+                                          {DType::kInt8, Layout{6, 2}}}) {
+        ran += check_kernel(backend(), kernel->name, dtype, batches, m, layout) ? 1 : 0;
       }
     }
     EXPECT_GT(ran, 0) << kernel->name;
@@ -93,6 +98,27 @@ TEST(MatmulPlanner, OnlyWhatCublasLtWouldRefuseIsCopied) {
   EXPECT_EQ(copied_bytes(DType::kInt8, DType::kInt32, 127), (480U + 64) * 128);
   EXPECT_EQ(copied_bytes(DType::kInt8, DType::kFloat16, 128), 480U * 64 * 4);
 }
+
+#ifdef LINFUSE_WITH_HOPPER
+
+TEST(MatmulPlanner, Fp8GoesToCublasLtWhereItsTilesFillTheCard) {
+  const auto kernel_for = [](DType in, std::int64_t tokens) {
+    const Device gpu{DeviceType::kCuda, 0};
+    const MatmulArgs args{.a = unread(1, in, gpu, {tokens, 4096}),
+                          .b = transposed(unread(2, in, gpu, {4096, 4096})),
+                          .out = unread(3, DType::kBFloat16, gpu, {tokens, 4096}),
+                          .scale_a = unread(4, DType::kFloat32, gpu, {tokens, 1}),
+                          .scale_b = unread(5, DType::kFloat32, gpu, {1, 4096})};
+    return choose(kCheckMatmul, describe(args), {DeviceType::kCuda, 132, 90, 232448}).kernel->name;
+  };
+  EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 1), "cuda_scaled_layer");
+  EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 128), "cuda_scaled_layer");
+  EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 512), "cuda_cublaslt");
+  EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 513), "cuda_scaled_layer");
+  EXPECT_EQ(kernel_for(DType::kInt8, 512), "cuda_scaled_layer");
+}
+
+#endif
 
 #endif
 

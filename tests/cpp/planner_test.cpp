@@ -136,9 +136,11 @@ constexpr std::array kGpus{kDevices[2], kDevices[3], kDevices[4]};
 void expect_a_decode_kernel_whose_ring_fits(const Problem& problem, const DeviceInfo& gpu) {
   SCOPED_TRACE(concat("sm_", gpu.capability, ' ', problem.tokens, 'x', problem.k, 'x', problem.n));
   const auto [kernel, tiling, scratch_bytes] = choose(kCheckLinear, problem, gpu);
+  if (kernel->name == "cuda_wgmma" && problem.tokens > cuda::decode::kMaxDeepTokens) return;
   ASSERT_TRUE(kernel->name.starts_with("cuda_decode")) << kernel->name;
-  const auto geometry =
-      kernel->name.ends_with("wide") ? cuda::decode::kWide : cuda::decode::deep(problem.tokens);
+  const auto geometry = kernel->name.ends_with("wide")
+                            ? cuda::decode::kWide
+                            : cuda::decode::deep(problem.tokens, tiling.tile_rows);
   const auto shared = cuda::decode::plan_shared(problem, gpu, geometry, tiling);
   EXPECT_LE(tiling.tile_rows, geometry.rows());
   EXPECT_GE(shared.stages, 2);
@@ -151,8 +153,13 @@ TEST(CudaPlanner, DecodeSizesGetADecodeKernelWhoseRingFits) {
       for (const auto [k, n] : {std::array{8, 1}, {576, 960}, {4096, 28672}, {14336, 4096}}) {
         for (const bool adapted : {false, true}) {
           Problem problem = problem_of(gpu.type, DType::kFloat16, tokens, k, n, adapted);
-          expect_a_decode_kernel_whose_ring_fits(problem, gpu);
-          problem.weight.format = Format::kInt8;
+          for (const Format format : {Format::kDense, Format::kInt8, Format::kInt4}) {
+            problem.weight.format = format;
+            expect_a_decode_kernel_whose_ring_fits(problem, gpu);
+          }
+          problem.weight.group_size = 32;
+          problem.weight.scales = {nullptr, 512, DType::kFloat32};
+          problem.weight.zeros = {problem.out.data, 512, DType::kBFloat16};
           expect_a_decode_kernel_whose_ring_fits(problem, gpu);
         }
       }

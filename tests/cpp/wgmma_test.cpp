@@ -2,15 +2,13 @@
 #ifdef LINFUSE_WITH_HOPPER
 
 #include <future>
-#include <memory>
 
 #include "core/describe.h"
-#include "core/scratch.h"
 #include "cuda/kernels.h"
 #include "cuda/prefill/run.h"
 #include "dispatch/planner.h"
 #include "support/device_test.h"
-#include "support/placed_layer.h"
+#include "support/forced_tiling.h"
 #include "support/suite.h"
 
 namespace linfuse::test {
@@ -19,6 +17,7 @@ namespace {
 namespace prefill = cuda::prefill;
 
 constexpr DeviceInfo kH100{DeviceType::kCuda, 132, 90, 232448};
+constexpr auto kGates = {Gate::kNone, Gate::kStacked, Gate::kInterleaved};
 
 Problem layer_of(Format format, int tokens, int k, int n) {
   return {.device = {DeviceType::kCuda, 0},
@@ -28,7 +27,11 @@ Problem layer_of(Format format, int tokens, int k, int n) {
           .x = {nullptr, k, DType::kBFloat16},
           .weight = {.format = format,
                      .part_count = 1,
-                     .parts = {{nullptr, format == Format::kDense ? 2 * k : k, n}}},
+                     .parts = {{nullptr,
+                                format == Format::kDense  ? 2 * k
+                                : format == Format::kInt4 ? k / 2
+                                                          : k,
+                                n}}},
           .out = {nullptr, n, DType::kBFloat16}};
 }
 
@@ -47,11 +50,43 @@ TEST(WgmmaPlanner, Int8NeedsNoScratchAndEveryRingFits) {
   }
 }
 
+TEST(WgmmaPlanner, GroupsAndW8A8NeedNoCopyOfTheWeights) {
+  for (const int tokens : {33, 200, 4096}) {
+    Problem int4 = layer_of(Format::kInt4, tokens, 4096, 6144);
+    int4.weight.group_size = 128;
+    int4.weight.scales = {nullptr, 32, DType::kBFloat16};
+    EXPECT_EQ(choose(kCheckLinear, int4, kH100).kernel, &cuda::kWgmma);
+    EXPECT_EQ(choose(kCheckLinear, int4, kH100).scratch_bytes, 0U);
+
+    Problem fp8 = layer_of(Format::kFp8, tokens, 4096, 6144);
+    fp8.weight.quantizes_inputs = true;
+    const Choice choice = choose(kCheckLinear, fp8, kH100);
+    EXPECT_EQ(choice.kernel, &cuda::kWgmma);
+    EXPECT_LT(choice.scratch_bytes, tokens * (4096U + 4) + 1024);
+    EXPECT_TRUE(prefill::promotes_at(choice.tiling.tile_tokens));
+  }
+}
+
 TEST(WgmmaPlanner, TakesADenseProductOnlyWithSomethingToFuse) {
   Problem problem = layer_of(Format::kDense, 512, 4096, 4096);
   EXPECT_EQ(choose(kCheckLinear, problem, kH100).kernel, &cuda::kCublasLt);
   problem.activation = Activation::kSilu;
   EXPECT_EQ(choose(kCheckLinear, problem, kH100).kernel, &cuda::kWgmma);
+}
+
+TEST(WgmmaPlanner, TakesOverFromTheDecodeKernelsLaterWithAdapters) {
+  const auto kernel_for = [](Format format, int tokens, bool adapted) {
+    Problem problem = layer_of(format, tokens, 4096, 4096);
+    if (adapted) problem.adapters = {.table = &problem, .slices = 1, .slots = 8, .max_rank = 16};
+    return choose(kCheckLinear, problem, kH100).kernel;
+  };
+  for (const Format format : {Format::kDense, Format::kInt8, Format::kInt4}) {
+    EXPECT_EQ(kernel_for(format, 16, false), &cuda::kDecodeDeep);
+    EXPECT_EQ(kernel_for(format, 17, false), &cuda::kWgmma);
+    EXPECT_EQ(kernel_for(format, 32, false), &cuda::kWgmma);
+    EXPECT_EQ(kernel_for(format, 32, true), &cuda::kDecodeWide);
+    EXPECT_EQ(kernel_for(format, 33, true), &cuda::kWgmma);
+  }
 }
 
 TEST(WgmmaPlanner, ANarrowDeepLayerSplitsKManyWays) {
@@ -99,15 +134,8 @@ void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c
     const prefill::Schedule schedule(problem, device, tiling);
     if (!schedule.feasible()) continue;
     tiling.workers = tiling.k_splits > 1 ? schedule.block_tiles() : 2;  // so that blocks go on
-    std::size_t room = bytes + ScratchCarver::kAlignment;
-    const GuardedScratch scratch(backend, room);
-    void* memory = scratch.get().data;
-    std::align(ScratchCarver::kAlignment, bytes, memory, room);
-    layer.out().restore();
-    cuda::kWgmma.run(problem, device, tiling, memory, backend.stream());
-    ASSERT_EQ(layer.faults(layer.out().download(), expected), "")
-        << tiling.tile_tokens << 'x' << tiling.tile_rows << '/' << tiling.k_splits << " on " << c;
-    ASSERT_TRUE(scratch.guards_intact()) << c;
+    ASSERT_EQ(faults_with(backend, cuda::kWgmma, tiling, bytes, layer, expected), "")
+        << tiling_text(tiling) << " on " << c;
   }
 }
 
@@ -134,11 +162,23 @@ TEST_P(Wgmma, EveryTiling) {
   if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
   Suite suite(backend());
   for (const Form form : kLinearForms) {
-    for (const Gate gate : {Gate::kNone, Gate::kStacked, Gate::kInterleaved}) {
+    for (const Gate gate : kGates) {
       for (int variant = 0; variant < 4; ++variant) {
         check_all_tilings(backend(), device, ragged_case(suite, form, gate, variant));
       }
     }
+  }
+}
+
+TEST_P(Wgmma, EveryTilingOfEveryOtherFormat) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  Suite suite(backend());
+  for (const Case& format : every_other_format()) {
+    Case c =
+        ragged_case(suite, Form::kDense, suite.random().pick(kGates), suite.random().between(0, 3));
+    c.k += 512;  // past the first piece of scales
+    check_all_tilings(backend(), device, with_format_of(format, c));
   }
 }
 

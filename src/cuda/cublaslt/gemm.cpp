@@ -76,6 +76,7 @@ struct PlanKey {
   int batches;
   std::uint32_t bias_alignment;  ///< 0 without a bias
   bool scaled;
+  bool row_scales;
   bool fast_accum;
   bool allow_tf32;
   std::uint64_t workspace_bytes;
@@ -103,6 +104,13 @@ cublasLtMatmulDescOpaque_t operation_of(const Gemm& gemm) {
   }
   if (gemm.weight_scale != nullptr) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.weight_scale);
   if (gemm.x_scale != nullptr) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.x_scale);
+#if CUBLAS_VER_MAJOR >= 13
+  if (gemm.row_scales) {
+    const std::int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
+  }
+#endif
   if (is_fp8(in) && gemm.fast_accum) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
   return operation;
 }
@@ -140,6 +148,11 @@ Algorithm cached_algorithm(const PlanKey& key, const Search& search) {
 
 }  // namespace
 
+// They came in 12.9, but a build for 12 may load any library of that series.
+bool takes_row_scales(const DeviceInfo& device) {
+  return CUBLAS_VER_MAJOR >= 13 && device.capability == 90;
+}
+
 std::size_t gemm_workspace_bytes(const DeviceInfo& device) {
   return std::size_t{device.capability >= 90 ? 32U : 4U} << 20U;
 }
@@ -151,6 +164,7 @@ bool try_gemm(const Gemm& gemm, void* workspace, std::size_t workspace_bytes, St
               .batches = gemm.batches,
               .bias_alignment = gemm.bias != nullptr ? alignment_of(gemm.bias) : 0,
               .scaled = gemm.x_scale != nullptr || gemm.weight_scale != nullptr,
+              .row_scales = gemm.row_scales,
               .fast_accum = gemm.fast_accum,
               .allow_tf32 = gemm.allow_tf32,
               .workspace_bytes = workspace_bytes};

@@ -25,12 +25,15 @@ struct Gemm {
   Operand out;
   int batches = 1;
   const void* bias = nullptr;  ///< n values of out's type
-  /// For fp8 alone: one fp32 each, on the device.
+  /// For fp8 alone: on the device, one fp32 each, or with `row_scales` one for each of their rows.
   const void* x_scale = nullptr;
   const void* weight_scale = nullptr;
+  bool row_scales = false;
   bool fast_accum = false;
   bool allow_tf32 = false;
 };
+
+bool takes_row_scales(const DeviceInfo& device);
 
 /// What NVIDIA recommends.
 std::size_t gemm_workspace_bytes(const DeviceInfo& device);

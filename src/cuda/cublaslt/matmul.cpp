@@ -1,5 +1,7 @@
 // Any matmul on cuBLASLt. What it would refuse is copied to padded scratch first, and what it
 // cannot fuse is done afterwards, on its raw sums.
+#include "cuda/cublaslt/matmul.h"
+
 #include <algorithm>
 #include <optional>
 
@@ -34,6 +36,17 @@ bool is_uniform(const TensorView& tensor) {
                              [](std::int64_t stride) { return stride == 0; });
 }
 
+/// Whether both scales are aligned vectors, in a product that cuBLASLt is known to take with them.
+bool has_row_scales(const MatmulProblem& p, const DeviceInfo& device) {
+  const auto is_vector = [](const TensorView& scale, int axis) {
+    return scale.data != nullptr && scale.strides[axis] == 1 &&
+           is_aligned(scale.data, kByteGranule);
+  };
+  return takes_row_scales(device) && p.out.axes == 2 && p.out.dtype == DType::kBFloat16 &&
+         p.a.dtype == DType::kFloat8E4M3 && p.b.dtype == p.a.dtype && p.n() % kByteGranule == 0 &&
+         is_vector(p.scale_a, 0) && is_vector(p.scale_b, 1);
+}
+
 /// fp8 that cuBLASLt does not multiply becomes bfloat16, which holds it exactly.
 bool widens(const MatmulProblem& p, const DeviceInfo& device) {
   const bool both_e5m2 = p.a.dtype == DType::kFloat8E5M2 && p.b.dtype == DType::kFloat8E5M2;
@@ -47,6 +60,7 @@ class Route {
       : problem_(p),
         widens_(widens(p, device)),
         bytewise_(size_of(p.a.dtype) == 1 && !widens_),
+        row_scales_(has_row_scales(p, device)),
         workspace_bytes_(gemm_workspace_bytes(device)),
         carver_(scratch),
         workspace_(carver_.take<std::byte>(static_cast<std::int64_t>(workspace_bytes_))) {
@@ -65,6 +79,8 @@ class Route {
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const { return carver_.bytes(); }
+
+  [[nodiscard]] bool is_one_launch() const { return fused_ && !staged_a_ && !staged_b_; }
 
   void run(Stream stream) const {
     if (staged_a_) fill(*staged_a_, problem_.a, stream);
@@ -94,7 +110,8 @@ class Route {
              (fp8 && is_uniform(scale) && is_aligned(scale.data, kByteGranule));
     };
     return p.activation == Activation::kNone && native_out && native_bias &&
-           native_scale(p.scale_a) && native_scale(p.scale_b) && can_write(p.out);
+           (row_scales_ || (native_scale(p.scale_a) && native_scale(p.scale_b))) &&
+           can_write(p.out);
   }
 
   TensorView stage(const TensorView& operand, int row_multiple, std::optional<Block>& block) {
@@ -145,6 +162,7 @@ class Route {
                         .bias = product_.bias.data,
                         .x_scale = product_.scale_a.data,
                         .weight_scale = product_.scale_b.data,
+                        .row_scales = fused_ && row_scales_,
                         .fast_accum = problem_.fast_accum,
                         .allow_tf32 = problem_.allow_tf32};
         if (!try_gemm(gemm, workspace_, workspace_bytes_, stream)) return false;
@@ -156,6 +174,7 @@ class Route {
   const MatmulProblem& problem_;
   bool widens_;
   bool bytewise_;
+  bool row_scales_;
   bool fused_ = false;
   std::size_t workspace_bytes_;
   ScratchCarver carver_;
@@ -179,6 +198,10 @@ void run(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /
 }
 
 }  // namespace
+
+bool is_one_cublaslt_launch(const MatmulProblem& problem, const DeviceInfo& device) {
+  return Route(problem, device, nullptr).is_one_launch();
+}
 
 const MatmulKernel kMatmulCublasLt{"cuda_cublaslt", DeviceType::kCuda, offer, run};
 

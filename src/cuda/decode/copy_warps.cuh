@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/box.cuh"
+#include "cuda/decode/groups.cuh"
 #include "cuda/decode/work.cuh"
 #include "cuda/formats/format.cuh"
 #include "cuda/ptx/overlap.cuh"
@@ -33,9 +34,17 @@ __device__ __forceinline__ void copy_weights(const StreamParams& params, const H
           return tile.rows.exists(index) ? problem.weight.row(tile.rows.row(index)) : nullptr;
         },
         params.row_bytes);
-    if (!F::kPrivate) wait_for_predecessor();
+    const WindowCopier<kGeometry> scales(params.tables.scales, tile.rows);
+    const WindowCopier<kGeometry> zeros(params.tables.zeros, tile.rows);
+    if (!problem.weight.owned()) wait_for_predecessor();
     fill(ring, tile.stages, [&](SharedAddress stage, int index) {
       copier.copy(stage, params.shared.tile.weight_rows, index);
+      if constexpr (kIsGrouped<F>) {
+        const SharedAddress windows = stage + params.shared.tile.table_offset;
+        const int first_place = index * (kGeometry.input_bytes(F::kSteps) / 2);
+        scales.copy(windows, first_place);
+        zeros.copy(windows + params.tables.scales.bytes * kGeometry.rows(), first_place);
+      }
     });
   });
   if (problem.has_adapters()) {
@@ -58,19 +67,21 @@ template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ void copy_inputs(const StreamParams& params, const Header& header,
                                             Ring ring) {
   const Problem& problem = params.problem;
-  const int x_bytes = 2 * round_up(static_cast<int>(problem.k), 8);
-  const std::int64_t stride = 2 * problem.x.stride;
-  const std::byte* x = static_cast<const std::byte*>(problem.x.data) + window_start() * stride;
   for_each_tile<kGeometry>(params, [&](const BaseTile& tile) {
     const StageLayout& layout = params.shared.tile;
+    const auto* x = static_cast<const std::byte*>(problem.base.values.data);
+    const std::int64_t stride = problem.base.values.stride * sizeof(typename F::Operand);
     wait_for_predecessor();
     fill(ring, tile.stages, [&](SharedAddress stage, int index) {
-      copy_box<2 * kGeometry.inputs(F::kSteps), kInputThreads>(
-          stage + layout.input_offset, layout.input_rows, problem.tokens, index, x_bytes,
+      copy_box<kGeometry.input_bytes(F::kSteps), kInputThreads>(
+          stage + layout.input_offset, layout.input_rows, problem.tokens, index, params.input_bytes,
           [&](int token) { return x + token * stride; });
     });
   });
   if (problem.has_adapters()) {
+    const int x_bytes = 2 * round_up(static_cast<int>(problem.k), 8);
+    const std::int64_t stride = 2 * problem.x.stride;
+    const std::byte* x = static_cast<const std::byte*>(problem.x.data) + window_start() * stride;
     for_each_item(params, header, [&](const ShrinkItem& item) {
       const StageLayout& layout = params.shared.item;
       const std::uint64_t tokens = *reinterpret_cast<const std::uint64_t*>(item.group.tokens);

@@ -16,7 +16,7 @@ inline constexpr int kInputThreads = 32;
 /// registers, and leave no room for a second block.
 inline constexpr int kThreads = kMathThreads + kWeightThreads + kInputThreads + 32;
 
-/// One stage of the ring holds a box of weights and the inputs that go with it.
+/// One stage of the ring holds a box of weights, and the inputs and scales that go with it.
 struct Geometry {
   int row_tiles;    ///< tiles of 16 rows per warp
   int k_warps;      ///< warps that share the same rows and split K
@@ -28,9 +28,9 @@ struct Geometry {
   }
   [[nodiscard]] LINFUSE_SHARED constexpr int tokens() const { return 8 * token_tiles; }
   [[nodiscard]] LINFUSE_SHARED constexpr int row_bytes() const { return warp_bytes * k_warps; }
-  /// `steps` is the format's: products of 16 inputs per 32 bytes of weights.
-  [[nodiscard]] LINFUSE_SHARED constexpr int inputs(int steps) const {
-    return row_bytes() / 2 * steps;
+  /// Of a token, for a format of that many `steps`.
+  [[nodiscard]] LINFUSE_SHARED constexpr int input_bytes(int steps) const {
+    return row_bytes() * steps;
   }
   /// A tile's sums pass through its last stage, in rows that spread a fragment over all banks.
   [[nodiscard]] LINFUSE_SHARED constexpr int sums_pitch() const { return rows() + 4; }
@@ -38,10 +38,15 @@ struct Geometry {
   constexpr bool operator==(const Geometry&) const = default;
 };
 
+inline constexpr int kMaxDeepTokens = 16;
+inline constexpr int kDeepRows = 32;
+/// It can save a round. Formats with groups lack the registers for it.
+inline constexpr int kTallRows = 48;
+
 /// Few rows and a long stretch of K, so that a block can own all of K and still fill the card.
 /// Every block then reads all of x, which is cheap only for few tokens.
-LINFUSE_SHARED constexpr Geometry deep(std::int64_t tokens) {
-  return {2, kMathWarps, 128, tokens <= 8 ? 1 : tokens <= 16 ? 2 : 4};
+LINFUSE_SHARED constexpr Geometry deep(std::int64_t tokens, int rows) {
+  return {(rows <= kDeepRows ? kDeepRows : kTallRows) / 16, kMathWarps, 128, tokens <= 8 ? 1 : 2};
 }
 /// Many rows share each piece of x. Narrow layers then split K between blocks.
 inline constexpr Geometry kWide{2, 1, 128, 4};
@@ -66,6 +71,7 @@ struct StageLayout {
   int weight_rows;
   int input_rows;
   int input_offset;
+  int table_offset;  ///< of the windows of group_tables.h
 };
 
 struct SharedPlan {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/box.cuh"
+#include "cuda/decode/groups.cuh"
 #include "cuda/decode/work.cuh"
 #include "cuda/float4.cuh"
 #include "cuda/formats/format.cuh"
@@ -11,8 +12,8 @@
 namespace linfuse::cuda::decode {
 
 /// One warp's sums, in the layout of ptx/mma.cuh.
-template <Geometry kGeometry>
-using Sums = float[kGeometry.row_tiles][kGeometry.token_tiles][4];
+template <Geometry kGeometry, class Operand = float>
+using Sums = SumOf<Operand>[kGeometry.row_tiles][kGeometry.token_tiles][4];
 
 /// The first row of a box that `warp` multiplies.
 template <Geometry kGeometry>
@@ -76,80 +77,131 @@ class StageReader {
   int inputs_[kGeometry.token_tiles];
 };
 
-template <WeightFormat F, Geometry kGeometry>
-__device__ __forceinline__ void multiply_by_warp(Sums<kGeometry>& sums, SharedAddress stage,
+/// Leaves `of_group` zero.
+template <WeightFormat F, int kTiles>
+__device__ __forceinline__ void move_scaled(float (&sums)[kTiles][4], float (&of_group)[kTiles][4],
+                                            const F& format) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) {
+    sums[i / 4][i % 4] += of_group[i / 4][i % 4] * format.group_scale(i % 4 / 2);
+    of_group[i / 4][i % 4] = 0.0F;
+  }
+}
+
+/// With few tokens, it is cheaper to scale each group's sums than its weights.
+template <WeightFormat F, Geometry kGeometry, class Groups>
+__device__ __forceinline__ void multiply_by_warp(Sums<kGeometry, typename F::Operand>& sums,
+                                                 SharedAddress stage,
                                                  const StageReader<F, kGeometry>& reader,
-                                                 const F (&formats)[kGeometry.row_tiles]) {
+                                                 F (&formats)[kGeometry.row_tiles],
+                                                 const Groups& groups) {
+  constexpr bool kScalesSums = kIsGrouped<F> && kGeometry.token_tiles <= 2;
+  Sums<kGeometry, typename F::Operand> of_group = {};
+  auto& running = kScalesSums ? of_group : sums;
   std::uint32_t x[kGeometry.token_tiles][4];
   std::uint32_t packed[kGeometry.row_tiles][4];
 #pragma unroll
   for (int step = 0; step < StageReader<F, kGeometry>::kLoads * F::kSteps; ++step) {
     if (step % 2 == 0) reader.read_inputs(x, stage, step);
     if (step % F::kSteps == 0) reader.read_weights(packed, stage, step / F::kSteps);
+    groups.update(formats, step);
 #pragma unroll
     for (int r = 0; r < kGeometry.row_tiles; ++r) {
       std::uint32_t a[4];
-      formats[r].fragment(a, packed[r], step % F::kSteps);
+      if constexpr (kScalesSums) {
+        formats[r].codes.fragment(a, packed[r], step % F::kSteps);
+      } else {
+        formats[r].fragment(a, packed[r], step % F::kSteps);
+      }
 #pragma unroll
       for (int t = 0; t < kGeometry.token_tiles; ++t) {
-        mma<typename F::Element>(sums[r][t], a, x[t][step % 2 * 2], x[t][step % 2 * 2 + 1]);
+        mma<typename F::Operand>(running[r][t], a, x[t][step % 2 * 2], x[t][step % 2 * 2 + 1]);
+      }
+      if constexpr (kScalesSums) {
+        if ((step + 1) % Groups::kSteps == 0) move_scaled(sums[r], of_group[r], formats[r]);
       }
     }
   }
 }
 
 /// Where all warps share x, `wgmma` multiplies while they convert the next weights.
-template <WeightFormat F, Geometry kGeometry>
-__device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry>& sums, SharedAddress stage,
+template <WeightFormat F, Geometry kGeometry, class Groups>
+__device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry, typename F::Operand>& sums,
+                                                      SharedAddress stage,
                                                       const StageReader<F, kGeometry>& reader,
-                                                      const F (&formats)[kGeometry.row_tiles]) {
+                                                      F (&formats)[kGeometry.row_tiles],
+                                                      const Groups& groups) {
+  using Operand = typename F::Operand;
+  constexpr bool kPromotes = std::is_same_v<Operand, E4M3>;
   constexpr int kLoads = StageReader<F, kGeometry>::kLoads;
-  const std::uint64_t inputs = box_descriptor(reader.inputs(stage));
-  std::uint32_t packed[kLoads][kGeometry.row_tiles][4];
+  constexpr int kTiles = kGeometry.row_tiles;
+  constexpr int kAtOnce = F::kSteps == 1 ? 1 : 2;
+  const std::uint32_t inputs = box_descriptor(reader.inputs(stage));
+  Sums<kGeometry, Operand> of_stage;
+  auto& running = kPromotes ? of_stage : sums;
+  std::uint32_t packed[kLoads][kTiles][4];
   reader.read_weights(packed[0], stage, 0);
 #pragma unroll
-  for (int load = 0; load < kLoads; ++load) {
-    if (load + 1 < kLoads) reader.read_weights(packed[load + 1], stage, load + 1);
-    std::uint32_t a[F::kSteps][kGeometry.row_tiles][4];
+  for (int first = 0; first < kLoads * F::kSteps; first += kAtOnce) {
+    const int load = first / F::kSteps;
+    if (first % F::kSteps == 0 && load + 1 < kLoads) {
+      reader.read_weights(packed[load + 1], stage, load + 1);
+    }
+    groups.update(formats, first);
+    std::uint32_t a[kAtOnce * kTiles][4];
 #pragma unroll
-    for (int i = 0; i < F::kSteps * kGeometry.row_tiles; ++i) {
-      const int r = i % kGeometry.row_tiles;
-      formats[r].fragment(a[i / kGeometry.row_tiles][r], packed[load][r], i / kGeometry.row_tiles);
+    for (int i = 0; i < kAtOnce * kTiles; ++i) {
+      formats[i % kTiles].fragment(a[i], packed[load][i % kTiles],
+                                   (first + i / kTiles) % F::kSteps);
     }
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < F::kSteps * kGeometry.row_tiles; ++i) {
-      const int r = i % kGeometry.row_tiles;
-      const int piece = 2 * (load * F::kSteps + i / kGeometry.row_tiles);
-      wgmma<typename F::Element>(sums[r], a[i / kGeometry.row_tiles][r],
-                                 inputs + box_offset(kGeometry.tokens(), 0, piece) / 16);
+    for (int i = 0; i < kAtOnce * kTiles; ++i) {
+      const int step = first + i / kTiles;
+      const std::uint32_t x = inputs + box_offset(kGeometry.tokens(), 0, 2 * step) / 16;
+      if (step == 0) {
+        wgmma<Operand, !kPromotes>(running[i % kTiles], a[i], x);
+      } else {
+        wgmma<Operand>(running[i % kTiles], a[i], x);
+      }
     }
     wgmma_commit();
     wgmma_wait<1>();
   }
   wgmma_wait<0>();
-  for (auto& tile : sums) pin(tile);
+#pragma unroll
+  for (int r = 0; r < kTiles; ++r) {
+    pin(running[r]);
+    if constexpr (kPromotes) add_to(sums[r], of_stage[r]);
+  }
 }
 
 /// Keeps the last stage, and returns it.
 template <WeightFormat F, Geometry kGeometry>
-__device__ __forceinline__ SharedAddress multiply(Sums<kGeometry>& sums, Ring& ring,
+__device__ __forceinline__ SharedAddress multiply(Sums<kGeometry, typename F::Operand>& sums,
+                                                  Ring& ring, const StreamParams& params,
                                                   const StageLayout& layout, StageRange stages,
-                                                  int warp,
-                                                  const F (&formats)[kGeometry.row_tiles]) {
+                                                  int warp, F (&formats)[kGeometry.row_tiles]) {
+  constexpr unsigned kWarpInputs = kGeometry.warp_bytes / 2 * F::kSteps;
   const StageReader<F, kGeometry> reader(layout, warp);
-  for (int index = stages.begin;;) {
-    const SharedAddress stage = ring.wait_until_full();
-    if constexpr (kHasWgmma && kGeometry.k_warps == 1) {
-      fence_async_proxy();
-      multiply_by_warpgroup<F, kGeometry>(sums, stage, reader, formats);
-    } else {
-      multiply_by_warp<F, kGeometry>(sums, stage, reader, formats);
+  const int first_row = first_row_of<kGeometry>(warp) + lane_index() / 4;
+  return with_reading<F>(params.problem.weight, [&]<class Reading>(Reading) {
+    for (int index = stages.begin;;) {
+      const SharedAddress stage = ring.wait_until_full();
+      const StageGroups<kGeometry, Reading> groups{
+          params.tables, stage + layout.table_offset + 16 * first_row,
+          (index * kGeometry.k_warps + warp % kGeometry.k_warps) * kWarpInputs};
+      if constexpr (kHasWgmma && kGeometry.k_warps == 1) {
+        fence_async_proxy();
+        multiply_by_warpgroup(sums, stage, reader, formats, groups);
+      } else {
+        multiply_by_warp(sums, stage, reader, formats, groups);
+      }
+      if (++index == stages.end) return stage;
+      ring.release();
+      ring.advance();
     }
-    if (++index == stages.end) return stage;
-    ring.release();
-    ring.advance();
-  }
+  });
 }
 
 /// A tile's sums, moved into the ring stage that the mainloop kept. That turns fragments into runs

@@ -4,6 +4,8 @@
 #include "cuda/decode/mainloop.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/formats/dense.cuh"
+#include "cuda/formats/w8a8.cuh"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/ptx/overlap.cuh"
 
 namespace linfuse::cuda::decode {
@@ -12,8 +14,10 @@ namespace linfuse::cuda::decode {
 template <int kWidth, int kUnroll = 1, class Visit>
 __device__ __forceinline__ void for_each_quad(int tokens, const Visit& visit) {
   constexpr int kQuads = kWidth / 4;
+  constexpr int kAtOnce = kMathThreads / kQuads;
+  if (kMathThreads % kQuads != 0 && threadIdx.x >= kAtOnce * kQuads) return;
 #pragma unroll kUnroll
-  for (int token = threadIdx.x / kQuads; token < tokens; token += kMathThreads / kQuads) {
+  for (int token = threadIdx.x / kQuads; token < tokens; token += kAtOnce) {
     visit(token, threadIdx.x % kQuads * 4);
   }
 }
@@ -67,36 +71,42 @@ template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ void compute_tile(const StreamParams& params, const Header& header,
                                              const BaseTile& tile, Ring& ring, int warp) {
   const Problem& problem = params.problem;
-  // Of rows g and g + 8 of each row tile. These loads finish during the mainloop.
+  // Of rows g and g + 8 of each row tile. The scales, read after all zero points, arrive during the
+  // mainloop.
+  const int first_index = opaque(first_row_of<kGeometry>(warp) + lane_index() / 4);
+  const auto row = [&](int i) { return tile.rows.row(first_index + 8 * i); };
   F formats[kGeometry.row_tiles];
-  float scale[kGeometry.row_tiles][2];
-  const int first_index = first_row_of<kGeometry>(warp) + lane_index() / 4;
 #pragma unroll
   for (int r = 0; r < kGeometry.row_tiles; ++r) {
-    const int index = first_index + 16 * r;
-    const int rows[2] = {tile.rows.row(index), tile.rows.row(index + 8)};
-    formats[r] = F::for_rows(problem.weight, rows[0], rows[1]);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) scale[r][i] = F::scale(problem.weight, rows[i]);
+    formats[r] = F::for_rows(problem.weight, row(2 * r), row(2 * r + 1));
   }
-  wait_for_predecessor();
-  float bias[kGeometry.row_tiles][2] = {};
-  if (tile.split == 0 && problem.bias.data != nullptr && warp % kGeometry.k_warps == 0) {
+  if (kIsEightBit<F> && problem.weight.borrowed) wait_for_predecessor();
+  float scale[2 * kGeometry.row_tiles];
 #pragma unroll
-    for (int i = 0; i < 2 * kGeometry.row_tiles; ++i) {
-      bias[i / 2][i % 2] = problem.bias.load(0, tile.rows.row(first_index + 8 * i));
-    }
+  for (int i = 0; i < 2 * kGeometry.row_tiles; ++i) scale[i] = F::scale(problem.weight, row(i));
+  wait_for_predecessor();
+  float bias[2 * kGeometry.row_tiles] = {};
+  if (tile.split == 0 && problem.bias.data != nullptr && warp % kGeometry.k_warps == 0) {
+    load_floats(bias, problem.bias, row);
+  }
+  float token_scales[kGeometry.token_tiles][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kGeometry.token_tiles; ++i) {
+    const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+    token_scales[i / 2][i % 2] = kIsEightBit<F> ? token_scale(problem, token) : 1.0F;
   }
 
-  Sums<kGeometry> sums = {};
-  const SharedAddress stage =
-      multiply<F, kGeometry>(sums, ring, params.shared.tile, tile.stages, warp, formats);
+  Sums<kGeometry, typename F::Operand> products = {};
+  const SharedAddress stage = multiply<F, kGeometry>(products, ring, params, params.shared.tile,
+                                                     tile.stages, warp, formats);
+  Sums<kGeometry> sums;
 #pragma unroll
   for (int r = 0; r < kGeometry.row_tiles; ++r) {
 #pragma unroll
     for (int i = 0; i < 4 * kGeometry.token_tiles; ++i) {
-      float& sum = sums[r][i / 4][i % 4];
-      sum = sum * scale[r][i % 4 / 2] + bias[r][i % 4 / 2];
+      const float sum = static_cast<float>(products[r][i / 4][i % 4]) * token_scales[i / 4][i % 2];
+      const int own = 2 * r + i % 4 / 2;
+      sums[r][i / 4][i % 4] = sum * (scale[own] * F::kUnit) + bias[own];
     }
   }
   const StagedSums<kGeometry> staged(sums, stage, warp);
@@ -113,10 +123,10 @@ __device__ __forceinline__ void compute_tile(const StreamParams& params, const H
 template <class T>
 __device__ __forceinline__ void compute_item(const StreamParams& params, const ShrinkItem& item,
                                              Ring& ring, int warp) {
-  const Dense<T> formats[1] = {};
+  Dense<T> formats[1] = {};
   Sums<kShrink> sums = {};
-  const SharedAddress stage =
-      multiply<Dense<T>, kShrink>(sums, ring, params.shared.item, item.stages, warp, formats);
+  const SharedAddress stage = multiply<Dense<T>, kShrink>(sums, ring, params, params.shared.item,
+                                                          item.stages, warp, formats);
   const StagedSums<kShrink> staged(sums, stage, warp);
   const int ranks = item.group.slices[item.slice].rank - item.first_rank;
   for_each_quad<lora::kUnitRanks>(item.group.count, [&](int member, int r) {

@@ -6,6 +6,7 @@
 #include "cuda/decode/run.h"
 #include "cuda/formats/tuned.h"
 #include "cuda/kernels.h"
+#include "cuda/prefill/plan.h"
 #include "cuda/runtime.h"
 #include "cuda/tile_split.h"
 
@@ -36,8 +37,9 @@ constexpr double kSplitUs = 0.5;
 constexpr double kWideMemoryFactor = 1.03;
 constexpr double kWideStartUs = 0.6;
 
-Geometry deep_for(const Problem& problem) { return deep(problem.tokens); }
-Geometry wide_for(const Problem& /*problem*/) { return kWide; }
+Geometry geometry_of(const Tiling& tiling) {
+  return tiling.tile_tokens <= kMaxDeepTokens ? deep(tiling.tile_tokens, tiling.tile_rows) : kWide;
+}
 
 struct Estimate {
   Tiling tiling;
@@ -46,7 +48,7 @@ struct Estimate {
 
 double stage_us(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                 const Tiling& tiling) {
-  const int steps = steps_of(problem);
+  const int steps = steps_of(problem.weight);
   const double step_us = geometry == kWide ? kWideStepUs
                                            : std::lerp(kFewTokensStepUs, kManyTokensStepUs,
                                                        (geometry.token_tiles - 1) / 3.0);
@@ -70,12 +72,12 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
       static_cast<double>(rounds) *
       (ceil_div(k_stages(problem, geometry), splits) * stage_us(problem, device, geometry, tiling) +
        kTileUs);
-  const double memory = static_cast<double>(problem.n) * row_bytes(problem) / blocks /
+  const double memory = static_cast<double>(problem.n) * weight_row_bytes(problem) / blocks /
                         kMemoryBytesPerUs * (wide ? kWideMemoryFactor : 1);
   // The longer of the two sets the time, and they hinder each other when they are close.
   double time = std::sqrt(std::hypot(memory * memory, busiest * busiest)) +
                 (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
-  if (steps_of(problem) > 1)
+  if (steps_of(problem.weight) > 1)
     time += static_cast<double>(rounds - 1) * (wide ? kWideTurnUs : kDeepTurnUs);
   if (needs_finish(problem, splits)) {
     const auto product_bytes = static_cast<double>(4 * problem.tokens * problem.n * splits);
@@ -97,9 +99,16 @@ Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry 
   return best;
 }
 
+Estimate best_deep_tiling(const Problem& problem, const DeviceInfo& device) {
+  const Estimate usual = best_tiling(problem, device, deep(problem.tokens, kDeepRows));
+  if (problem.weight.grouped()) return usual;
+  const Estimate tall = best_tiling(problem, device, deep(problem.tokens, kTallRows));
+  return tall.microseconds < usual.microseconds ? tall : usual;
+}
+
 const char* refusal(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return "needs a base weight";
-  if (const char* reason = untuned_format(problem.weight)) return reason;
+  if (const char* reason = untuned_format(problem)) return reason;
   if (problem.tokens > kMaxTokens) return "takes at most 32 tokens";
   if (problem.weight.format == Format::kDense && problem.k % 8 != 0) {
     return "needs dense weights with K a multiple of 8";
@@ -113,12 +122,24 @@ const char* refusal(const Problem& problem, const DeviceInfo& device) {
   return unsupported(problem, device);
 }
 
+/// Without adapters, it measures up to 30% faster than wide tiles, and at most 3% slower.
+bool suits_wgmma([[maybe_unused]] const Problem& problem,
+                 [[maybe_unused]] const DeviceInfo& device) {
+#ifdef LINFUSE_WITH_HOPPER
+  return !problem.has_adapters() && problem.tokens > kMaxDeepTokens &&
+         prefill::refusal(problem, device) == nullptr;
+#else
+  return false;
+#endif
+}
+
 Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
   if (const char* reason = refusal(problem, device)) return refuse(reason);
-  const Estimate mine = best_tiling(problem, device, deep_for(problem));
-  const bool slower =
-      best_tiling(problem, device, wide_for(problem)).microseconds < mine.microseconds;
-  const bool serial = plan_shared(problem, device, deep_for(problem), mine.tiling).stages < 2;
+  if (problem.tokens > kMaxDeepTokens) return refuse("takes at most 16 tokens");
+  const Estimate mine = best_deep_tiling(problem, device);
+  const bool slower = best_tiling(problem, device, kWide).microseconds < mine.microseconds;
+  const bool serial =
+      plan_shared(problem, device, geometry_of(mine.tiling), mine.tiling).stages < 2;
   return {.deferral = serial   ? "has the shared memory for only one stage"
                       : slower ? "wide tiles are estimated to be faster"
                                : nullptr,
@@ -128,15 +149,18 @@ Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
 
 Offer offer_wide(const Problem& problem, const DeviceInfo& device) {
   if (const char* reason = refusal(problem, device)) return refuse(reason);
-  const Tiling tiling = best_tiling(problem, device, wide_for(problem)).tiling;
-  return {.tiling = tiling, .scratch_bytes = scratch_bytes(problem, device, tiling)};
+  const Tiling tiling = best_tiling(problem, device, kWide).tiling;
+  return {.deferral = suits_wgmma(problem, device)
+                          ? "leaves more than 16 tokens without adapters to wgmma"
+                          : nullptr,
+          .tiling = tiling,
+          .scratch_bytes = scratch_bytes(problem, device, tiling)};
 }
 
-template <Geometry (*kGeometryFor)(const Problem&)>
 void run_layer(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
                void* scratch, Stream stream) {
   const DeviceScope scope(problem.device.index);
-  run(problem, device, kGeometryFor(problem), tiling, scratch, stream);
+  run(problem, device, geometry_of(tiling), tiling, scratch, stream);
 }
 
 Offer offer_lora(const Problem& problem, const DeviceInfo& device) {
@@ -157,9 +181,9 @@ void run_lora(const Problem& problem, const DeviceInfo& device, const Tiling& /*
 }  // namespace decode
 
 const Kernel kDecodeDeep{"cuda_decode_deep", DeviceType::kCuda, decode::offer_deep,
-                         decode::run_layer<decode::deep_for>};
+                         decode::run_layer};
 const Kernel kDecodeWide{"cuda_decode_wide", DeviceType::kCuda, decode::offer_wide,
-                         decode::run_layer<decode::wide_for>};
+                         decode::run_layer};
 const Kernel kLora{"cuda_lora", DeviceType::kCuda, decode::offer_lora, decode::run_lora};
 
 }  // namespace linfuse::cuda

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "cuda/decode/stream.h"
+#include "cuda/formats/base_inputs.h"
+#include "cuda/formats/tuned.h"
 #include "cuda/plain/convert.h"
 
 namespace linfuse::cuda::decode {
@@ -13,9 +15,7 @@ constexpr std::int64_t kMaxExtent = 1 << 29;
 
 /// As many tiles as the blocks can take in the rounds that full ones would need.
 int tile_count(const Problem& problem, const Tiling& tiling) {
-  const std::int64_t rounds =
-      ceil_div(ceil_div(problem.n, tiling.tile_rows) * tiling.k_splits, tiling.workers);
-  return static_cast<int>(rounds * tiling.workers / tiling.k_splits);
+  return static_cast<int>(rounds_of(problem, tiling) * tiling.workers / tiling.k_splits);
 }
 
 int windows_of(const Problem& problem) {
@@ -25,12 +25,6 @@ int windows_of(const Problem& problem) {
 lora::Products carve_products(const Problem& problem, int k_splits, ScratchCarver& carver) {
   if (!problem.has_base() || !needs_finish(problem, k_splits)) return {};
   return lora::Products::carve(problem, k_splits, false, carver);
-}
-
-void launch_stream(const StreamParams& params, Geometry geometry, int blocks, Stream stream) {
-  const auto launch =
-      params.problem.x.dtype == DType::kFloat16 ? launch_stream_fp16 : launch_stream_bf16;
-  launch(params, geometry, dim3(windows_of(params.problem), blocks), stream);
 }
 
 }  // namespace
@@ -55,7 +49,7 @@ LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, Scrat
   }
   if (!problem.has_adapters()) return;
   const int windows = windows_of(problem);
-  const auto stages = static_cast<int>(ceil_div(problem.k, kShrink.inputs(1)));
+  const auto stages = static_cast<int>(ceil_div(problem.k, kShrink.row_bytes() / 2));
   shrunk_ = {
       .max_units = problem.adapters.slices * ceil_div(problem.adapters.max_rank, lora::kUnitRanks),
       .max_chunks = std::min(ceil_div(lora::kMaxChunks, windows), stages),
@@ -79,8 +73,8 @@ void shrink_and_finish(const Problem& problem, const DeviceInfo& device, const L
                         .k_splits = 1,
                         .shrunk = scratch.shrunk()};
     params.problem.weight = {};
-    params.shared = plan_shared(params.problem, device, deep(1), {});
-    launch_stream(params, deep(1), params.shrunk.blocks, stream);
+    params.shared = plan_shared(params.problem, device, deep(1, 1), {});
+    launch_stream(params, deep(1, 1), dim3(windows_of(problem), params.shrunk.blocks), stream);
   }
   lora::launch_finish(problem, products, scratch.shrunk(), device,
                       finish_shared_bytes(device, kWide), stream);
@@ -89,6 +83,7 @@ void shrink_and_finish(const Problem& problem, const DeviceInfo& device, const L
 std::size_t scratch_bytes(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
   ScratchCarver carver;
   const LoraScratch lora(problem, device, carver);
+  const BaseInputScratch base(problem, carver);
   carve_products(problem, tiling.k_splits, carver);
   return carver.bytes();
 }
@@ -97,17 +92,20 @@ void run(const Problem& problem, const DeviceInfo& device, Geometry geometry, co
          void* scratch, Stream stream) {
   ScratchCarver carver(scratch);
   const LoraScratch lora(problem, device, carver);
+  const BaseInputScratch base(problem, carver);
   const StreamParams params{
-      .problem = lora.with_aligned_input(problem, stream),
+      .problem = base.fill(lora.with_aligned_input(problem, stream), stream),
       .shared = plan_shared(problem, device, geometry, tiling),
       .tiles = TileSplit::evenly(problem, pairs_rows(problem, tiling.k_splits),
                                  tile_count(problem, tiling)),
       .k_splits = tiling.k_splits,
       .split_stages = ceil_div(k_stages(problem, geometry), tiling.k_splits),
-      .row_bytes = row_bytes(problem),
+      .row_bytes = weight_row_bytes(problem),
+      .input_bytes = round_up(input_row_bytes(problem), 16),
+      .tables = tables_of(problem, geometry),
       .products = carve_products(problem, tiling.k_splits, carver),
       .shrunk = lora.shrunk()};
-  launch_stream(params, geometry, tiling.workers, stream);
+  launch_stream(params, geometry, dim3(1, tiling.workers), stream);
   if (needs_finish(problem, tiling.k_splits))
     lora::launch_finish(problem, params.products, params.shrunk, device,
                         finish_shared_bytes(device, geometry), stream);

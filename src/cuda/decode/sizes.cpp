@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/code_layout.h"
+#include "cuda/formats/tuned.h"
 
 namespace linfuse::cuda::decode {
 namespace {
@@ -14,41 +14,52 @@ bool shares_multiprocessor(const DeviceInfo& device) {
   return device.capability >= 90 && device.max_shared_bytes > 200 * 1024;
 }
 
-int stream_shared_bytes(const Problem& problem, const DeviceInfo& device, Geometry geometry,
-                        int k_splits) {
-  if (!shares_multiprocessor(device)) return device.max_shared_bytes;
+int ring_stages(const Problem& problem, const DeviceInfo& device, Geometry geometry,
+                const Tiling& tiling, int stage_bytes) {
+  const auto stages_in = [&](int bytes) {
+    return std::min((bytes - static_cast<int>(sizeof(Header))) / stage_bytes, kMaxStages);
+  };
+  if (!shares_multiprocessor(device)) return stages_in(device.max_shared_bytes);
   const int both = device.max_shared_bytes - kReservedPerBlock;
-  if (!problem.has_base()) return both / 2;
-  if (needs_finish(problem, k_splits)) return both - finish_shared_bytes(device, geometry);
+  const int half = stages_in(both / 2);
+  if (!problem.has_base()) return half;
+  if (needs_finish(problem, tiling.k_splits)) {
+    return stages_in(both - finish_shared_bytes(device, geometry));
+  }
   // Our own weights fill a whole ring while the previous launch drains. The caller's cannot be read
-  // that early, and gain more from a block that is already in place.
-  return problem.weight.format == Format::kDense ? both / 2 : device.max_shared_bytes;
+  // that early, and gain more from a block that is already in place. So does a short call.
+  const bool is_short =
+      half > 1 && rounds_of(problem, tiling) * k_stages(problem, geometry) <= 2 * half;
+  return problem.weight.owned() && !is_short ? stages_in(device.max_shared_bytes) : half;
 }
 
-StageLayout lay_out_stage(const Problem& problem, Geometry geometry, int weight_rows) {
+StageLayout lay_out_stage(const Problem& problem, Geometry geometry, int weight_rows, int steps) {
   // `wgmma` reads whole tiles of tokens.
   const auto input_rows = geometry == kWide
                               ? geometry.tokens()
                               : std::min<std::int64_t>(geometry.tokens(), problem.tokens);
-  return {weight_rows, static_cast<int>(input_rows), weight_rows * geometry.row_bytes()};
+  const int input_offset = weight_rows * geometry.row_bytes();
+  return {weight_rows, static_cast<int>(input_rows), input_offset,
+          input_offset + static_cast<int>(input_rows) * geometry.input_bytes(steps)};
 }
 
-int stage_bytes(const StageLayout& layout, Geometry geometry, int steps) {
-  const int boxes = layout.input_offset + layout.input_rows * 2 * geometry.inputs(steps);
+int stage_bytes(const StageLayout& layout, Geometry geometry, const GroupTables& tables) {
+  const int boxes = layout.table_offset + geometry.rows() * tables.row_bytes();
   return round_up(std::max(boxes, geometry.sums_bytes()), alignof(Header));
 }
 
 }  // namespace
 
-int row_bytes(const Problem& problem) {
-  return static_cast<int>(problem.weight.format == Format::kInt8 ? int8_row_bytes(problem.k)
-                                                                 : 2 * problem.k);
+GroupTables tables_of(const Problem& problem, Geometry geometry) {
+  return {problem.weight, geometry.input_bytes(steps_of(problem.weight)) / 2, 16};
 }
 
-int steps_of(const Problem& problem) { return problem.weight.format == Format::kInt8 ? 2 : 1; }
-
 int k_stages(const Problem& problem, Geometry geometry) {
-  return ceil_div(row_bytes(problem), geometry.row_bytes());
+  return ceil_div(weight_row_bytes(problem), geometry.row_bytes());
+}
+
+std::int64_t rounds_of(const Problem& problem, const Tiling& tiling) {
+  return ceil_div(ceil_div(problem.n, tiling.tile_rows) * tiling.k_splits, tiling.workers);
 }
 
 bool needs_finish(const Problem& problem, int k_splits) {
@@ -60,14 +71,13 @@ bool pairs_rows(const Problem& problem, int k_splits) { return problem.gated() &
 SharedPlan plan_shared(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                        const Tiling& tiling) {
   const bool paired = pairs_rows(problem, tiling.k_splits);
-  SharedPlan plan{lay_out_stage(problem, geometry, round_up(tiling.tile_rows, paired ? 16 : 8)),
-                  lay_out_stage(problem, kShrink, kShrink.rows())};
-  plan.stage_bytes =
-      std::max(problem.has_base() ? stage_bytes(plan.tile, geometry, steps_of(problem)) : 0,
-               problem.has_adapters() ? stage_bytes(plan.item, kShrink, 1) : 0);
-  const int room = stream_shared_bytes(problem, device, geometry, tiling.k_splits) -
-                   static_cast<int>(sizeof(Header));
-  plan.stages = std::min(room / plan.stage_bytes, kMaxStages);
+  SharedPlan plan{lay_out_stage(problem, geometry, round_up(tiling.tile_rows, paired ? 16 : 8),
+                                steps_of(problem.weight)),
+                  lay_out_stage(problem, kShrink, kShrink.rows(), 1)};
+  plan.stage_bytes = std::max(
+      problem.has_base() ? stage_bytes(plan.tile, geometry, tables_of(problem, geometry)) : 0,
+      problem.has_adapters() ? stage_bytes(plan.item, kShrink, {}) : 0);
+  plan.stages = ring_stages(problem, device, geometry, tiling, plan.stage_bytes);
   return plan;
 }
 

@@ -3,17 +3,18 @@
 
 #include "core/kernel.h"
 #include "cuda/decode/geometry.h"
+#include "cuda/formats/group_tables.h"
 
 namespace linfuse::cuda::decode {
 
-/// Of a row of W.
-int row_bytes(const Problem& problem);
-
-/// Products of 16 inputs per 32 bytes of weights.
-int steps_of(const Problem& problem);
+/// With windows that span a stage.
+GroupTables tables_of(const Problem& problem, Geometry geometry);
 
 /// Ring stages in all of K.
 int k_stages(const Problem& problem, Geometry geometry);
+
+/// The most tiles that one block takes.
+std::int64_t rounds_of(const Problem& problem, const Tiling& tiling);
 
 /// Whether a second launch is needed.
 bool needs_finish(const Problem& problem, int k_splits);

@@ -10,10 +10,10 @@
 namespace linfuse::cuda::decode {
 
 // nvcc cannot pass a Geometry as a template argument of a kernel.
-template <WeightFormat F, bool kDeep, int kTokens>
+template <WeightFormat F, int kTokens, int kRows>
 __global__ void __launch_bounds__(kThreads, 2)
     stream_kernel(const __grid_constant__ StreamParams params) {
-  constexpr Geometry kGeometry = kDeep ? deep(kTokens) : kWide;
+  constexpr Geometry kGeometry = kTokens <= kMaxDeepTokens ? deep(kTokens, kRows) : kWide;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& header = *reinterpret_cast<Header*>(memory);
   const SharedPlan& shared = params.shared;
@@ -49,16 +49,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-template <class T>
-void launch_stream(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream) {
-  const LaunchShape shape{grid, kThreads, params.shared.bytes(), true};
-  with_format<T>(params.problem.weight, [&]<WeightFormat F>() {
-    const auto kernel = geometry == deep(8)    ? stream_kernel<F, true, 8>
-                        : geometry == deep(16) ? stream_kernel<F, true, 16>
-                        : geometry == deep(32) ? stream_kernel<F, true, 32>
-                                               : stream_kernel<F, false, 32>;
-    launch(kernel, shape, params, stream);
-  });
+template <class F>
+void launch_stream_of(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream) {
+  constexpr int kTall = kIsGrouped<F> ? kDeepRows : kTallRows;
+  const auto kernel = geometry == deep(8, kDeepRows)    ? stream_kernel<F, 8, kDeepRows>
+                      : geometry == deep(16, kDeepRows) ? stream_kernel<F, 16, kDeepRows>
+                      : geometry == deep(8, kTall)      ? stream_kernel<F, 8, kTall>
+                      : geometry == deep(16, kTall)
+                          ? stream_kernel<F, 16, kTall>
+                          : stream_kernel<F, kWide.tokens(), kWide.rows()>;
+  launch(kernel, {grid, kThreads, params.shared.bytes(), true}, params, stream);
 }
 
 }  // namespace linfuse::cuda::decode

@@ -5,6 +5,7 @@
 
 #include "core/problem.h"
 #include "cuda/decode/geometry.h"
+#include "cuda/formats/group_tables.h"
 #include "cuda/lora/finish.h"
 #include "cuda/runtime.h"
 #include "cuda/tile_split.h"
@@ -17,7 +18,9 @@ struct StreamParams {
   TileSplit tiles;
   int k_splits;
   int split_stages;
-  int row_bytes;
+  int row_bytes;    ///< of W
+  int input_bytes;  ///< of a token of the base product
+  GroupTables tables;
   /// Where the base product goes, scaled and with its bias, for the finish kernel. Without it, this
   /// kernel ends the call.
   lora::Products products;
@@ -26,7 +29,10 @@ struct StreamParams {
 
 /// The grid is (windows of tokens, blocks per window). Only a call without a base has more than one
 /// window.
-void launch_stream_fp16(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream);
-void launch_stream_bf16(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream);
+void launch_stream(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream);
+
+/// Each format is compiled in a file of its own.
+template <class F>
+void launch_stream_of(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream);
 
 }  // namespace linfuse::cuda::decode

@@ -7,8 +7,9 @@ namespace linfuse::cuda {
 template <class T>
 struct Dense {
   using Element = T;
+  using Operand = T;
   static constexpr int kSteps = 1;
-  static constexpr bool kPrivate = false;
+  static constexpr float kUnit = 1;
 
   __device__ __forceinline__ static Dense for_rows(const WeightData&, std::int64_t, std::int64_t) {
     return {};

@@ -5,22 +5,59 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "cuda/load_floats.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace linfuse::cuda {
 
 /// A mainloop reads 32 bytes of 16 rows with one `ldmatrix`: rows g and g + 8 of the first 16
-/// bytes, then of the second. The format turns that into the A fragments of `kSteps` products of 16
-/// inputs each, before any scale. A format object holds what it needs to know of those two rows.
+/// bytes, then of the second. The format turns that into the A fragments of `kSteps` products, each
+/// with 32 bytes of x. A format object holds what it needs to know of those two rows.
 template <class F>
 concept WeightFormat = requires(const F format, const WeightData& weight, std::int64_t row,
                                 const std::uint32_t (&packed)[4], std::uint32_t (&a)[4]) {
+  /// The type of the adapters, and that of the base product's operands.
   typename F::Element;
+  typename F::Operand;
   { F::kSteps } -> std::convertible_to<int>;
-  /// Whether linfuse owns the weights, so that they may be read before the predecessor ends.
-  { F::kPrivate } -> std::convertible_to<bool>;
   { F::for_rows(weight, row, row) } -> std::same_as<F>;
+  /// A row's sums are still to be multiplied by both. Their product must wait until then: the load
+  /// queues behind all the weights that a block has asked for, and its first use stalls the warp.
   { F::scale(weight, row) } -> std::same_as<float>;
+  { F::kUnit } -> std::convertible_to<float>;
   format.fragment(a, packed, 0);
+};
+
+/// Its scales change along a row, so a mainloop has it read them as it goes.
+template <class F>
+inline constexpr bool kIsGrouped = requires {
+  typename F::Codes;
+};
+
+/// It multiplies quantised tokens, which have scales of their own.
+template <WeightFormat F>
+inline constexpr bool kIsEightBit = sizeof(typename F::Operand) == 1;
+
+/// A format with one scale and zero point a row. `Codes` converts them, `kUnit` times too small.
+template <class Codes>
+struct ByRow : Codes {
+  using Operand = typename Codes::Element;
+
+  __device__ __forceinline__ static ByRow for_rows(const WeightData& weight, std::int64_t upper,
+                                                   std::int64_t lower) {
+    float zeros[2] = {};
+    if (weight.zeros.data != nullptr) {
+      load_floats(zeros, weight.zeros, [&](int i) { return i == 0 ? upper : lower; });
+    }
+    ByRow format;
+    format.set_zero(0, zeros[0]);
+    format.set_zero(1, zeros[1]);
+    return format;
+  }
+
+  __device__ __forceinline__ static float scale(const WeightData& weight, std::int64_t row) {
+    return weight.scales.load(0, row);
+  }
 };
 
 }  // namespace linfuse::cuda

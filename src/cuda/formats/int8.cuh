@@ -1,7 +1,6 @@
 // Int8 in the layout of core/code_layout.h, converted exactly with two instructions a pair.
 #pragma once
 
-#include "cuda/formats/format.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace linfuse::cuda {
@@ -10,27 +9,19 @@ namespace linfuse::cuda {
 /// u alone reads as u * 2^-133, across the edge of the subnormals; 2^127 is the most that one
 /// multiplication can give back, so the fragments are 64 times too small and the scale makes up.
 template <class T>
-struct Int8 {
+struct Int8Codes {
   using Element = T;
   static constexpr int kSteps = 2;
-  static constexpr bool kPrivate = true;
+  static constexpr bool kHasZeros = true;
   static constexpr bool kHalf = std::is_same_v<T, Half>;
+  static constexpr float kUnit = kHalf ? 1 : 64;
 
   /// What rows g and g + 8 add to remove the 128 and the zero point, in both halves of a register.
   std::uint32_t offsets[2];
 
-  __device__ __forceinline__ static Int8 for_rows(const WeightData& weight, std::int64_t upper,
-                                                  std::int64_t lower) {
-    const auto offset = [&](std::int64_t row) {
-      const float zero = 128.0F + weight.zero(row);
-      const float value = kHalf ? -1024.0F - zero : -zero / 64;
-      return pack_pair<T>(value, value);
-    };
-    return {{offset(upper), offset(lower)}};
-  }
-
-  __device__ __forceinline__ static float scale(const WeightData& weight, std::int64_t row) {
-    return weight.scales.load(0, row) * (kHalf ? 1.0F : 64.0F);
+  __device__ __forceinline__ void set_zero(int row, float zero) {
+    const float offset = fmaf(zero, -1 / kUnit, kHalf ? -1152.0F : -128 / kUnit);
+    offsets[row] = pack_pair<T>(offset, offset);
   }
 
   __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],

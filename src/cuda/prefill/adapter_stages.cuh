@@ -153,8 +153,8 @@ class AdapterLoader {
       for (int i = 0; i < kRounds; ++i) {
         const int offset = i * kPlaneLanes;
         const SharedAddress destination =
-            box + (first - first_place() + offset / 8 * 8) * kInputRowBytes +
-            swizzled<kInputRowBytes>(first_place() + offset % 8, column());
+            box + (first - first_place() + offset / 8 * 8) * kPanelBytes +
+            swizzled<kPanelBytes>(first_place() + offset % 8, column());
         copy_async(destination, source, offset < kTokenStep || whole, others[i]);
         source += kPlaneLanes * shrunk.token_stride;
       }

@@ -3,13 +3,8 @@
 
 namespace linfuse::cuda::prefill {
 
-void launch_gemm_of_format(const GemmParams& params, const LaunchShape& shape, Stream stream) {
-  const auto launch = [&]<WeightFormat F>() { launch_gemm<F>(params, shape, stream); };
-  if (params.problem.x.dtype == DType::kFloat16) {
-    with_format<Half>(params.problem.weight, launch);
-  } else {
-    with_format<BFloat16>(params.problem.weight, launch);
-  }
+void launch_gemm(const GemmParams& params, const LaunchShape& shape, Stream stream) {
+  with_format(params.problem, [&]<WeightFormat F>() { launch_gemm_of<F>(params, shape, stream); });
 }
 
 }  // namespace linfuse::cuda::prefill

@@ -2,7 +2,6 @@
 // tokens of a tile.
 #pragma once
 
-#include "core/epilogue.h"
 #include "cuda/formats/formats.cuh"
 #include "cuda/prefill/adjust.cuh"
 #include "cuda/prefill/loader.cuh"
@@ -27,7 +26,9 @@ struct ThreadRows {
     for (int half = 0; half < 2; ++half) {
       rows[half] = min(tile.row(place_of(params, warp, lane_index() / 4 + 8 * half)),
                        static_cast<int>(problem.n) - 1);
-      if (tile.first_stage == 0) biases[half] = bias_of(problem, rows[half]);
+    }
+    if (tile.first_stage == 0 && problem.bias.data != nullptr) {
+      load_floats(biases, problem.bias, [&](int half) { return rows[half]; });
     }
     format = F::for_rows(problem.weight, rows[0], rows[1]);
     scales[0] = F::scale(problem.weight, rows[0]);
@@ -35,24 +36,51 @@ struct ThreadRows {
   }
 };
 
+/// The scales of a tile's quantised tokens. A warp spreads them over its lanes until it needs them.
+template <int kTokens>
+class TokenScales {
+ public:
+  __device__ __forceinline__ TokenScales(const Problem& problem, const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < ceil_div(kTokens, 32); ++i) {
+      scales_[i] = token_scale(problem, tile.first_token + 32 * i + lane_index());
+    }
+  }
+
+  /// That of a thread's sums [eight][odd] and [eight][odd + 2].
+  [[nodiscard]] __device__ __forceinline__ float of(int eight, int odd) const {
+    return __shfl_sync(kAllLanes, scales_[eight / 4], eight % 4 * 8 + lane_index() % 4 * 2 + odd);
+  }
+
+ private:
+  float scales_[ceil_div(kTokens, 32)];
+};
+
 /// A tile's sums before the activation. Returns whether they lack some adapter's gain or bias.
 template <WeightFormat F, int kTokens>
 __device__ __forceinline__ bool multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
                                               const Tile& tile, Stages& stages,
-                                              const ThreadRows<F>& rows) {
-  Mainloop<F, kTokens> mainloop(params, stages, sums, rows.place);
-  pin(sums);
-  mainloop.multiply_base(rows.format, tile.end_stage - tile.first_stage);
-  pin(sums);
+                                              GroupCursor<F>& groups, const ThreadRows<F>& rows) {
+  Mainloop<F, kTokens> mainloop(params, stages, rows.place);
+  const TokenScales<kTokens> token_scales(params.problem, tile);
+  Sums<kTokens, typename F::Operand> products = {};
+  pin(products);
+  mainloop.multiply_base(products, rows.format, groups, tile.end_stage - tile.first_stage);
+  pin(products);
   // The adapters' products are not scaled, so this comes between.
+  const float scales[] = {rows.scales[0] * F::kUnit, rows.scales[1] * F::kUnit};
 #pragma unroll
-  for (int i = 0; i < kTokens / 2; ++i) {
-    float& sum = sums[i / 4][i % 4];
-    sum = fmaf(sum, rows.scales[i / 2 % 2], rows.biases[i / 2 % 2]);
+  for (int i = 0; i < kTokens / 4; ++i) {
+    const float of_token = kIsEightBit<F> ? token_scales.of(i / 2, i % 2) : 1.0F;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto product = static_cast<float>(products[i / 2][2 * row + i % 2]);
+      sums[i / 2][2 * row + i % 2] = fmaf(product * of_token, scales[row], rows.biases[row]);
+    }
   }
   pin(sums);
   const bool adjusts =
-      params.problem.has_adapters() && mainloop.multiply_adapters(params.geometry.rows());
+      params.problem.has_adapters() && mainloop.multiply_adapters(sums, params.geometry.rows());
   pin(sums);
   return adjusts;
 }
@@ -62,8 +90,10 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
   constexpr int kLeast = kMaxTokens == kNarrowTokens ? kMinTokens : kNarrowTokens + kTokenStep;
   Stages stages(params, header);
   Output<typename F::Element, kMaxTokens> output(params, header, warp);
-  // Everything else of the caller's is touched after a stage of x has landed.
-  if (params.problem.bias.data != nullptr) {
+  GroupCursor<F> groups(params, header, warp);
+  groups.prepare(cluster_index());
+  // Only the bias and 8-bit operands' scales are read before a stage of x has landed.
+  if (params.problem.bias.data != nullptr || kIsEightBit<F>) {
     if (params.problem.has_adapters()) {
       __threadfence();  // the shrink has waited, but L1 may hold what was there before
     } else {
@@ -77,12 +107,13 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
     Sums<kMaxTokens> sums;
     bool adjusts = false;
     with_width<kLeast, kMaxTokens>(params.geometry.tokens, [&]<int kTokens>() {
-      Sums<kTokens> own = {};
-      adjusts = multiply_tile<F, kTokens>(own, params, tile, stages, rows);
+      Sums<kTokens> own;
+      adjusts = multiply_tile<F, kTokens>(own, params, tile, stages, groups, rows);
 #pragma unroll
       for (int i = 0; i < kMaxTokens / 2; ++i)
         sums[i / 4][i % 4] = i < kTokens / 2 ? own[i / 4][i % 4] : 0.0F;
     });
+    groups.prepare(index + cluster_count());
     if (adjusts) adjust<kMaxTokens>(sums, params, tile, warp);
     output.write(sums, tile);
   }
@@ -151,7 +182,7 @@ __global__ void __launch_bounds__(registers_for(kMaxTokens).bound, 1)
 }
 
 template <class F>
-void launch_gemm(const GemmParams& params, const LaunchShape& shape, Stream stream) {
+void launch_gemm_of(const GemmParams& params, const LaunchShape& shape, Stream stream) {
   const bool narrow = params.geometry.tokens <= kNarrowTokens;
   launch(narrow ? gemm_kernel<F, kNarrowTokens> : gemm_kernel<F, kWideTokens>, shape, params,
          stream);

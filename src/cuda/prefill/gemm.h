@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "cuda/formats/group_tables.h"
 #include "cuda/prefill/shrunk.h"
 #include "cuda/runtime.h"
 
@@ -16,8 +17,11 @@ inline constexpr int kGroupThreads = 128;
 /// The rows of W that one warpgroup multiplies.
 inline constexpr int kGroupRows = 64;
 inline constexpr int kMaxGroups = 3;
-inline constexpr int kStageInputs = 64;
-inline constexpr int kInputRowBytes = 2 * kStageInputs;
+/// A stage holds one or two panels of x, with this much of each token.
+inline constexpr int kPanelBytes = 128;
+/// A math warp's windows of scales and zero points: two pieces of each, for 16 rows.
+inline constexpr int kWindowBytes = 32;
+inline constexpr int kWarpTableBytes = 2 * 16 * kWindowBytes;
 inline constexpr int kMinStages = 4;
 inline constexpr int kMaxStages = 16;
 
@@ -31,6 +35,16 @@ inline constexpr int kWideTokens = 256;
 
 /// Larger clusters spend on joining their sums what they gain.
 inline constexpr int kMaxSplits = 4;
+
+/// Int4 takes two where they fit, so that a stage has enough work for its barriers and copies.
+LINFUSE_SHARED constexpr int panels_for(int steps, int tokens) {
+  return steps == 4 && tokens <= 96 ? 2 : 1;
+}
+
+/// The widths with registers for the second set of sums that fp8 needs, unless it may do without.
+LINFUSE_SHARED constexpr bool promotes_at(int tokens) {
+  return tokens <= 64 || (tokens > kNarrowTokens && tokens <= 160);
+}
 
 /// The second is for a tile in which some adapter has a gain or a bias.
 inline constexpr int kTileEnds = 0;
@@ -49,11 +63,14 @@ struct alignas(1024) Header {
   int distinct_count;
 };
 
-/// Shared memory holds the header, the ring's stages (W's box, then x's), and the staging areas.
+/// Shared memory holds the header, the ring's stages (W's box, then x's panels), the staging areas,
+/// and any windows of scales.
 struct Geometry {
   int tokens = 0;
   int groups = 0;
+  int panels = 1;
   int weight_row_bytes = 0;  ///< in one stage
+  bool has_tables = false;
   /// A cluster does one of two things. Its blocks take a part of K each, for one tile; or its two
   /// take neighbouring rows of W, and each loads half of x for both.
   int k_splits = 1;
@@ -69,7 +86,7 @@ struct Geometry {
   }
   [[nodiscard]] LINFUSE_SHARED int weight_bytes() const { return rows() * weight_row_bytes; }
   [[nodiscard]] LINFUSE_SHARED int stage_bytes() const {
-    return weight_bytes() + tokens * kInputRowBytes;
+    return weight_bytes() + panels * tokens * kPanelBytes;
   }
   /// One warpgroup's results on their way out. With a split K, the blocks take turns to finish a
   /// warpgroup, whose area first receives the other blocks' fp32 sums.
@@ -77,9 +94,12 @@ struct Geometry {
     return kGroupRows *
            (splits_k() ? 4 * tokens * (k_splits - 1) : 2 * std::min(tokens, int{kNarrowTokens}));
   }
-  [[nodiscard]] int shared_bytes(int stages) const {
+  [[nodiscard]] int tables_offset(int stages) const {
     const int areas = ceil_div(groups, k_splits);
     return static_cast<int>(sizeof(Header)) + stages * stage_bytes() + areas * staging_bytes();
+  }
+  [[nodiscard]] int shared_bytes(int stages) const {
+    return tables_offset(stages) + (has_tables ? 4 * groups * kWarpTableBytes : 0);
   }
 };
 
@@ -107,6 +127,11 @@ struct GemmParams {
   Problem problem;
   Shrunk shrunk;
   Geometry geometry;
+  /// The geometry's, worked out so that a loop finds them in uniform registers.
+  int stage_bytes = 0;
+  int weight_bytes = 0;
+  GroupTables tables;
+  int tables_offset = 0;
   int stages = 0;
   int k_stages = 0;
   int split_stages = 0;  ///< of each block but the last
@@ -124,10 +149,10 @@ struct GemmParams {
   [[nodiscard]] LINFUSE_SHARED int tiles() const { return token_tiles * strips; }
 };
 
-/// Each format has a file of its own, to compile in parallel.
-template <class F>
 void launch_gemm(const GemmParams& params, const LaunchShape& shape, Stream stream);
 
-void launch_gemm_of_format(const GemmParams& params, const LaunchShape& shape, Stream stream);
+/// Each format is compiled in a file of its own.
+template <class F>
+void launch_gemm_of(const GemmParams& params, const LaunchShape& shape, Stream stream);
 
 }  // namespace linfuse::cuda::prefill

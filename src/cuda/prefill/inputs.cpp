@@ -28,8 +28,9 @@ const char* unsupported(const Problem& problem, const DeviceInfo& device) {
   return nullptr;
 }
 
-Inputs::Inputs(const Problem& problem, ScratchCarver& carver) {
-  if (!can_map(problem.x, problem.k) || (problem.has_adapters() && problem.k % 8 != 0)) {
+Inputs::Inputs(const Problem& problem, ScratchCarver& carver) : base_(problem, carver) {
+  const bool read_in_pieces = problem.has_adapters() || BaseInputScratch::is_needed(problem);
+  if (!can_map(problem.x, problem.k) || (read_in_pieces && problem.k % 8 != 0)) {
     const std::int64_t stride = round_up(problem.k, 8);
     aligned_x_ = {carver.take<std::uint16_t>(problem.tokens * stride), stride, problem.x.dtype};
   }
@@ -45,6 +46,7 @@ Problem Inputs::prepare(Problem problem, bool beside_gemm, const DeviceInfo& dev
     copy_padded(problem.x, aligned_x_, problem.tokens, problem.k, stream);
     problem.x = aligned_x_;
   }
+  problem = base_.fill(problem, stream);
   if (problem.has_adapters()) launch_shrink(problem, shrunk_, beside_gemm, device, stream);
   return problem;
 }

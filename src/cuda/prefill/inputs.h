@@ -1,7 +1,8 @@
-// What comes before the GEMM or the expand: an aligned copy of x if need be, and the shrink.
+// What comes before the GEMM or the expand: the copies of x that it needs, and the shrink.
 #pragma once
 
 #include "core/scratch.h"
+#include "cuda/formats/base_inputs.h"
 #include "cuda/prefill/shrunk.h"
 
 namespace linfuse::cuda::prefill {
@@ -13,13 +14,14 @@ class Inputs {
  public:
   Inputs(const Problem& problem, ScratchCarver& carver);
 
-  /// Launches the copy and the shrink, and returns the problem with x where they read it.
+  /// Launches the copies and the shrink, and returns the problem with x where they read it.
   [[nodiscard]] Problem prepare(Problem problem, bool beside_gemm, const DeviceInfo& device,
                                 Stream stream) const;
 
   [[nodiscard]] const Shrunk& shrunk() const { return shrunk_; }
 
  private:
+  BaseInputScratch base_;
   Rows aligned_x_;
   Shrunk shrunk_;
 };

@@ -38,21 +38,24 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
       tile.first_token + geometry.tokens >= static_cast<int>(params.problem.tokens);
   const CUtensorMap& x = is_last ? params.last_x : params.x;
   const int box_tokens = is_last ? params.last_box_tokens : geometry.box_tokens();
+  const int panels = panels_for(F::kSteps, geometry.tokens);
+  const int row_bytes = panels * kPanelBytes / F::kSteps;
   const int bytes =
-      kept(geometry.weight_bytes() + box_tokens * geometry.sharers() * kInputRowBytes);
+      kept(geometry.weight_bytes() + panels * box_tokens * geometry.sharers() * kPanelBytes);
   const auto load_weights = [&](const Stages& at, int stage) {
     arrive_expecting(at.full(), bytes);
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
       load_box(at.address() + box * (geometry.weight_bytes() / 2), *boxes[box].map, boxes[box].row,
-               stage * kStageInputs, at.full());
+               stage * row_bytes, at.full());
     }
   };
 
   int weights_loaded = tile.first_stage;
   if (waits) {
     // Any more would hold up x in the blocks that start last.
-    const int early = F::kPrivate ? min(tile.first_stage + kMinStages, tile.end_stage) : 0;
+    const int early =
+        params.problem.weight.owned() ? min(tile.first_stage + kMinStages, tile.end_stage) : 0;
 #pragma unroll 1
     for (Stages ahead = stages; weights_loaded < early; ++weights_loaded, ahead.advance()) {
       if (elect_one()) load_weights(ahead, weights_loaded);
@@ -64,14 +67,19 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, stages.advance()) {
     const SharedAddress inputs =
-        stages.wait_until_empty() + geometry.weight_bytes() + my_tokens * kInputRowBytes;
+        stages.wait_until_empty() + geometry.weight_bytes() + my_tokens * kPanelBytes;
     if (elect_one()) {
       if (stage >= weights_loaded) load_weights(stages, stage);
       const int token = tile.first_token + my_tokens;
+      const int byte = stage * panels * kPanelBytes;
       if (geometry.shared_inputs) {
-        load_box_for_pair(inputs, x, token, stage * kStageInputs, stages.full());
+        load_box_for_pair(inputs, x, token, byte, stages.full());
       } else {
-        load_box(inputs, x, token, stage * kStageInputs, stages.full());
+        load_box(inputs, x, token, byte, stages.full());
+      }
+      if (panels == 2) {
+        load_box(inputs + geometry.tokens * kPanelBytes, x, token, byte + kPanelBytes,
+                 stages.full());
       }
     }
   }
@@ -97,7 +105,12 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
     if (warp == 1) list_ids(params, tile, header);
     sync_loaders();  // all wait for the list, and for the first warp to reach this stage
     wait_for_predecessor();
-    AdapterLoader<kInputRowBytes / F::kSteps>(params, tile, header, stages, warp).load();
+    constexpr int kRowBytes = kPanelBytes / F::kSteps;
+    if (panels_for(F::kSteps, params.geometry.tokens) == 1) {
+      AdapterLoader<kRowBytes>(params, tile, header, stages, warp).load();
+    } else if constexpr (panels_for(F::kSteps, kMinTokens) == 2) {
+      AdapterLoader<2 * kRowBytes>(params, tile, header, stages, warp).load();
+    }
     sync_loaders();  // the next list, and the next stages, wait for every warp's copies
   }
 

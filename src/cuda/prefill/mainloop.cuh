@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/formats/format.cuh"
+#include "cuda/prefill/groups.cuh"
 #include "cuda/prefill/stages.cuh"
 #include "cuda/prefill/tile.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -10,8 +11,8 @@
 namespace linfuse::cuda::prefill {
 
 /// One thread's sums, by 8 tokens, in the layout of ptx/mma.cuh.
-template <int kMaxTokens>
-using Sums = float[kMaxTokens / 8][4];
+template <int kMaxTokens, class Operand = float>
+using Sums = SumOf<Operand>[kMaxTokens / 8][4];
 
 /// Calls `visit.template operator()<tokens>()`. Only the loops around `wgmma` are compiled for each
 /// width, which keeps a fine choice of widths cheap.
@@ -31,66 +32,84 @@ __device__ __forceinline__ void with_width(int tokens, const Visit& visit) {
 
 template <WeightFormat F, int kTokens>
 class Mainloop {
-  using T = typename F::Element;
-  static constexpr int kRowBytes = kInputRowBytes / F::kSteps;
+  using Operand = typename F::Operand;
+  static constexpr int kPanels = panels_for(F::kSteps, kTokens);
+  static constexpr int kRowBytes = kPanels * kPanelBytes / F::kSteps;
   static constexpr int kLoads = kRowBytes / 32;
-  static constexpr int kHalfSteps = kStageInputs / 32;
+  /// A stage is converted and multiplied two steps at a time.
+  static constexpr int kPairs = 2 * kPanels;
   /// Conversion frees the loaded registers, so the next stage's can be read while products run.
   static constexpr bool kReadsAhead = F::kSteps > 1;
+  static constexpr bool kPromotes = std::is_same_v<Operand, E4M3> && promotes_at(kTokens);
 
  public:
-  __device__ __forceinline__ Mainloop(const GemmParams& params, Stages& stages, Sums<kTokens>& sums,
-                                      int place)
+  __device__ __forceinline__ Mainloop(const GemmParams& params, Stages& stages, int place)
       : stages_(stages),
-        sums_(sums),
         place_(place),
         offset_(swizzled<kRowBytes>(place, lane_index() / 16)),
-        weight_bytes_(kept(params.geometry.weight_bytes())) {}
+        weight_bytes_(params.weight_bytes) {}
 
-  __device__ __forceinline__ void multiply_base(const F& format, int count) {
+  __device__ __forceinline__ void multiply_base(Sums<kTokens, Operand>& sums, F format,
+                                                GroupCursor<F>& groups, int count) {
+    Sums<kTokens, Operand> of_stage;
+    auto& running = kPromotes ? of_stage : sums;
     std::uint32_t packed[kLoads][4];
-    std::uint32_t a[2][kHalfSteps][4];
+    std::uint32_t a[2][2][4];
     SharedAddress stage = 0;
     const auto read_next_stage = [&] {
       stage = stages_.wait_until_full();
       if constexpr (kReadsAhead) read(packed, stage, 0, kLoads);
     };
-    const auto convert_half = [&](int half) {
-      if constexpr (!kReadsAhead) read(packed, stage, half * kLoads / 2, kLoads / 2);
+    const auto convert = [&](int pair) {
+      if constexpr (!kReadsAhead) read(packed, stage, 2 * pair, 2);
 #pragma unroll
-      for (int i = 0; i < kHalfSteps; ++i) {
-        const int step = half * kHalfSteps + i;
-        format.fragment(a[half][i], packed[step / F::kSteps], step % F::kSteps);
+      for (int step = 2 * pair; step < 2 * pair + 2; ++step) {
+        format.fragment(a[pair % 2][step % 2], packed[step / F::kSteps], step % F::kSteps);
       }
     };
-    const auto multiply_half = [&](int half) {
+    const auto multiply = [&](int pair) {
       wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kHalfSteps; ++i) multiply(a[half][i], stage, half * kHalfSteps + i);
+      if (pair == 0) {
+        wgmma<Operand, !kPromotes>(running, a[0][0], inputs(stage, 0));
+      } else {
+        wgmma<Operand>(running, a[pair % 2][0], inputs(stage, 2 * pair));
+      }
+      wgmma<Operand>(running, a[pair % 2][1], inputs(stage, 2 * pair + 1));
       wgmma_commit();
+      groups.template advance<32 * kPairs>(format, 32 * (pair + 1));
     };
 
     // No product is in flight from one round to the next, or ptxas would keep its registers
     // throughout the kernel, once for each width.
+    groups.begin(format);
     read_next_stage();
-    convert_half(0);
+    convert(0);
 #pragma unroll 1
     do {
-      multiply_half(0);
-      convert_half(1);
-      multiply_half(1);
+      multiply(0);
+#pragma unroll
+      for (int pair = 1; pair < kPairs; ++pair) {
+        if (pair > 1) wgmma_wait<1>();
+        convert(pair);
+        multiply(pair);
+      }
       const int previous = stages_.index();
       stages_.advance();
       if (count > 1) read_next_stage();
       wgmma_wait<1>();
-      convert_half(0);
+      convert(0);
       wgmma_wait<0>();
       stages_.release(previous);
+      if constexpr (kPromotes) {
+        pin(of_stage);
+        add_to(sums, of_stage);
+      }
     } while (--count > 0);
   }
 
-  /// Four planes of B at a time. Returns whether any of the adapters has a gain or a bias.
-  __device__ __forceinline__ bool multiply_adapters(int rows) {
+  /// Up to four planes of B at a time. Returns whether any of the adapters has a gain or a bias.
+  __device__ __forceinline__ bool multiply_adapters(Sums<kTokens>& sums, int rows) {
+    constexpr int kAtOnce = kLoads < 2 ? 1 : 2;
     int planes;
 #pragma unroll 1
     do {
@@ -98,16 +117,18 @@ class Mainloop {
       planes = __shfl_sync(kAllLanes, stages_.adapter_planes(), 0);
       fence_async_proxy();
 #pragma unroll
-      for (int first = 0; first < kRowBytes / 16; first += 4) {
-        if (first >= planes) break;
-        std::uint32_t b[2][4];
+      for (int first = 0; first < kLoads; first += kAtOnce) {
+        if (2 * first >= planes) break;
+        std::uint32_t b[kAtOnce][4];
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          load_matrices(b[i], stage + ((first + 2 * i + lane_index() / 16) * rows + place_) * 16);
+        for (int i = 0; i < kAtOnce; ++i) {
+          load_matrices(b[i], stage + ((2 * (first + i) + lane_index() / 16) * rows + place_) * 16);
         }
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < 2; ++i) multiply(b[i], stage, first / 2 + i);
+        for (int i = 0; i < kAtOnce; ++i) {
+          wgmma<typename F::Element>(sums, b[i], inputs(stage, first + i));
+        }
         wgmma_commit();
         wgmma_wait<0>();
       }
@@ -126,12 +147,13 @@ class Mainloop {
     }
   }
 
-  __device__ __forceinline__ void multiply(std::uint32_t (&a)[4], SharedAddress stage, int step) {
-    wgmma<T>(sums_, a, box_descriptor(stage + weight_bytes_) + 2 * step);
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t inputs(SharedAddress stage,
+                                                                int step) const {
+    return box_descriptor(stage + weight_bytes_) +
+           (step / 4 * kTokens * kPanelBytes + step % 4 * 32) / 16;
   }
 
   Stages& stages_;
-  Sums<kTokens>& sums_;
   int place_;
   int offset_;
   int weight_bytes_;

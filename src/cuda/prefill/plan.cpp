@@ -1,4 +1,6 @@
 // The wgmma kernel's offer: the tiling that a model of its time likes best.
+#include "cuda/prefill/plan.h"
+
 #include <cmath>
 #include <limits>
 
@@ -32,40 +34,42 @@ int workers_of(const Schedule& schedule, const DeviceInfo& device) {
   return blocks * ceil_div(clusters, ceil_div(clusters, std::max(device.processors / blocks, 1)));
 }
 
+/// Limits that are close to each other cost more than either.
+double blend(double a, double b, double c) {
+  const auto sixth_power = [](double x) { return x * x * x * x * x * x; };
+  return std::cbrt(std::sqrt(sixth_power(a) + sixth_power(b) + sixth_power(c)));
+}
+
 /// Fitted to an H100, and good to about 10%. It only has to rank tilings.
 double microseconds(const Problem& problem, const DeviceInfo& device, const Schedule& schedule) {
   constexpr double kCyclesPerUs = 1755;
   constexpr double kMemoryBytesPerUs = 3.1e6;
-  constexpr double kL2BytesPerUs = 12.5e6;
+  constexpr double kL2BytesPerUs = 12e6;
   const Geometry& geometry = schedule.geometry;
   const double tokens = geometry.tokens;
   // A last round that leaves multiprocessors idle runs at a higher clock.
   const double load = static_cast<double>(schedule.block_tiles()) / device.processors;
-  const double rounds = 0.8 * std::ceil(load) + 0.2 * std::max(load, 1.0);
+  const double rounds = 0.94 * std::ceil(load) + 0.06 * std::max(load, 1.0);
   const double stages = schedule.split_stages;
 
-  // A stage takes one warpgroup's latency, or the time that all hold the tensor cores.
-  const double cycles = std::max({250 + 0.6 * tokens, geometry.groups * (165 + 0.42 * tokens),
-                                  geometry.groups * (2 * tokens + 14)});
-  // Weights stream a little slower when several blocks want them.
-  const double weight_bytes = static_cast<double>(problem.n) * schedule.k_stages *
-                              geometry.weight_row_bytes * (schedule.token_tiles > 1 ? 1.1 : 1);
-  const double limits[] = {
-      rounds * stages * cycles / kCyclesPerUs, weight_bytes / kMemoryBytesPerUs,
-      schedule.block_tiles() * stages * geometry.stage_bytes() / kL2BytesPerUs};
-  // Limits that are close to each other cost more than either.
-  double sum = 0;
-  for (const double limit : limits) sum += std::pow(limit, 8);
+  // A panel takes one warpgroup's latency, the time to issue all their instructions, or the time
+  // that all hold the tensor cores.
+  const double latency = (problem.weight.format == Format::kInt4 ? 260 : 230) + 0.73 * tokens;
+  const double cycles = geometry.panels * blend(latency, geometry.groups * (150 + 0.8 * tokens),
+                                                geometry.groups * 2 * tokens);
+  // Weights stream more slowly when several blocks want them.
+  const double weight_bytes = static_cast<double>(problem.n) * weight_row_bytes(problem) *
+                              (schedule.token_tiles > 1 ? 1.2 : 1);
+  const double mainloops =
+      blend(rounds * stages * cycles / kCyclesPerUs, weight_bytes / kMemoryBytesPerUs,
+            schedule.block_tiles() * stages * geometry.stage_bytes() / kL2BytesPerUs);
+
   const double area = geometry.groups * tokens / 256;
-  const double more_splits = std::max(geometry.k_splits - 2, 0);
-  const double output = 0.4 + (geometry.splits_k() ? 0.8 + 2 * area : 1.2 * area) +
-                        more_splits * (0.3 + area) +
-                        (more_splits > 0 && problem.has_adapters() ? 1 : 0);
-  const bool waits_for_shrink = problem.has_adapters() && !schedule.beside_shrink;
-  // The shrink's share of shared memory can leave too few stages in flight.
-  const bool starved = schedule.beside_shrink && schedule.stages < 6;
-  return std::pow(sum, 1.0 / 8) * (starved ? 1.12 : 1) + rounds * output +
-         (waits_for_shrink ? 4 : 0);
+  const double output = geometry.splits_k() ? 0.7 + 0.33 * geometry.k_splits + 2.7 * area
+                                            : (geometry.shared_inputs ? 1.37 : 0.7) + 1.6 * area;
+  if (!problem.has_adapters()) return mainloops + rounds * output;
+  const double expand = geometry.splits_k() ? 3.1 : 2.6;
+  return mainloops + rounds * (output + expand) + (schedule.beside_shrink ? 0 : 1.6);
 }
 
 bool is_plain_product(const Problem& problem) {
@@ -76,13 +80,12 @@ bool is_plain_product(const Problem& problem) {
          can_map(problem.out, problem.n);
 }
 
-/// Where nothing is fused, cuBLASLt measures up to 25% faster. But it is up to 15% slower on few
-/// tokens of a long K, which it splits with a second launch.
-bool cublaslt_is_faster(const Problem& problem, const Tiling& tiling) {
-  constexpr int kLongK = 8192;
-  const bool splits_better =
-      tiling.k_splits > 1 && problem.tokens <= kNarrowTokens && problem.k >= kLongK;
-  return is_plain_product(problem) && !splits_better;
+/// Where nothing is fused, cuBLASLt measures up to 25% faster. But it is level on the tokens of a
+/// decode step, and up to 12% slower on one tile of tokens with a large weight.
+bool cublaslt_is_faster(const Problem& problem) {
+  constexpr int kLargeSide = 8192;
+  const bool is_large = std::max(problem.k, problem.n) >= kLargeSide;
+  return is_plain_product(problem) && problem.tokens > (is_large ? kNarrowTokens : kMinTokens);
 }
 
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
@@ -103,6 +106,10 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
     if (!fits_parts(problem, rows)) continue;
     const int most_tokens = rows == 2 * kGroupRows ? kWideTokens : kNarrowTokens;
     for (int tokens = kMinTokens; tokens <= most_tokens; tokens += kTokenStep) {
+      const bool narrower_will_do =
+          tokens > kMinTokens &&
+          ceil_div(problem.tokens, tokens - kTokenStep) == ceil_div(problem.tokens, tokens);
+      if (narrower_will_do) continue;
       const int most_splits = tokens <= kNarrowTokens ? kMaxSplits : 1;
       for (int splits = 1; splits <= most_splits; ++splits) consider({tokens, rows, splits});
     }
@@ -111,26 +118,29 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
 }
 
 Offer offer(const Problem& problem, const DeviceInfo& device) {
-  if (!problem.has_base()) return refuse("needs a base weight");
-  if (const char* reason = untuned_format(problem.weight)) return refuse(reason);
-  if (const char* reason = unsupported(problem, device)) return refuse(reason);
-  for (int part = 0; part < problem.weight.part_count; ++part) {
-    if (!can_map(rows_of_part(problem, part), problem.k)) {
-      return refuse("needs the weight's rows aligned to 16 bytes");
-    }
-  }
-  if (!fits_parts(problem, kGroupRows)) return refuse("needs parts in multiples of 32 rows");
+  if (const char* reason = refusal(problem, device)) return refuse(reason);
   ScratchCarver carver;
   const Inputs inputs(problem, carver);
-  const Tiling tiling = best_tiling(problem, device);
-  return {.deferral = cublaslt_is_faster(problem, tiling)
-                          ? "leaves a plain dense product to cuBLASLt"
-                          : nullptr,
-          .tiling = tiling,
+  return {.deferral =
+              cublaslt_is_faster(problem) ? "leaves a plain dense product to cuBLASLt" : nullptr,
+          .tiling = best_tiling(problem, device),
           .scratch_bytes = carver.bytes()};
 }
 
 }  // namespace
+
+const char* refusal(const Problem& problem, const DeviceInfo& device) {
+  if (!problem.has_base()) return "needs a base weight";
+  if (const char* reason = untuned_format(problem)) return reason;
+  if (const char* reason = unsupported(problem, device)) return reason;
+  for (int part = 0; part < problem.weight.part_count; ++part) {
+    if (!can_map(rows_of_part(problem, part), weight_row_bytes(problem))) {
+      return "needs the weight's rows aligned to 16 bytes";
+    }
+  }
+  return fits_parts(problem, kGroupRows) ? nullptr : "needs parts in multiples of 32 rows";
+}
+
 }  // namespace prefill
 
 const Kernel kWgmma{"cuda_wgmma", DeviceType::kCuda, prefill::offer, prefill::run};

@@ -1,6 +1,6 @@
 #include "cuda/prefill/run.h"
 
-#include "core/code_layout.h"
+#include "cuda/formats/tuned.h"
 #include "cuda/prefill/inputs.h"
 #include "cuda/prefill/tensor_map.h"
 
@@ -12,7 +12,15 @@ constexpr int kBandTokens = 2048;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
 constexpr int kReservedBytes = 1024;
 
-bool is_int8(const Problem& problem) { return problem.weight.format == Format::kInt8; }
+Geometry geometry_of(const WeightData& weight, const Tiling& tiling) {
+  const int panels = panels_for(steps_of(weight), tiling.tile_tokens);
+  return {.tokens = tiling.tile_tokens,
+          .groups = tiling.tile_rows / kGroupRows,
+          .panels = panels,
+          .weight_row_bytes = panels * kPanelBytes / steps_of(weight),
+          .has_tables = weight.grouped(),
+          .k_splits = tiling.k_splits};
+}
 
 bool can_box(const Problem& problem, const Rows& rows) {
   return rows.dtype == problem.x.dtype && problem.columns() % 8 == 0 &&
@@ -25,15 +33,16 @@ void map_operands(GemmParams& params) {
   const auto last_tokens = static_cast<int>((problem.tokens - 1) % geometry.tokens + 1);
   // The second half of a shared box starts where the swizzle does, at a multiple of 8 rows.
   params.last_box_tokens = geometry.shared_inputs ? round_up(last_tokens, 16) / 2 : last_tokens;
-  params.x = map_of(problem.x, {problem.tokens, problem.k}, {geometry.box_tokens(), kStageInputs});
-  params.last_x =
-      map_of(problem.x, {problem.tokens, problem.k}, {params.last_box_tokens, kStageInputs});
-  const std::int64_t inputs = is_int8(problem) ? int8_row_bytes(problem.k) : problem.k;
+  const Rows x{problem.base.values.data, problem.base.values.stride_bytes(), DType::kInt8};
+  const Extent inputs{problem.tokens, input_row_bytes(problem)};
+  params.x = map_of(x, inputs, {geometry.box_tokens(), kPanelBytes});
+  params.last_x = map_of(x, inputs, {params.last_box_tokens, kPanelBytes});
   std::int64_t first_row = 0;
   for (int part = 0; part < problem.weight.part_count; ++part) {
     const std::int64_t end_row = problem.weight.parts[part].end_row;
-    params.weights[part] = map_of(rows_of_part(problem, part), {end_row - first_row, inputs},
-                                  {geometry.rows() / 2, kStageInputs});
+    params.weights[part] =
+        map_of(rows_of_part(problem, part), {end_row - first_row, weight_row_bytes(problem)},
+               {geometry.rows() / 2, geometry.weight_row_bytes});
     first_row = end_row;
   }
 
@@ -50,9 +59,8 @@ void map_operands(GemmParams& params) {
 }  // namespace
 
 Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling)
-    : geometry{tiling.tile_tokens, tiling.tile_rows / kGroupRows,
-               is_int8(problem) ? kStageInputs : kInputRowBytes, tiling.k_splits},
-      k_stages(static_cast<int>(ceil_div(problem.k, kStageInputs))),
+    : geometry(geometry_of(problem.weight, tiling)),
+      k_stages(ceil_div(input_row_bytes(problem), geometry.panels * kPanelBytes)),
       split_stages(ceil_div(k_stages, tiling.k_splits)),
       token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
   const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
@@ -66,12 +74,14 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
                   block_tiles() <= device.processors;
   if (beside_shrink) room -= kModestShrinkBytes + kReservedBytes;
   stages = std::min(room / geometry.stage_bytes(), kMaxStages);
+  const WeightData& weight = problem.weight;
+  loses_bits = weight.format == Format::kFp8 && weight.quantizes_inputs && !weight.fast_accum &&
+               !promotes_at(geometry.tokens);
 }
 
 Rows rows_of_part(const Problem& problem, int part) {
   const WeightData::Part& data = problem.weight.parts[part];
-  const DType dtype = is_int8(problem) ? DType::kInt8 : problem.x.dtype;
-  return {const_cast<std::byte*>(data.data), data.stride_bytes / size_of(dtype), dtype};
+  return {const_cast<std::byte*>(data.data), data.stride_bytes, DType::kInt8};
 }
 
 void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling, void* scratch,
@@ -86,6 +96,10 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
   GemmParams params{.problem = inputs.prepare(problem, schedule.beside_shrink, device, stream),
                     .shrunk = inputs.shrunk(),
                     .geometry = geometry,
+                    .stage_bytes = geometry.stage_bytes(),
+                    .weight_bytes = geometry.weight_bytes(),
+                    .tables = {problem.weight, 0, kWindowBytes},
+                    .tables_offset = geometry.tables_offset(schedule.stages),
                     .stages = schedule.stages,
                     .k_stages = schedule.k_stages,
                     .split_stages = schedule.split_stages,
@@ -95,10 +109,10 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
                     .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
                     .band_size = Divisor(band_tiles * schedule.strips)};
   map_operands(params);
-  launch_gemm_of_format(params,
-                        {dim3(tiling.workers), (geometry.groups + 1) * kGroupThreads,
-                         geometry.shared_bytes(schedule.stages), true, geometry.blocks()},
-                        stream);
+  launch_gemm(params,
+              {dim3(tiling.workers), (geometry.groups + 1) * kGroupThreads,
+               geometry.shared_bytes(schedule.stages), true, geometry.blocks()},
+              stream);
 }
 
 }  // namespace linfuse::cuda::prefill

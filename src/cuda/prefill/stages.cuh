@@ -19,7 +19,7 @@ class Stages {
  public:
   __device__ __forceinline__ Stages(const GemmParams& params, Header& header)
       : header_(kept(shared_address(&header))),
-        stage_bytes_(kept(params.geometry.stage_bytes())),
+        stage_bytes_(params.stage_bytes),
         count_(params.stages),
         every_lane_(params.problem.has_adapters()) {
     const Geometry& geometry = params.geometry;

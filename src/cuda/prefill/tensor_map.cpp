@@ -25,6 +25,11 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+CUtensorMapSwizzle swizzle_of(std::int64_t row_bytes) {
+  if (row_bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  return row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
 }  // namespace
 
 bool can_map(const Rows& rows, std::int64_t columns) {
@@ -44,8 +49,8 @@ CUtensorMap map_of(const Rows& rows, Extent matrix, Extent box) {
   const CUresult status =
       encode(&map, element == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
              rows.data, sizes, &stride, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box.columns * element == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             swizzle_of(box.columns * element), CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError(concat("CUDA failed with error ", static_cast<int>(status),
                              " while describing a matrix of ", matrix.rows, " by ",

@@ -2,6 +2,7 @@
 //
 // Lane 4g + t holds, of A: rows g and g + 8, inputs 2t, 2t + 1, 2t + 8 and 2t + 9; of B: column g
 // and the same inputs; of the sums: {(g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)}.
+// With 8-bit operands, the same bytes hold twice as many inputs.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -10,24 +11,43 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/ptx/fp8.cuh"
+
 namespace linfuse::cuda {
 
 using Half = __half;
 using BFloat16 = __nv_bfloat16;
 
-/// sums [16, 8] += a [16, 16] · b [16, 8]
-template <class T>
-__device__ __forceinline__ void mma(float (&sums)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
-                                    std::uint32_t b1) {
-#define LINFUSE_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+template <class Operand>
+using SumOf = std::conditional_t<std::is_same_v<Operand, std::int8_t>, std::int32_t, float>;
+
+/// sums [16, 8] += a [16, 32 bytes] · b [32 bytes, 8]
+template <class Operand>
+__device__ __forceinline__ void mma(SumOf<Operand> (&sums)[4], const std::uint32_t (&a)[4],
+                                    std::uint32_t b0, std::uint32_t b1) {
+#define LINFUSE_MMA(variant, sum)                                        \
+  asm("mma.sync.aligned." variant                                        \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, Half>) {
-    LINFUSE_MMA("f16");
+  if constexpr (std::is_same_v<Operand, Half>) {
+    LINFUSE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else if constexpr (std::is_same_v<Operand, BFloat16>) {
+    LINFUSE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else if constexpr (std::is_same_v<Operand, std::int8_t>) {
+    LINFUSE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   } else {
-    LINFUSE_MMA("bf16");
+    // As fp16, which is what Hopper's own instruction does, and which sums in full fp32.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::uint32_t upper = a[2 * half];
+      const std::uint32_t lower = a[2 * half + 1];
+      const std::uint32_t b = half == 0 ? b0 : b1;
+      mma<Half>(
+          sums,
+          {widen_e4m3<0>(upper), widen_e4m3<0>(lower), widen_e4m3<1>(upper), widen_e4m3<1>(lower)},
+          widen_e4m3<0>(b), widen_e4m3<1>(b));
+    }
   }
 #undef LINFUSE_MMA
 }
@@ -42,6 +62,22 @@ __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+template <class T>
+__device__ __forceinline__ std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+#endif
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  }
+  return a;
 }
 
 /// a * b + c in both halves. Subnormals are kept.

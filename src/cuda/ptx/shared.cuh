@@ -11,6 +11,11 @@ __device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
+template <class Value>
+__device__ __forceinline__ const Value& shared_at(SharedAddress address) {
+  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+}
+
 /// Four 8 x 8 matrices of 16-bit elements; lane 8m + r gives the address of row r of matrix m.
 __device__ __forceinline__ void load_matrices(std::uint32_t (&out)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

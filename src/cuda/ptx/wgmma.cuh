@@ -1,5 +1,6 @@
-// Hopper's asynchronous product for a warpgroup of four warps: sums [64, tokens] += a [64, 16] ·
-// x [tokens, 16]ᵀ. Each warp holds 16 rows of a and of the sums, laid out as in mma.cuh.
+// Hopper's asynchronous product for a warpgroup of four warps: sums [64, tokens] += a [64, 32
+// bytes] · x [tokens, 32 bytes]ᵀ. Each warp holds 16 rows of a and of the sums, laid out as in
+// mma.cuh.
 #pragma once
 
 #include "cuda/ptx/mma.cuh"
@@ -15,12 +16,12 @@ inline constexpr bool kHasWgmma = false;
 #define LINFUSE_WGMMA_ASM(...) __trap()
 #endif
 
-/// Describes 16 inputs of a box of cuda/box.cuh; `address` is that of row 0's, unswizzled. The box
-/// starts at a multiple of 1024 bytes.
-__device__ __forceinline__ std::uint64_t box_descriptor(SharedAddress address) {
-  constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-  constexpr std::uint64_t kEightRowsApart = std::uint64_t{1024 / 16} << 32;
-  return kSwizzle128 | kEightRowsApart | ((address & 0x3FFFF) / 16);
+/// Describes 32 bytes of each row of a box of cuda/box.cuh; `address` is that of row 0's,
+/// unswizzled. The box starts at a multiple of 1024 bytes. Adding 1 moves on by 16 bytes. This is
+/// the low word, and the high one always says "128-byte swizzle, 1024 bytes to the next eight
+/// rows".
+__device__ __forceinline__ std::uint32_t box_descriptor(SharedAddress address) {
+  return (address & 0x3FFFF) / 16;
 }
 
 /// Comes between writing registers and the products that read them.
@@ -46,6 +47,18 @@ __device__ __forceinline__ void pin(float (&sums)[kTiles][4]) {
   for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
+template <int kTiles>
+__device__ __forceinline__ void pin(std::int32_t (&sums)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
+}
+
+template <int kTiles>
+__device__ __forceinline__ void add_to(float (&sums)[kTiles][4], const float (&more)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][i % 4] += more[i / 4][i % 4];
+}
+
 // Operands 0 to 4 are a and x's descriptor, so that the sums are numbered from 5 at every width.
 // Outputs come first in an asm statement, which is why those five pose as outputs.
 #define LINFUSE_REGS_16 "%5,%6,%7,%8,%9,%10,%11,%12"
@@ -64,37 +77,51 @@ __device__ __forceinline__ void pin(float (&sums)[kTiles][4]) {
 #define LINFUSE_REGS_224 LINFUSE_REGS_208 ",%109,%110,%111,%112,%113,%114,%115,%116"
 #define LINFUSE_REGS_240 LINFUSE_REGS_224 ",%117,%118,%119,%120,%121,%122,%123,%124"
 #define LINFUSE_REGS_256 LINFUSE_REGS_240 ",%125,%126,%127,%128,%129,%130,%131,%132"
-#define LINFUSE_SUMS_8(t) "+f"(sums[t][0]), "+f"(sums[t][1]), "+f"(sums[t][2]), "+f"(sums[t][3])
-#define LINFUSE_SUMS_16 LINFUSE_SUMS_8(0), LINFUSE_SUMS_8(1)
-#define LINFUSE_SUMS_32 LINFUSE_SUMS_16, LINFUSE_SUMS_8(2), LINFUSE_SUMS_8(3)
-#define LINFUSE_SUMS_48 LINFUSE_SUMS_32, LINFUSE_SUMS_8(4), LINFUSE_SUMS_8(5)
-#define LINFUSE_SUMS_64 LINFUSE_SUMS_48, LINFUSE_SUMS_8(6), LINFUSE_SUMS_8(7)
-#define LINFUSE_SUMS_80 LINFUSE_SUMS_64, LINFUSE_SUMS_8(8), LINFUSE_SUMS_8(9)
-#define LINFUSE_SUMS_96 LINFUSE_SUMS_80, LINFUSE_SUMS_8(10), LINFUSE_SUMS_8(11)
-#define LINFUSE_SUMS_112 LINFUSE_SUMS_96, LINFUSE_SUMS_8(12), LINFUSE_SUMS_8(13)
-#define LINFUSE_SUMS_128 LINFUSE_SUMS_112, LINFUSE_SUMS_8(14), LINFUSE_SUMS_8(15)
-#define LINFUSE_SUMS_144 LINFUSE_SUMS_128, LINFUSE_SUMS_8(16), LINFUSE_SUMS_8(17)
-#define LINFUSE_SUMS_160 LINFUSE_SUMS_144, LINFUSE_SUMS_8(18), LINFUSE_SUMS_8(19)
-#define LINFUSE_SUMS_176 LINFUSE_SUMS_160, LINFUSE_SUMS_8(20), LINFUSE_SUMS_8(21)
-#define LINFUSE_SUMS_192 LINFUSE_SUMS_176, LINFUSE_SUMS_8(22), LINFUSE_SUMS_8(23)
-#define LINFUSE_SUMS_208 LINFUSE_SUMS_192, LINFUSE_SUMS_8(24), LINFUSE_SUMS_8(25)
-#define LINFUSE_SUMS_224 LINFUSE_SUMS_208, LINFUSE_SUMS_8(26), LINFUSE_SUMS_8(27)
-#define LINFUSE_SUMS_240 LINFUSE_SUMS_224, LINFUSE_SUMS_8(28), LINFUSE_SUMS_8(29)
-#define LINFUSE_SUMS_256 LINFUSE_SUMS_240, LINFUSE_SUMS_8(30), LINFUSE_SUMS_8(31)
+#define LINFUSE_SUMS_8(as, t) as(sums[t][0]), as(sums[t][1]), as(sums[t][2]), as(sums[t][3])
+#define LINFUSE_SUMS_16(as) LINFUSE_SUMS_8(as, 0), LINFUSE_SUMS_8(as, 1)
+#define LINFUSE_SUMS_32(as) LINFUSE_SUMS_16(as), LINFUSE_SUMS_8(as, 2), LINFUSE_SUMS_8(as, 3)
+#define LINFUSE_SUMS_48(as) LINFUSE_SUMS_32(as), LINFUSE_SUMS_8(as, 4), LINFUSE_SUMS_8(as, 5)
+#define LINFUSE_SUMS_64(as) LINFUSE_SUMS_48(as), LINFUSE_SUMS_8(as, 6), LINFUSE_SUMS_8(as, 7)
+#define LINFUSE_SUMS_80(as) LINFUSE_SUMS_64(as), LINFUSE_SUMS_8(as, 8), LINFUSE_SUMS_8(as, 9)
+#define LINFUSE_SUMS_96(as) LINFUSE_SUMS_80(as), LINFUSE_SUMS_8(as, 10), LINFUSE_SUMS_8(as, 11)
+#define LINFUSE_SUMS_112(as) LINFUSE_SUMS_96(as), LINFUSE_SUMS_8(as, 12), LINFUSE_SUMS_8(as, 13)
+#define LINFUSE_SUMS_128(as) LINFUSE_SUMS_112(as), LINFUSE_SUMS_8(as, 14), LINFUSE_SUMS_8(as, 15)
+#define LINFUSE_SUMS_144(as) LINFUSE_SUMS_128(as), LINFUSE_SUMS_8(as, 16), LINFUSE_SUMS_8(as, 17)
+#define LINFUSE_SUMS_160(as) LINFUSE_SUMS_144(as), LINFUSE_SUMS_8(as, 18), LINFUSE_SUMS_8(as, 19)
+#define LINFUSE_SUMS_176(as) LINFUSE_SUMS_160(as), LINFUSE_SUMS_8(as, 20), LINFUSE_SUMS_8(as, 21)
+#define LINFUSE_SUMS_192(as) LINFUSE_SUMS_176(as), LINFUSE_SUMS_8(as, 22), LINFUSE_SUMS_8(as, 23)
+#define LINFUSE_SUMS_208(as) LINFUSE_SUMS_192(as), LINFUSE_SUMS_8(as, 24), LINFUSE_SUMS_8(as, 25)
+#define LINFUSE_SUMS_224(as) LINFUSE_SUMS_208(as), LINFUSE_SUMS_8(as, 26), LINFUSE_SUMS_8(as, 27)
+#define LINFUSE_SUMS_240(as) LINFUSE_SUMS_224(as), LINFUSE_SUMS_8(as, 28), LINFUSE_SUMS_8(as, 29)
+#define LINFUSE_SUMS_256(as) LINFUSE_SUMS_240(as), LINFUSE_SUMS_8(as, 30), LINFUSE_SUMS_8(as, 31)
 
-#define LINFUSE_WGMMA(tokens, type)                                                      \
-  LINFUSE_WGMMA_ASM("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type \
-                    " {" LINFUSE_REGS_##tokens "}, {%0,%1,%2,%3}, %4, 1, 1, 1, 0;"       \
-                    : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(x),           \
-                      LINFUSE_SUMS_##tokens)
+#define LINFUSE_WGMMA(tokens, variant, as, options)                                  \
+  LINFUSE_WGMMA_ASM(                                                                 \
+      "{ .reg .b64 x; mov.b64 x, {%4, 0x40000040};"                                  \
+      "wgmma.mma_async.sync.aligned.m64n" #tokens variant " {" LINFUSE_REGS_##tokens \
+      "}, {%0,%1,%2,%3}, x, " options "; }"                                          \
+      : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+r"(x), LINFUSE_SUMS_##tokens(as))
 
-#define LINFUSE_WGMMA_IF(tokens)                                                            \
-  if constexpr (kTokens == tokens && std::is_same_v<T, Half>) LINFUSE_WGMMA(tokens, "f16"); \
-  if constexpr (kTokens == tokens && std::is_same_v<T, BFloat16>) LINFUSE_WGMMA(tokens, "bf16")
+#define LINFUSE_WGMMA_IF(tokens)                                    \
+  if constexpr (kTokens != tokens) {                                \
+  } else if constexpr (std::is_same_v<Operand, Half>) {             \
+    LINFUSE_WGMMA(tokens, "k16.f32.f16.f16", "+f", "1, 1, 1, 0");   \
+  } else if constexpr (std::is_same_v<Operand, BFloat16>) {         \
+    LINFUSE_WGMMA(tokens, "k16.f32.bf16.bf16", "+f", "1, 1, 1, 0"); \
+  } else if constexpr (std::is_same_v<Operand, std::int8_t>) {      \
+    LINFUSE_WGMMA(tokens, "k32.s32.s8.s8", "+r", "1");              \
+  } else if constexpr (kAdds) {                                     \
+    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "+f", "1, 1, 1");    \
+  } else {                                                          \
+    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "=f", "0, 1, 1");    \
+  }
 
-template <class T, int kTiles>
-__device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], std::uint32_t (&a)[4],
-                                      std::uint64_t x) {
+/// With e4m3 the sums keep only about 14 bits, so a caller starts them afresh (not `kAdds`) every
+/// 128 inputs, and adds them up itself.
+template <class Operand, bool kAdds = true, int kTiles>
+__device__ __forceinline__ void wgmma(SumOf<Operand> (&sums)[kTiles][4], std::uint32_t (&a)[4],
+                                      std::uint32_t x) {
+  static_assert(kAdds || std::is_same_v<Operand, E4M3>);
   constexpr int kTokens = 8 * kTiles;
   static_assert(kTokens % 16 == 0 && kTokens >= 32 && kTokens <= 256);
   LINFUSE_WGMMA_IF(32);

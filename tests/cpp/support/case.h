@@ -52,6 +52,8 @@ struct Case {
   Inputs inputs = Inputs::kPlain;
   /// Tensor cores take weights with their groups' scales in them, in x's type.
   bool weights_may_round = false;
+  /// Hopper's fp8 tensor cores keep 14 bits of a sum, for up to 128 inputs.
+  bool fp8_sums_may_truncate = false;
   int parts = 1;
   Gate gate = Gate::kNone;
   Activation activation = Activation::kNone;

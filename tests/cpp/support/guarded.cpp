@@ -35,7 +35,7 @@ GuardedMatrix::GuardedMatrix(Backend& backend, DType dtype, std::int64_t rows, s
 }
 
 std::int64_t GuardedMatrix::word_of(std::int64_t row, std::int64_t column) const {
-  return (first_element_ + row * stride_ + column) * (size_of(dtype_) / 2);
+  return (first_element_ + row * stride_ + column) * size_of(dtype_) / 2;
 }
 
 void GuardedMatrix::write(const Matrix& values, std::int64_t first_row) {
@@ -46,6 +46,8 @@ void GuardedMatrix::write(const Matrix& values, std::int64_t first_row) {
       std::uint16_t* element = &written_[word_of(row, column)];
       if (std::isnan(value)) {
         std::fill_n(element, size_of(dtype_) / 2, kPoison);
+      } else if (dtype_ == DType::kInt8) {
+        reinterpret_cast<std::int8_t*>(element)[column % 2] = static_cast<std::int8_t>(value);
       } else if (dtype_ == DType::kFloat32) {
         std::memcpy(element, &value, sizeof(value));
       } else {

@@ -12,6 +12,7 @@
 namespace linfuse::test {
 
 /// A matrix with poison before, after and between its rows. It starts as poison itself.
+/// Its memory is words of 16 bits, so int8 needs an even stride and offset.
 class GuardedMatrix {
  public:
   /// The whole allocation, guards included.

@@ -50,6 +50,28 @@ double summation_error(const Case& c, double magnitude, std::int64_t terms, doub
   return (std::sqrt(terms) + 8) * kUlp * magnitude;
 }
 
+/// One product of the fp8 tensor cores aligns its 32 terms and the running sum to the largest of
+/// them, and cuts each to 14 bits.
+double fp8_truncation(const Case& c, const float* x, const float* w) {
+  constexpr std::int64_t kStep = 32;
+  constexpr std::int64_t kPromotedAfter = 128;
+  double error = 0;
+  double running = 0;
+  for (std::int64_t first = 0; first < c.k; first += kStep) {
+    if (first % kPromotedAfter == 0) running = 0;
+    double largest = std::fabs(running);
+    const std::int64_t end = std::min(first + kStep, c.k);
+    for (std::int64_t k = first; k < end; ++k) {
+      running += double{x[k]} * w[k];
+      largest = std::max(largest, std::fabs(double{x[k]} * w[k]));
+    }
+    const bool whole_numbers_fit = c.exact && std::max(largest, std::fabs(running)) < 0x1p13;
+    const double cut = static_cast<double>(end - first + 1) * largest + std::fabs(running);
+    if (!whole_numbers_fit) error += 0x1p-13 * cut;
+  }
+  return error;
+}
+
 /// x · Aᵀ, which a kernel may round to x's type, before or after it applies the adapter's scale.
 Bounded shrink(const Case& c, const float* x, const float* a) {
   const Sum sum = dot(x, a, c.k);
@@ -184,6 +206,9 @@ class Reference {
     const bool plain = c_.inputs == Inputs::kPlain;
     terms.sum = dot(plain ? data_.x[token] : quantized_.codes[token], data_.weight[row], c_.k,
                     data_.zeros.rows > 0 ? *data_.zeros[row] : 0);
+    if (!plain && c_.format == Format::kFp8 && c_.fp8_sums_may_truncate) {
+      terms.inherited_error = fp8_truncation(c_, quantized_.codes[token], data_.weight[row]);
+    }
     if (data_.scales.rows > 0) terms.scale(data_.scales[row][0]);
     if (!plain) terms.scale(quantized_.scales[token]);
     return terms;

@@ -50,6 +50,7 @@ void draw_format(Random& random, Form form, Case& c) {
   if (form == Form::kInt8 || (form != Form::kGroupedInt8 && random.one_in(4))) return;
   c.group_size = random.pick({32, 64, 128, 128, 96, 512});
   c.scale_dtype = random.pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+  if (random.one_in(3)) c.scale_dtype = c.dtype;
   c.order = random.pick({Order::kPlain, Order::kPlain, Order::kShuffled, Order::kShard});
 }
 
@@ -128,7 +129,7 @@ Case Suite::draw(Batch batch, Form form) {
          .columns = random_.pick({48, 64, 96, 136, 192})};
   // Tensor cores have no use for fp32, so on a GPU it has a suite of its own.
   if (backend_->device().type == DeviceType::kCpu && random_.one_in(3)) c.dtype = DType::kFloat32;
-  c.weights_may_round = backend_->device().type != DeviceType::kCpu;
+  c.weights_may_round = c.fp8_sums_may_truncate = backend_->device().type != DeviceType::kCpu;
   if (form != Form::kDense && !c.lora_only) draw_format(random_, form, c);
   if (!c.lora_only) draw_epilogue(random_, c);
   if (c.lora_only || !random_.one_in(3)) draw_adapters(random_, c);
@@ -170,6 +171,45 @@ void Suite::check(Takers takers) const {
           << kernel << " refused every call of the suite that is like " << *example;
     }
   }
+}
+
+std::vector<Case> every_other_format() {
+  std::vector<Case> formats;
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const DType other = dtype == DType::kFloat16 ? DType::kBFloat16 : DType::kFloat16;
+    const auto add = [&](Case c) {
+      c.dtype = dtype;
+      formats.push_back(c);
+    };
+    add({.format = Format::kInt4, .zero_point = true});
+    add({.format = Format::kInt4, .group_size = 128, .scale_dtype = dtype});
+    add({.format = Format::kInt4,
+         .zero_point = true,
+         .group_size = 32,
+         .scale_dtype = dtype,
+         .order = Order::kShuffled});
+    add({.format = Format::kInt4, .zero_point = true, .group_size = 64, .scale_dtype = other});
+    add({.format = Format::kInt8, .zero_point = true, .group_size = 32});
+    add({.format = Format::kFp8});
+    add({.format = Format::kFp8, .group_size = 128});
+    add({.format = Format::kInt8, .inputs = Inputs::kQuantizedPerToken});
+    add({.format = Format::kFp8, .inputs = Inputs::kQuantizedPerToken});
+  }
+  return formats;
+}
+
+Case with_format_of(const Case& format, Case c) {
+  if (c.bias) c.bias = format.dtype;
+  if (c.residual) c.residual = format.dtype;
+  c.dtype = format.dtype;
+  c.format = format.format;
+  c.zero_point = format.zero_point;
+  c.group_size = format.group_size;
+  c.scale_dtype = format.scale_dtype;
+  c.order = format.order;
+  c.inputs = format.inputs;
+  c.exact = c.exact && c.inputs == Inputs::kPlain;  // a token's own scale is no power of two
+  return c;
 }
 
 bool takes_ordinary(Backend& backend, std::string_view kernel, Call call) {

@@ -57,6 +57,12 @@ class Suite {
   std::vector<Case> cases_;
 };
 
+/// One case, with nothing but its types and format set, for each way in which the tuned CUDA
+/// kernels read a weight that is neither dense nor int8 by row.
+std::vector<Case> every_other_format();
+
+Case with_format_of(const Case& format, Case c);
+
 /// Whether `kernel` takes an ordinary call of this kind, at any batch size.
 bool takes_ordinary(Backend& backend, std::string_view kernel, Call call);
 

@@ -1,0 +1,48 @@
+// Int8 or fp8 weights that go to the 8-bit tensor cores as they are.
+#pragma once
+
+#include "cuda/formats/format.cuh"
+#include "cuda/ptx/opaque.cuh"
+
+namespace linfuse::cuda {
+
+/// Any order of K will do that x has too, so packed weights keep their layout.
+template <class T, class Code>
+struct EightBit {
+  using Element = T;
+  using Operand = Code;
+  static constexpr int kSteps = 1;
+  static constexpr float kUnit = 1;
+
+  /// Takes the 128 off a packed int8.
+  std::uint32_t sign_bits;
+
+  __device__ __forceinline__ static EightBit for_rows(const WeightData& weight, std::int64_t,
+                                                      std::int64_t) {
+    return {weight.borrowed ? 0 : 0x80808080};
+  }
+
+  __device__ __forceinline__ static float scale(const WeightData& weight, std::int64_t row) {
+    if (!weight.borrowed) return weight.scales.load(0, row);
+    return weight.scales.data != nullptr ? weight.scales.load(row, 0) : 1.0F;
+  }
+
+  __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],
+                                           int /*step*/) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // Left to itself, the compiler moves this past the fence of a `wgmma`.
+      a[i] = std::is_same_v<Code, E4M3> ? packed[i] : opaque(packed[i] ^ sign_bits);
+    }
+  }
+};
+
+/// A token past the last has the last one's.
+__device__ __forceinline__ float token_scale(const Problem& problem, int token) {
+  const Rows& scales = problem.base.scales;
+  if (scales.data == nullptr) return 1.0F;
+  const int last = static_cast<int>(problem.tokens) - 1;
+  return static_cast<const float*>(scales.data)[min(token, last) * scales.stride];
+}
+
+}  // namespace linfuse::cuda

@@ -1,7 +1,0 @@
-#include "cuda/prefill/gemm.cuh"
-
-namespace linfuse::cuda::prefill {
-
-template void launch_gemm<Dense<BFloat16>>(const GemmParams&, const LaunchShape&, Stream);
-
-}  // namespace linfuse::cuda::prefill

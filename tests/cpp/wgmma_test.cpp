@@ -115,8 +115,8 @@ std::vector<Tiling> all_tilings() {
        tokens += prefill::kTokenStep) {
     const bool narrow = tokens <= prefill::kNarrowTokens;
     for (int groups = 1; groups <= prefill::kMaxGroups; ++groups) {
-      if (narrow || groups == 2) tilings.push_back({tokens, groups * prefill::kGroupRows, 1});
-      for (int splits = 2; narrow && splits <= prefill::kMaxSplits; ++splits) {
+      if (!narrow && groups != 2) continue;
+      for (int splits = 1; splits <= prefill::kMaxSplits; ++splits) {
         tilings.push_back({tokens, groups * prefill::kGroupRows, splits});
       }
     }

@@ -18,24 +18,28 @@ constexpr int kMaxSplits = 16;
 
 // Per multiprocessor, measured on an H100. On other cards they only have to rank tilings.
 constexpr double kMemoryBytesPerUs = 24'500;
-constexpr double kL2BytesPerUs = 60'000;
+constexpr double kL2BytesPerUs = 76'000;
+/// Partial sums are written, kept and read.
+constexpr double kProductBytesPerUs = 8'700;
 /// From the release of a stage until it is full again.
-constexpr double kRefillUs = 1.3;
-/// To convert and multiply a stage, per product of 16 inputs in 32 bytes: at 8 tokens, and at 32.
-constexpr double kFewTokensStepUs = 0.15;
-constexpr double kManyTokensStepUs = 0.35;
-constexpr double kWideStepUs = 0.15;
-constexpr double kWideDrainUs = 0.12;
-constexpr double kTileUs = 0.4;
+constexpr double kRefillUs = 1.16;
+/// To convert and multiply 16 rows of a deep stage, per product of 16 inputs in 32 bytes.
+constexpr double kDeepStepUs = 0.051;
+/// For each 8 tokens after the first.
+constexpr double kMoreTokensStepUs = 0.025;
+constexpr double kWideStepUs = 0.22;
+constexpr double kTileUs = 0.28;
 /// With weights to convert, the stream also stalls between a block's tiles.
-constexpr double kDeepTurnUs = 1.2;
-constexpr double kWideTurnUs = 0.8;
-constexpr double kFinishUs = 1.8;
+constexpr double kDeepTurnUs = 0.56;
+constexpr double kWideTurnUs = 0.24;
+/// Deep blocks with several tiles start them late after the shrink.
+constexpr double kDeepShrinkUs = 0.9;
+constexpr double kFinishUs = 1.5;
 /// Only an unsplit call can end in its first launch when no token has an adapter.
-constexpr double kSplitUs = 0.5;
+constexpr double kSplitUs = 0.15;
 /// Wide stages take only 128 bytes of a row at a time, which DRAM serves more slowly.
-constexpr double kWideMemoryFactor = 1.03;
-constexpr double kWideStartUs = 0.6;
+constexpr double kWideMemoryFactor = 1.04;
+constexpr double kWideStartUs = 0.22;
 
 Geometry geometry_of(const Tiling& tiling) {
   return tiling.tile_tokens <= kMaxDeepTokens ? deep(tiling.tile_tokens, tiling.tile_rows) : kWide;
@@ -46,17 +50,22 @@ struct Estimate {
   double microseconds = std::numeric_limits<double>::infinity();
 };
 
+/// Of things that go on at once: the longest sets the time, and close ones hinder each other.
+double overlapped(double first, double second, double third = 0) {
+  return std::sqrt(std::hypot(first * first, second * second, third * third));
+}
+
 double stage_us(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                 const Tiling& tiling) {
   const int steps = steps_of(problem.weight);
-  const double step_us = geometry == kWide ? kWideStepUs
-                                           : std::lerp(kFewTokensStepUs, kManyTokensStepUs,
-                                                       (geometry.token_tiles - 1) / 3.0);
+  const double step_us =
+      geometry == kWide
+          ? kWideStepUs
+          : geometry.row_tiles * (kDeepStepUs + kMoreTokensStepUs * (geometry.token_tiles - 1));
   const auto bytes =
       static_cast<double>(geometry.row_bytes() * (tiling.tile_rows + problem.tokens * steps));
   const int stages = plan_shared(problem, device, geometry, tiling).stages;
-  return std::max({steps * step_us + (geometry == kWide ? kWideDrainUs : 0), bytes / kL2BytesPerUs,
-                   kRefillUs / stages});
+  return overlapped(steps * step_us, bytes / kL2BytesPerUs, kRefillUs / stages);
 }
 
 /// Takes the smallest tiles that need no more rounds than full ones.
@@ -74,14 +83,13 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
        kTileUs);
   const double memory = static_cast<double>(problem.n) * weight_row_bytes(problem) / blocks /
                         kMemoryBytesPerUs * (wide ? kWideMemoryFactor : 1);
-  // The longer of the two sets the time, and they hinder each other when they are close.
-  double time = std::sqrt(std::hypot(memory * memory, busiest * busiest)) +
-                (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
+  double time = overlapped(memory, busiest) + (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
   if (steps_of(problem.weight) > 1)
     time += static_cast<double>(rounds - 1) * (wide ? kWideTurnUs : kDeepTurnUs);
+  if (problem.has_adapters() && !wide && rounds > 1) time += kDeepShrinkUs;
   if (needs_finish(problem, splits)) {
     const auto product_bytes = static_cast<double>(4 * problem.tokens * problem.n * splits);
-    time += kFinishUs + 3 * product_bytes / blocks / kL2BytesPerUs;  // written, kept and read
+    time += kFinishUs + product_bytes / blocks / kProductBytesPerUs;
   }
   return {tiling, time};
 }

@@ -20,9 +20,7 @@ class Output {
       : params_(params), header_(header), warp_(warp) {}
 
   __device__ __forceinline__ void write(Sums<kMaxTokens>& sums, const Tile& tile) {
-    if constexpr (kMaxTokens == kNarrowTokens) {
-      if (params_.geometry.splits_k() && !join_splits(sums)) return;
-    }
+    if (params_.geometry.splits_k() && !join_splits(sums)) return;
     activate_all(sums);
     if (!params_.boxed_output) {
       write_elements(sums, tile);

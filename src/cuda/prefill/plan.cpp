@@ -110,8 +110,7 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
           tokens > kMinTokens &&
           ceil_div(problem.tokens, tokens - kTokenStep) == ceil_div(problem.tokens, tokens);
       if (narrower_will_do) continue;
-      const int most_splits = tokens <= kNarrowTokens ? kMaxSplits : 1;
-      for (int splits = 1; splits <= most_splits; ++splits) consider({tokens, rows, splits});
+      for (int splits = 1; splits <= kMaxSplits; ++splits) consider({tokens, rows, splits});
     }
   }
   return best;

@@ -65,7 +65,7 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
       token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
   const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
   // Sharing x saves L2 bandwidth, which only wide tiles lack, and makes a block slower to start.
-  geometry.shared_inputs = row_tiles > 1 && geometry.tokens > kNarrowTokens;
+  geometry.shared_inputs = row_tiles > 1 && geometry.tokens > kNarrowTokens && !geometry.splits_k();
   strips = ceil_div(row_tiles, geometry.sharers());
 
   int room = device.max_shared_bytes - geometry.shared_bytes(0);

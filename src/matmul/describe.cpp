@@ -119,7 +119,8 @@ void check_inputs_beside_out(const MatmulArgs& args) {
   check("scale_b", args.scale_b);
 }
 
-/// Leaves few batch axes. One that b is shared along becomes more rows of a, if strides allow.
+/// Leaves few batch axes. One that b and its scales are shared along becomes more rows of a, if
+/// strides allow.
 void simplify_batches(MatmulProblem& p) {
   std::vector<TensorView*> by_row{&p.out, &p.a};
   for (TensorView* extra : {&p.bias, &p.scale_a, &p.scale_b}) {
@@ -132,7 +133,8 @@ void simplify_batches(MatmulProblem& p) {
   const auto continues_rows = [&](const TensorView* tensor) {
     return m == 1 || tensor->strides[last] == tensor->strides[last + 1] * m;
   };
-  if (last < 0 || p.b.strides[last] != 0 || !std::ranges::all_of(by_row, continues_rows)) return;
+  if (last < 0 || !std::ranges::all_of(by_row, continues_rows)) return;
+  if (p.b.strides[last] != 0 || (p.scale_b.data != nullptr && p.scale_b.strides[last] != 0)) return;
   for (TensorView* tensor : by_row) {
     tensor->sizes[last + 1] *= tensor->sizes[last];
     if (m == 1) tensor->strides[last + 1] = tensor->strides[last];

@@ -119,15 +119,21 @@ def test_tf32_is_used_only_when_allowed(gpu):
     assert ((fast - exact).abs() > 4 * FLOAT32_SUMS * magnitude).any()
 
 
-def test_long_fp8_sums_move_to_float32(device):
-    a, b = (torch.rand(64, 4096).to(E4M3).to(device) for _ in range(2))
+@pytest.mark.parametrize("tokens", [1, 16, 32, 64, 140])
+def test_long_fp8_sums_move_to_float32(device, tokens):
+    a, b = (torch.rand(rows, 4096).to(E4M3).to(device) for rows in (tokens, 64))
     # Hopper's tensor cores keep about 14 bits between promotions to float32.
     assert_rounded_once(linfuse.matmul(a, b.T), *exact_and_magnitude(a, b.T), 2**-10)
 
 
-def test_fast_fp8_sums_are_exact_while_they_fit_the_tensor_cores(device):
-    a, b = (small_integers((64, 512), E4M3, device) for _ in range(2))
-    assert torch.equal(linfuse.matmul(a, b.T, fast_accum=True), a.float() @ b.float().T)
+@pytest.mark.parametrize("tokens", range(60, 257, 16))
+def test_fast_fp8_sums_are_exact_while_they_fit_the_tensor_cores(device, tokens):
+    # On a GPU, enough rows that one tile takes all the tokens, and the bias keeps cuBLASLt away.
+    rows = 64 if device == "cpu" else 16384
+    a, b = (small_integers((count, 512), E4M3, device) for count in (tokens, rows))
+    bias = small_integers((rows,), torch.float16, device)
+    actual = linfuse.matmul(a, b.T, bias, fast_accum=True)
+    assert torch.equal(actual, a.float() @ b.float().T + bias)
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed"])
@@ -159,9 +165,11 @@ def test_vectors_empty_axes_and_long_batches(device, a_shape, b_shape):
     assert torch.equal(linfuse.matmul(a, b), a @ b)
 
 
-def test_scales_may_differ_along_the_batch(device):
-    a, b = small_integers((3, 5, 16), E4M3, device), small_integers((16, 4), E4M3, device)
-    scales = {"scale_a": torch.rand(3, 5, 1), "scale_b": torch.rand(3, 1, 4)}
+@pytest.mark.parametrize("columns", [1, 16])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_scales_may_differ_along_the_batch(device, rows, columns):
+    a, b = small_integers((3, rows, 16), E4M3, device), small_integers((16, 16), E4M3, device).T
+    scales = {"scale_a": torch.rand(3, rows, 1), "scale_b": torch.rand(3, 1, columns)}
     scales = {name: scale.to(device) for name, scale in scales.items()}
     assert_rounded_once(linfuse.matmul(a, b, **scales), *exact_and_magnitude(a, b, **scales))
 

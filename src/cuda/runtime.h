@@ -9,6 +9,9 @@
 
 namespace linfuse::cuda {
 
+/// What the driver keeps of a multiprocessor's shared memory for each block.
+inline constexpr int kReservedSharedBytes = 1024;
+
 void check(cudaError_t status, const char* action);
 
 /// Makes a device current, and restores the caller's.

@@ -21,6 +21,7 @@ void check_all_tilings(Backend& backend, const Case& c) {
   const Expected expected = reference(c, data);
   PlacedLayer layer(backend, c, data);
   const Problem problem = layer.problem();
+  int checked = 0;
   for (const int rows : {24, 32, 40, 48, 104, 128}) {
     const bool wide = rows > decode::kTallRows;
     if (!wide && rows > decode::kDeepRows && problem.weight.grouped()) continue;
@@ -32,8 +33,10 @@ void check_all_tilings(Backend& backend, const Case& c) {
                             decode::scratch_bytes(problem, device, tiling), layer, expected),
                 "")
           << tiling_text(tiling) << " on " << c;
+      ++checked;
     }
   }
+  EXPECT_GE(checked, 4) << c;
 }
 
 using Decode = DeviceTest;

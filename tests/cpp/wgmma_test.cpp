@@ -2,6 +2,7 @@
 #ifdef LINFUSE_WITH_HOPPER
 
 #include <future>
+#include <set>
 
 #include "core/describe.h"
 #include "cuda/kernels.h"
@@ -67,6 +68,12 @@ TEST(WgmmaPlanner, GroupsAndW8A8NeedNoCopyOfTheWeights) {
   }
 }
 
+TEST(WgmmaPlanner, Fp8InputsSkipToAWidthThatKeepsTheirSums) {
+  Problem problem = layer_of(Format::kFp8, 128, 4096, 16384);
+  problem.weight.quantizes_inputs = true;
+  EXPECT_EQ(choose(kCheckLinear, problem, kH100).tiling.tile_tokens, 144);
+}
+
 TEST(WgmmaPlanner, TakesADenseProductOnlyWithSomethingToFuse) {
   Problem problem = layer_of(Format::kDense, 512, 4096, 4096);
   EXPECT_EQ(choose(kCheckLinear, problem, kH100).kernel, &cuda::kCublasLt);
@@ -130,13 +137,16 @@ void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c
   PlacedLayer layer(backend, c, data);
   const Problem problem = layer.problem();
   const std::size_t bytes = cuda::kWgmma.offer(problem, device).scratch_bytes;
+  std::set<int> splits_of_wide_tiles;
   for (Tiling tiling : all_tilings()) {
     const prefill::Schedule schedule(problem, device, tiling);
-    if (!schedule.feasible()) continue;
+    if (!schedule.feasible() || prefill::loses_bits(problem.weight, tiling.tile_tokens)) continue;
+    if (tiling.tile_tokens > prefill::kNarrowTokens) splits_of_wide_tiles.insert(tiling.k_splits);
     tiling.workers = tiling.k_splits > 1 ? schedule.block_tiles() : 2;  // so that blocks go on
     ASSERT_EQ(faults_with(backend, cuda::kWgmma, tiling, bytes, layer, expected), "")
         << tiling_text(tiling) << " on " << c;
   }
+  EXPECT_GT(splits_of_wide_tiles.size(), 1U) << c;
 }
 
 Case ragged_case(Suite& suite, Form form, Gate gate, int variant) {
@@ -179,6 +189,20 @@ TEST_P(Wgmma, EveryTilingOfEveryOtherFormat) {
         ragged_case(suite, Form::kDense, suite.random().pick(kGates), suite.random().between(0, 3));
     c.k += 512;  // past the first piece of scales
     check_all_tilings(backend(), device, with_format_of(format, c));
+  }
+}
+
+TEST_P(Wgmma, NoFormatIsDequantised) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  for (const Case& format : every_other_format()) {
+    for (const int tokens : {1, 32, 200}) {
+      const Case c =
+          with_format_of(format, {.tokens = tokens, .k = 1024, .columns = 256, .ranks = {16}});
+      const PlacedLayer layer(backend(), c, LayerData(c));
+      const std::string_view name = choose(kCheckLinear, layer.problem(), device).kernel->name;
+      EXPECT_TRUE(name.starts_with(tokens > 32 ? "cuda_wgmma" : "cuda_decode")) << name << c;
+    }
   }
 }
 

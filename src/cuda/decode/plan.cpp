@@ -83,7 +83,8 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
        kTileUs);
   const double memory = static_cast<double>(problem.n) * weight_row_bytes(problem) / blocks /
                         kMemoryBytesPerUs * (wide ? kWideMemoryFactor : 1);
-  double time = overlapped(memory, busiest) + (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
+  double time =
+      overlapped(memory, busiest) + (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
   if (steps_of(problem.weight) > 1)
     time += static_cast<double>(rounds - 1) * (wide ? kWideTurnUs : kDeepTurnUs);
   if (problem.has_adapters() && !wide && rounds > 1) time += kDeepShrinkUs;

@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "cuda/formats/tuned.h"
+#include "cuda/runtime.h"
 
 namespace linfuse::cuda::decode {
 namespace {
-
-constexpr int kReservedPerBlock = 1024;
 
 /// Whether launches overlap, and a multiprocessor has the room for two useful blocks.
 bool shares_multiprocessor(const DeviceInfo& device) {
@@ -20,7 +19,7 @@ int ring_stages(const Problem& problem, const DeviceInfo& device, Geometry geome
     return std::min((bytes - static_cast<int>(sizeof(Header))) / stage_bytes, kMaxStages);
   };
   if (!shares_multiprocessor(device)) return stages_in(device.max_shared_bytes);
-  const int both = device.max_shared_bytes - kReservedPerBlock;
+  const int both = device.max_shared_bytes - kReservedSharedBytes;
   const int half = stages_in(both / 2);
   if (!problem.has_base()) return half;
   if (needs_finish(problem, tiling.k_splits)) {
@@ -84,7 +83,7 @@ SharedPlan plan_shared(const Problem& problem, const DeviceInfo& device, Geometr
 int finish_shared_bytes(const DeviceInfo& device, Geometry geometry) {
   if (!shares_multiprocessor(device)) return device.max_shared_bytes;
   // Deep stages hold much x, and the few tokens that they suit bring little B.
-  return (device.max_shared_bytes - kReservedPerBlock) / (geometry == kWide ? 2 : 3);
+  return (device.max_shared_bytes - kReservedSharedBytes) / (geometry == kWide ? 2 : 3);
 }
 
 }  // namespace linfuse::cuda::decode

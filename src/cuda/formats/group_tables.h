@@ -9,7 +9,7 @@
 
 namespace linfuse::cuda {
 
-/// Groups this long or longer change no more than once in a stage.
+/// Mainloops look up the scales of groups this long or longer only once in so many inputs.
 inline constexpr int kLongGroup = 128;
 
 /// A table, of which shared memory holds a window of each row. A byte's place in the window is its

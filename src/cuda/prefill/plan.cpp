@@ -105,11 +105,11 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
   for (int rows = kGroupRows; rows <= kMaxGroups * kGroupRows; rows += kGroupRows) {
     if (!fits_parts(problem, rows)) continue;
     const int most_tokens = rows == 2 * kGroupRows ? kWideTokens : kNarrowTokens;
+    std::int64_t narrower_tiles = 0;
     for (int tokens = kMinTokens; tokens <= most_tokens; tokens += kTokenStep) {
-      const bool narrower_will_do =
-          tokens > kMinTokens &&
-          ceil_div(problem.tokens, tokens - kTokenStep) == ceil_div(problem.tokens, tokens);
-      if (narrower_will_do) continue;
+      const std::int64_t tiles = ceil_div(problem.tokens, tokens);
+      if (tiles == narrower_tiles || loses_bits(problem.weight, tokens)) continue;
+      narrower_tiles = tiles;
       for (int splits = 1; splits <= kMaxSplits; ++splits) consider({tokens, rows, splits});
     }
   }

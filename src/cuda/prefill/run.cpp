@@ -9,8 +9,6 @@ namespace {
 
 /// The tokens whose x stays in L2 while W goes by.
 constexpr int kBandTokens = 2048;
-/// What the driver keeps of a multiprocessor's shared memory for each block.
-constexpr int kReservedBytes = 1024;
 
 Geometry geometry_of(const WeightData& weight, const Tiling& tiling) {
   const int panels = panels_for(steps_of(weight), tiling.tile_tokens);
@@ -72,11 +70,8 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
   beside_shrink = problem.has_adapters() && problem.tokens <= kMaxModestTokens &&
                   geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups &&
                   block_tiles() <= device.processors;
-  if (beside_shrink) room -= kModestShrinkBytes + kReservedBytes;
+  if (beside_shrink) room -= kModestShrinkBytes + kReservedSharedBytes;
   stages = std::min(room / geometry.stage_bytes(), kMaxStages);
-  const WeightData& weight = problem.weight;
-  loses_bits = weight.format == Format::kFp8 && weight.quantizes_inputs && !weight.fast_accum &&
-               !promotes_at(geometry.tokens);
 }
 
 Rows rows_of_part(const Problem& problem, int part) {

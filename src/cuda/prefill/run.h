@@ -16,18 +16,22 @@ struct Schedule {
   int strips = 0;
   /// Whether a block leaves room for one of the shrink, so that the two overlap.
   bool beside_shrink = false;
-  /// Whether fp8's sums would stay in the tensor cores, though the call does not allow it.
-  bool loses_bits = false;
 
   Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
 
-  /// Whether the ring fits, every block has a part of K, and the sums are as exact as asked.
+  /// Whether the ring fits, and every block has a part of K.
   [[nodiscard]] bool feasible() const {
-    return stages >= kMinStages && (geometry.k_splits - 1) * split_stages < k_stages && !loses_bits;
+    return stages >= kMinStages && (geometry.k_splits - 1) * split_stages < k_stages;
   }
   /// What all blocks together go through, one at a time each.
   [[nodiscard]] int block_tiles() const { return token_tiles * strips * geometry.blocks(); }
 };
+
+/// Whether fp8's sums would stay in the tensor cores at this width, though the call forbids it.
+inline bool loses_bits(const WeightData& weight, int tile_tokens) {
+  return weight.format == Format::kFp8 && weight.quantizes_inputs && !weight.fast_accum &&
+         !promotes_at(tile_tokens);
+}
 
 /// A part of W as the copy engine reads it, in bytes.
 Rows rows_of_part(const Problem& problem, int part);

@@ -183,6 +183,7 @@ std::vector<Case> every_other_format() {
     };
     add({.format = Format::kInt4, .zero_point = true});
     add({.format = Format::kInt4, .group_size = 128, .scale_dtype = dtype});
+    add({.format = Format::kInt4, .zero_point = true, .group_size = 128, .scale_dtype = dtype});
     add({.format = Format::kInt4,
          .zero_point = true,
          .group_size = 32,
@@ -190,6 +191,7 @@ std::vector<Case> every_other_format() {
          .order = Order::kShuffled});
     add({.format = Format::kInt4, .zero_point = true, .group_size = 64, .scale_dtype = other});
     add({.format = Format::kInt8, .zero_point = true, .group_size = 32});
+    add({.format = Format::kInt8, .group_size = 128, .scale_dtype = dtype});
     add({.format = Format::kFp8});
     add({.format = Format::kFp8, .group_size = 128});
     add({.format = Format::kInt8, .inputs = Inputs::kQuantizedPerToken});

@@ -115,7 +115,8 @@ def test_the_result_is_a_view_of_output_and_can_be_the_next_input(device):
         ((5, 8), torch.float16, (4, 8), "5 tokens of torch.float16, expected at most 4"),
         ((2, 8), torch.float32, (4, 8), "tokens of torch.float32, expected .* of torch.float16"),
         ((2, 7), torch.float16, (4, 8), r"x has shape \[2, 7\]"),
-        ((2, 8), torch.float16, (8, 8), r"out has shape \[2, 4\], expected \[2, 8\]"),
+        ((2, 8), torch.float16, (8, 8), r"w has shape \[8, 8\], expected \[4, 8\]"),
+        ((2, 7), torch.float16, (4, 7), r"w has shape \[4, 7\], expected \[4, 8\]"),
     ],
 )
 def test_a_refused_call_leaves_the_output(device, x_shape, x_dtype, w_shape, message):
@@ -125,6 +126,13 @@ def test_a_refused_call_leaves_the_output(device, x_shape, x_dtype, w_shape, mes
     with pytest.raises(ValueError, match=message):
         module(torch.ones(x_shape, dtype=x_dtype, device=device), torch.ones(w_shape, **half))
     assert module.output.equal(before)
+
+
+def test_a_gated_module_s_weight_is_refused_by_an_ungated_one():
+    gated = module_of(8, 4, "quantized_w8a16_linear", activation=ActivationType.SiGLU)
+    w = gated.transform_param(torch.randn(8, 8))
+    with pytest.raises(ValueError, match=r"w has shape \[8, 8\], expected \[4, 8\]"):
+        module_of(8, 4, name="quantized_w8a16_linear")(torch.ones(2, 8).half(), w)
 
 
 def test_dtypes_by_every_name():

@@ -118,10 +118,10 @@ def test_no_rows_need_no_matching_requests(device):
     [
         ({"host_context_lengths": host([5, 2])}, "the requests own 7 tokens, expected the 6"),
         ({"host_context_lengths": host([7, -1])}, "context_lengths is -1 for request 1"),
-        ({"host_context_lengths": None}, "no context_lengths"),
+        ({"host_context_lengths": None}, "lora_plugin: got no host_context_lengths"),
         ({"host_request_types": host([0, 2])}, "request_types is 2 for request 1"),
         ({"max_low_rank": 4}, "ranks is 8 for request 1, expected at most 4"),
-        ({"lora_ranks": [host([4, 8]).long()]}, "ranks is int64, expected int32"),
+        ({"lora_ranks": [host([4, 8]).long()]}, "lora_plugin: lora_ranks is int64, expected int32"),
         ({"lora_ranks": []}, "lora_ranks is 0 long"),
         ({"lora_weights_pointers": [torch.zeros(2, 2).long()]}, "for A of request 0"),
         ({"lora_weights_pointers": [torch.zeros(2, 4).long()]}, r"pointers has shape \[2, 4\]"),
@@ -134,3 +134,10 @@ def test_bad_arguments_are_named(device, changes, message):
     x = torch.randn(6, 64).to(device, torch.float16)
     with pytest.raises(ValueError, match=message):
         run(x, [Module(x, 48, [4, 8])], [CONTEXT] * 2, [4, 2], **changes)
+
+
+@pytest.mark.parametrize("argument", ["max_low_rank", "weight_index"])
+def test_a_number_that_is_no_integer_is_named(argument):
+    x = torch.randn(6, 64)
+    with pytest.raises(TypeError, match=f"lora_plugin: {argument} is None, expected an integer"):
+        run(x, [Module(x, 48, [4])], [CONTEXT], [6], **{argument: None})

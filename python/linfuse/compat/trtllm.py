@@ -1,16 +1,26 @@
 """TensorRT-LLM's LoRA plugin, as an eager function on torch tensors."""
 
+import re
 from collections.abc import Sequence
 
 import torch
 
 from linfuse import _calls, _native
-from linfuse._native import check_float_dtype, check_tensor
+from linfuse._native import check_float_dtype, check_integer, check_tensor
 
 __all__ = ["lora_plugin"]
 
 _NAME = "lora_plugin"
 _lora_by_request = _native.ops.lora_by_request.default
+# The C++ API's names, which its errors use.
+_UPSTREAM_NAMES = {
+    "lora_by_request": _NAME,
+    "x": "input",
+    "request_types": "host_request_types",
+    "context_lengths": "host_context_lengths",
+    "ranks": "lora_ranks",
+    "pointers": "lora_weights_pointers",
+}
 
 
 # The tables are read on the host at every call, so a traced program must not keep them.
@@ -67,14 +77,25 @@ def lora_plugin(
     )
     _calls.refuse_gradients(_NAME, x)
     working = x if dtype is None else x.to(check_float_dtype(_NAME, "dtype", dtype))
-    options = max_low_rank, weight_index, transb
-    results: list[torch.Tensor] = [
-        _native.call(
-            _lora_by_request, working, n, x.dtype, types, host_context_lengths, *tables, *options
-        )
+    options = (
+        check_integer(_NAME, "max_low_rank", max_low_rank),
+        check_integer(_NAME, "weight_index", weight_index),
+        transb,
+    )
+    results = [
+        _run(working, n, x.dtype, types, host_context_lengths, *tables, *options)
         for n, *tables in modules
     ]
     return results[0] if len(results) == 1 else results
+
+
+def _run(*arguments: object) -> torch.Tensor:
+    try:
+        result: torch.Tensor = _native.call(_lora_by_request, *arguments)
+    except ValueError as error:
+        message = re.sub(r"\w+", lambda word: _UPSTREAM_NAMES.get(word[0], word[0]), str(error))
+        raise ValueError(message) from None
+    return result
 
 
 def _per_module(

@@ -80,6 +80,10 @@ class _FusedLinear(DSLinearBase):
                 f"{self.name()}: hidden_states has {tokens} tokens of {x.dtype}, expected at most "
                 f"{config.max_tokens} of {config.input_dtype}"
             )
+        if isinstance(w, torch.Tensor | Weight) and w.shape != self._weight_shape:
+            raise ValueError(
+                f"{self.name()}: w has shape {list(w.shape)}, expected {list(self._weight_shape)}"
+            )
         buffer = self._output_on(x.device)
         if x.untyped_storage().data_ptr() == buffer.untyped_storage().data_ptr():
             x = x.clone()  # the last call's result, which this one overwrites

@@ -140,6 +140,12 @@ def siblings_viewed_flat(x, w, b):
     return first.view(-1), second.view(-1)
 
 
+def one_token_s_sibling_viewed_as_complex(x, w, b):
+    x, narrow = x[:1], w[:3]
+    first, second = functional.linear(x, narrow), functional.linear(x, w)
+    return first, torch.view_as_complex(second.view(4, 2))
+
+
 def strided_sum(x, w, b):
     return (x.t() + functional.linear(x, w)).t().view(-1)
 
@@ -172,6 +178,7 @@ def autocast(x, w, b):
         (in_place_steps, ["layer"], None),
         (written_through_a_view, ["layer"], None),
         (siblings_viewed_flat, ["sibling_layers"], None),
+        (one_token_s_sibling_viewed_as_complex, ["sibling_layers"], None),
         (strided_sum, ["layer"], None),
         (autocast, [], "autocast"),
         (returns_nothing, ["layer"], None),
@@ -180,6 +187,11 @@ def autocast(x, w, b):
         (lambda x, w, b: x @ (w * w).transpose_(1, 1), [], "is reshaped in place"),
         (lambda x, w, b: torch.matmul(x, other=w.T), ["layer"], None),
         (lambda x, w, b: torch.ops.aten.linear.default(x, w, b), ["layer"], None),
+        (lambda x, w, b: torch.linalg.matmul(x, w.T), ["layer"], None),
+        (lambda x, w, b: x.__matmul__(w.T), ["layer"], None),
+        (lambda x, w, b: x @ b, [], "a product with a vector"),
+        (lambda x, w, b: (x @ w) * 1e40, ["matmul"], "stored [K, N]"),
+        (lambda x, w, b: torch.linalg.multi_dot([x, w]), [], "not looked for"),
         (lambda x, w, b: torch.einsum("mk,nk->mn", x, w), [], "not looked for"),
         (lambda x, w, b: functional.gelu(torch.addmm(b, x, w)), ["matmul"], "stored [K, N]"),
         (lambda x, w, b: (x.T @ w) * 0.5 * b, ["matmul"], None),
@@ -200,6 +212,7 @@ def test_what_python_code_does_is_kept(device, function, expected, reason):
     report = compile_report()
     assert patterns(report) == expected
     assert reason in str(report) if reason else report.refused == ()
+    assert len(set(report.refused)) == len(report.refused)
 
 
 def test_a_changing_factor_does_not_recompile():
@@ -230,6 +243,13 @@ def test_the_report_names_modules():
     assert lines[0] == "2 fused calls"
     assert [part.split(":")[0] for part in lines[1].split(" ")[3:]] == ["0", "1"]
     assert compile_report().fused == ()
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_report_names_layers_that_pytorch_s_own_modules_hide(batch_first):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first).eval()
+    torch.compile(layer, backend=fused_only)(torch.randn(2, 3, 16))
+    assert "not looked for" in str(compile_report())
 
 
 def test_training_is_left_to_pytorch_with_a_warning():

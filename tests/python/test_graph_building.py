@@ -95,6 +95,12 @@ def test_mistakes_are_named(build, message):
         build(graph, x, w)
 
 
+@pytest.mark.parametrize("shape", [3, "mk", iter([2, 3])])
+def test_a_shape_is_a_sequence(shape):
+    with pytest.raises(TypeError, match="expected sizes and names of sizes"):
+        Graph().input("x", shape, HALF)
+
+
 def test_a_long_chain_needs_no_deep_stack():
     graph = Graph()
     value, w = graph.input("x", ("m", 8), HALF), graph.input("w", (8, 8), HALF)

@@ -67,4 +67,4 @@ def _report_of(translation: Translation, program: Program) -> _report.CompileRep
     for refusal in program.refusals:
         form = f"not as {refusal.pattern}: " if refusal.pattern else ""
         refused.append((name(refusal.node), form + in_fx_terms(refusal.reason)))
-    return _report.CompileReport(tuple(fused), tuple(refused))
+    return _report.CompileReport(tuple(fused), tuple(dict.fromkeys(refused)))

@@ -21,6 +21,12 @@ _WRITING_OPERATORS = {
     *(getattr(operator, "i" + name) for name in ("mod", "pow", "matmul", "and", "or", "xor")),
     *(operator.ilshift, operator.irshift, operator.setitem, setattr),
 }
+_SYNONYMS = {"numpy_T": "T", "linalg_matmul": "matmul", "__matmul__": "matmul"}
+_UNREAD_PRODUCTS = (
+    *("einsum", "tensordot", "bilinear", "inner", "mv", "addmv", "addbmm", "linalg_multi_dot"),
+    *("__rmatmul__", "_int_mm", "_scaled_mm", "multi_head_attention_forward"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+)
 _RESHAPING_METHODS = (
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("resize_", "resize_as_", "as_strided_", "set_"),
@@ -58,11 +64,16 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
 
 def operation_of(node: fx.Node) -> str:
     """One name for a method, PyTorch's function and Python's operator; empty for anything else."""
+    name = _name_of(node)
+    return _SYNONYMS.get(name, name)
+
+
+def _name_of(node: fx.Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     if isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         namespace, op, *_ = str(node.target).split(".")
-        return {"numpy_T": "T"}.get(op, op) if namespace == "aten" else ""
+        return op if namespace == "aten" else ""
     if node.op != "call_function" or getattr(node.target, "__module__", "") not in _PURE_MODULES:
         return ""
     if node.target is getattr:
@@ -122,4 +133,4 @@ def describe(node: fx.Node) -> str:
 def runs_unread_products(node: fx.Node) -> bool:
     """Whether it may hold linear layers that have no translation."""
     holds_graphs = isinstance(node.target, torch._ops.HigherOrderOperator)
-    return holds_graphs or operation_of(node) in ("einsum", "tensordot", "bilinear")
+    return holds_graphs or operation_of(node) in _UNREAD_PRODUCTS

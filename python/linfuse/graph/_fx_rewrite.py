@@ -109,9 +109,11 @@ class _Rewriter:
         if call.gated or len(branches) == 1:
             return [whole]
         parts = self._method("split", whole, [self._width(branch) for branch in branches], -1)
-        # Later views may count on the strides. Inductor folds most of these copies away.
+        # Later views may count on the strides and on an offset of 0, which `contiguous` would not
+        # give one token's parts. Inductor folds most of these copies away.
+        layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
         return [
-            self._method("contiguous", self._call(operator.getitem, parts, index))
+            self._graph.call_method("clone", (self._call(operator.getitem, parts, index),), layout)
             for index in range(len(branches))
         ]
 

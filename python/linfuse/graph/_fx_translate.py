@@ -143,6 +143,8 @@ class Translation:
         order = (bias_name, x_name, weight_name) if name == "addmm" else _PARAMETERS[name]
         arguments = self._arguments(node, *filter(None, order))
         x, weight = self._value(arguments.get(x_name)), self._value(arguments.get(weight_name))
+        if len(weight.shape) == 1:
+            raise _NotTranslated("a product with a vector is not a linear layer")
         if len(weight.shape) != 2:
             raise _NotTranslated("a batch of products is not a linear layer")
         if x.dtype != example(node).dtype or weight.dtype != x.dtype:
@@ -176,7 +178,8 @@ class Translation:
         return self.graph.multiply(self._value(a), constant)
 
     def _scale_of(self, product: Value, number: Any) -> float:
-        if product in self._products and type(number) in (int, float):
+        is_scale = type(number) in (int, float) and abs(number) <= torch.finfo(torch.float32).max
+        if product in self._products and is_scale:
             return float(number)
         # With dynamic shapes a module's floats are symbols too. Only an adapter's is worth a guard.
         symbolic = product in self._low_rank and isinstance(number, torch.SymFloat)

@@ -159,7 +159,8 @@ def _type(
     method: str, shape: Shape, dtype: torch.dtype
 ) -> tuple[torch.dtype, list[int], list[str]]:
     _check_dtype(method, dtype)
-    if isinstance(shape, str) or not all(isinstance(a, int | str) and a != "" for a in shape):
+    is_sequence = isinstance(shape, Sequence) and not isinstance(shape, str)
+    if not is_sequence or not all(isinstance(a, int | str) and a != "" for a in shape):
         raise TypeError(f"Graph.{method}: shape is {shape!r}, expected sizes and names of sizes")
     sizes = [axis if isinstance(axis, int) else -1 for axis in shape]
     return dtype, sizes, [axis if isinstance(axis, str) else "" for axis in shape]

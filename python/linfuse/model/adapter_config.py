@@ -306,6 +306,8 @@ def _compiled(field: str, pattern: str, template: str = "{}") -> re.Pattern[str]
         return re.compile(template.format(pattern))
     except re.error as error:
         raise _bad_value(field, pattern, f"a regular expression ({error.msg})") from error
+    except (OverflowError, RecursionError) as error:
+        raise ValueError(f"{field} has a regular expression that is too large: {error}") from error
 
 
 def _bad_value(field: str, value: Any, expected: str) -> ValueError:

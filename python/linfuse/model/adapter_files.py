@@ -71,6 +71,10 @@ def _parse_safetensors(content: bytes) -> dict[str, torch.Tensor]:
         return load_safetensors(content)
     except SafetensorError as error:
         raise ValueError(f"{_SAFETENSORS_FILE} is damaged: {error}") from error
+    except KeyError as error:  # safetensors knows the type, but not PyTorch's name for it
+        raise ValueError(
+            f"{_SAFETENSORS_FILE} has a tensor of type {error}, expected floats of 16 bits or more"
+        ) from error
 
 
 def _parse_pickle(content: bytes) -> dict[str, torch.Tensor]:

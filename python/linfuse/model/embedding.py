@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,7 +48,8 @@ class EmbeddingAdapters(Adaptable):
     """
 
     def __init__(self, embedding: torch.nn.Embedding, name: str, like: AdapterPool) -> None:
-        self._weight = embedding.weight
+        # Not its weight, which load_state_dict may replace. Weak, as its hook holds this object.
+        self._embedding = weakref.proxy(embedding)
         self._scale = embedding_scale(embedding)
         self.sources = [name]
         self.pool = AdapterPool(
@@ -61,7 +63,7 @@ class EmbeddingAdapters(Adaptable):
         embedding.register_forward_hook(self._add_adapters, with_kwargs=True)
 
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
-        return squared_row_norms(self._weight.T, self.pool.widths, slices)
+        return squared_row_norms(self._embedding.weight.T, self.pool.widths, slices)
 
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
         return replace(factors, scale=factors.scale * self._scale)

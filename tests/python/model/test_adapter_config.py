@@ -94,6 +94,8 @@ def test_scale(read, fields, scale):
         ("rank_pattern", ["q_proj"]),
         ("rank_pattern", {"q_proj": 0}),
         ("alpha_pattern", {"q_(proj": 4}),
+        ("alpha_pattern", {"q{99999999999999999999}": 4}),
+        pytest.param("target_modules", "(" * 2000 + ")" * 2000, id="deep-pattern"),
         ("target_modules", [1]),
         ("layers_to_transform", "0"),
     ],

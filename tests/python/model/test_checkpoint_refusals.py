@@ -110,10 +110,11 @@ def test_every_field_that_gives_gptqs_version_counts(stored):
     checkpoint.assert_weights_match(checkpoint.load())
 
 
-def test_a_broken_pattern(stored):
+@pytest.mark.parametrize("pattern", ["(v_proj", "v{99999999999999999999}"])
+def test_a_broken_pattern(stored, pattern):
     checkpoint = stored(compressed(), layers="none")
-    checkpoint.settings["ignore"] = ["re:(v_proj"]
-    with refused("ignore has '(v_proj', which is not a regular expression"):
+    checkpoint.settings["ignore"] = [f"re:{pattern}"]
+    with refused(f"ignore has {pattern!r}, which is not a regular expression"):
         checkpoint.load()
 
 
@@ -228,6 +229,7 @@ def test_quantised_experts(tmp_path, method):
         ("hidden_size", 2**70, "can't use its config.json"),
         ("hidden_size", "48", "can't use its config.json"),
         ("num_attention_heads", 0, "can't use its config.json"),
+        ("text_config", 3, "can't use its config.json"),
         ("model_type", "unheard_of", "unheard_of"),
         ("dtype", "float64", "its type is torch.float64"),
         ("quantization_config", "gptq", "quantization_config is 'gptq', expected an object"),

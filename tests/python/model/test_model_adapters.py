@@ -264,6 +264,25 @@ def test_broken_tensor_files(llama, folder, content, message):
     assert_refused(llama.load(), folder, message)
 
 
+def test_a_tensor_type_that_safetensors_cannot_load(llama, folder):
+    scales = torch.ones(8, 70).to(torch.float8_e8m0fnu)
+    edit_tensors(folder, {f"{LAST}.lora_A.weight": scales})
+    assert_refused(llama.load(), folder, "(E8M0|e8m0).*16 bits or more")
+
+
+def test_dora_takes_its_norms_from_an_assigned_embedding(llama, tmp_path):
+    fields = {"target_modules": ["embed_tokens"], "use_dora": True}
+    folder = save_adapter(llama.folder, tmp_path, **fields)
+    edit_tensors(folder, {"model.embed_tokens.base_layer.weight": None})
+    logits = []
+    for assign in False, True:
+        model = llama.load(adapters={})
+        model.load_state_dict({k: 1.5 * v for k, v in model.state_dict().items()}, assign=assign)
+        model.load_adapter("dora", folder)
+        logits.append(model(random_tokens(), adapter_names=["dora"] * 4).logits)
+    assert torch.equal(*logits)
+
+
 def test_a_file_larger_than_memory(llama, folder):
     os.truncate(folder / TENSORS, 1 << 43)  # sparse
     assert_refused(llama.load(), folder, "too many for .* bytes of memory")

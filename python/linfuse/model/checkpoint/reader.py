@@ -237,11 +237,11 @@ def _check_depth(config: Any, tensors: int) -> None:
 
 
 def _skeleton(config: Any, dtype: torch.dtype) -> PreTrainedModel:
-    # With these in its config, Transformers would look for the library that wrote the checkpoint.
-    for part in config, config.get_text_config():
-        for key in CONFIG_KEYS:
-            vars(part).pop(key, None)
     with blaming_config(), torch.device("meta"):
+        # With these, Transformers would look for the library that wrote the checkpoint.
+        for part in config, config.get_text_config():
+            for key in CONFIG_KEYS:
+                vars(part).pop(key, None)
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             config, dtype=dtype, trust_remote_code=False
         )

@@ -60,7 +60,7 @@ class Settings:
     def pattern(self, key: str, text: str) -> re.Pattern[str]:
         try:
             return re.compile(text)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(
                 f"{self.path}.{key} has {text!r}, which is not a regular expression: {error}"
             ) from error

@@ -96,6 +96,9 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
     if (!schedule.feasible()) return;
     if (tiling.k_splits > 2 && schedule.block_tiles() > processors_for_large_clusters(device))
       return;
+    // Over several rounds, these measure up to 13% slower than whole tiles.
+    const bool wide_split = tiling.k_splits > 1 && tiling.tile_tokens > kNarrowTokens;
+    if (wide_split && schedule.block_tiles() > device.processors) return;
     const double time = microseconds(problem, device, schedule);
     if (time >= least) return;
     least = time;

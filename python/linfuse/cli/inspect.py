@@ -93,11 +93,12 @@ def _objection(adapter: Adapter, name: str) -> str | None:
     from transformers import AutoModelForCausalLM
 
     from linfuse.model.adapter_fit import check_fit
+    from linfuse.model.checkpoint.source import blaming_config
     from linfuse.model.conversion import adaptable_layers
     from linfuse.model.loading import read_config
 
     config = read_config(name)
-    with torch.device("meta"):
+    with blaming_config(), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     try:
         check_fit(adapter, model, adaptable_layers(model))

@@ -1,5 +1,6 @@
 """The linfuse command."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -107,6 +108,14 @@ def test_inspect_shows_modules_ranks_and_size(command, llama):
     assert status == 0
     assert re.search(r"model\.layers\.\*\.mlp\.up_proj +48 +70 +3 +1\.67 +2\n", out)
     assert f"{2 * 3 * (48 + 70 + 48 + 48 + 48 + 24):,} parameters" in out
+
+
+def test_inspect_blames_a_config_that_builds_no_model(command, llama, tmp_path):
+    config = json.loads((llama.folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "hidden_act": "none such"}))
+    status, _, error = command("inspect", llama.adapters["narrow"], "--model", tmp_path)
+    assert status != 0
+    assert "can't use its config.json" in error
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -122,8 +122,8 @@ typedef struct linfuse_add_lora_args {
   const DLTensor* adapter_ids;
 } linfuse_add_lora_args;
 
-/* `scratch` is on x's device and aligned to 16 bytes. These four never synchronise or allocate on
- * the device, so they may be captured in a CUDA graph. */
+/* `scratch` is on x's device, aligned to 16 bytes, and apart from every tensor. These four never
+ * synchronise or allocate on the device, so they may be captured in a CUDA graph. */
 LINFUSE_API linfuse_status linfuse_linear_scratch_bytes(const linfuse_linear_args* args,
                                                         size_t* bytes);
 LINFUSE_API linfuse_status linfuse_linear(const linfuse_linear_args* args, void* scratch,

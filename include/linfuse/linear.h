@@ -40,7 +40,7 @@ struct AddLoraArgs {
   std::string_view kernel;
 };
 
-/// Device memory for the length of one call, aligned to at least 16 bytes.
+/// Device memory for the length of one call, aligned to at least 16 bytes. No tensor may lie in it.
 struct Scratch {
   void* data = nullptr;
   std::size_t bytes = 0;

@@ -17,6 +17,7 @@ endif()
 target_sources(linfuse_core PRIVATE
   src/cpu/adapter_runs.cpp
   src/cpu/base_input.cpp
+  src/cpu/column_product.cpp
   src/cpu/decode.cpp
   src/cpu/epilogue.cpp
   src/cpu/gather.cpp

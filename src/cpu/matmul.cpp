@@ -1,6 +1,7 @@
-// Any matmul on the layer's CPU kernels. bfloat16 holds every int8 and fp8 value exactly.
+// Any matmul on the CPU's tuned kernels. bfloat16 holds every int8 and fp8 value exactly.
 #include <optional>
 
+#include "cpu/column_product.h"
 #include "matmul/as_layer.h"
 #include "matmul/kernels.h"
 #include "matmul/staging.h"
@@ -11,18 +12,28 @@ namespace {
 /// This many int8 products sum to at most 2^24, and so are exact in fp32 in any order.
 constexpr std::int64_t kExactRun = 1024;
 
+/// Whether b is stored [K, N], and wide enough for vectors along N.
+bool suits_columns(const MatmulProblem& p) {
+  constexpr std::int64_t kLeastColumns = 8;
+  return is_floating(p.b.dtype) && !staging::has_plain_rows(p.b) &&
+         p.b.strides[p.b.axes - 2] == 1 && p.n() >= kLeastColumns;
+}
+
 /// The scratch of a call, and the steps that use it.
 class Route {
  public:
   Route(const MatmulProblem& p, const DeviceInfo& device, void* scratch)
       : problem_(p), device_(device), carver_(scratch) {
+    if (suits_columns(p)) {
+      a_ = stage(p.a, DType::kFloat32, staged_a_);
+      sums_ = sums_for(p.out.dtype == DType::kFloat32);
+      return;
+    }
     const DType working = is_floating(p.a.dtype) ? p.a.dtype : DType::kBFloat16;
     a_ = stage(p.a, working, staged_a_);
     b_ = stage(p.b, working, staged_b_);
-    const bool in_place = staging::has_plain_rows(p.out) &&
-                          (p.out.dtype == p.sum_dtype() ||
-                           (!integer() && is_floating(p.out.dtype) && !staging::has_epilogue(p)));
-    sums_ = in_place ? p.out : staging::Block(carver_, p.out, p.sum_dtype()).view();
+    sums_ = sums_for(p.out.dtype == p.sum_dtype() ||
+                     (!integer() && is_floating(p.out.dtype) && !staging::has_epilogue(p)));
     if (integer()) run_sums_ = staging::Block(carver_, matrix_of(p.out, 0), DType::kFloat32).view();
     // The first run is the longest, and the CPU's scratch grows with K.
     layer_scratch_ = carver_.take<std::byte>(
@@ -34,12 +45,10 @@ class Route {
   void run() const {
     if (staged_a_) staged_a_->fill(problem_.a, nullptr);
     if (staged_b_) staged_b_->fill(problem_.b, nullptr);
-    const Choice choice = choose(kCheckMatmul, layer(0, 0), device_);
-    for (std::int64_t batch = 0; batch < batch_count(sums_); ++batch) {
-      for (std::int64_t first = 0; first < problem_.k(); first += run_length()) {
-        choice.kernel->run(layer(batch, first), device_, choice.tiling, layer_scratch_, nullptr);
-        if (integer()) add_run(matrix_of(sums_, batch), first == 0);
-      }
+    if (suits_columns(problem_)) {
+      multiply_by_columns(a_, transposed(problem_.b), sums_, device_.processors);
+    } else {
+      multiply_as_layers();
     }
     staging::finish(problem_, sums_, nullptr);
   }
@@ -51,6 +60,21 @@ class Route {
   TensorView stage(const TensorView& operand, DType dtype, std::optional<staging::Block>& block) {
     if (operand.dtype == dtype && staging::has_plain_rows(operand)) return operand;
     return block.emplace(carver_, operand, dtype).view();
+  }
+
+  TensorView sums_for(bool out_has_their_type) {
+    if (out_has_their_type && staging::has_plain_rows(problem_.out)) return problem_.out;
+    return staging::Block(carver_, problem_.out, problem_.sum_dtype()).view();
+  }
+
+  void multiply_as_layers() const {
+    const Choice choice = choose(kCheckMatmul, layer(0, 0), device_);
+    for (std::int64_t batch = 0; batch < batch_count(sums_); ++batch) {
+      for (std::int64_t first = 0; first < problem_.k(); first += run_length()) {
+        choice.kernel->run(layer(batch, first), device_, choice.tiling, layer_scratch_, nullptr);
+        if (integer()) add_run(matrix_of(sums_, batch), first == 0);
+      }
+    }
   }
 
   [[nodiscard]] Problem layer(std::int64_t batch, std::int64_t first) const {

@@ -6,6 +6,7 @@
 #include <hwy/targets.h>
 #include <omp.h>
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -15,6 +16,7 @@
 
 #include "core/dtype.h"
 #include "cpu/kernels.h"
+#include "support/integer_matrix.h"
 #include "support/suite.h"
 
 namespace linfuse::test {
@@ -138,6 +140,36 @@ TEST_P(CpuTargets, SeveralBlocksOnAnyNumberOfThreads) {
       }
     }
     suite.check();
+  }
+}
+
+TEST_P(CpuTargets, AWeightStoredByColumnsIsNotCopied) {
+  omp_set_num_threads(3);
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+    for (const auto [m, k, n] : {std::array{1, 1, 8},
+                                 {1, 259, 301},
+                                 {6, 9, 17},
+                                 {7, 65, 63},
+                                 {17, 130, 129},
+                                 {259, 7, 70}}) {
+      const IntegerMatrix a(backend(), dtype, m, k, {3, 1});
+      const IntegerMatrix b(backend(), dtype, k, n, {1, 3});
+      const IntegerMatrix out(backend(), DType::kFloat32, m, n, {2, 1});
+      const MatmulArgs args{.a = a.batches(1), .b = b.batches(1), .out = out.batches(1)};
+      EXPECT_LT(scratch_bytes(args), 4U * m * k + 1024);
+      const GuardedScratch scratch(backend(), scratch_bytes(args));
+      matmul(args, scratch.get());
+
+      Matrix expected = out.values;
+      for (int row = 0; row < m; ++row) {
+        for (int column = 0; column < n; ++column) {
+          float sum = 0;
+          for (int i = 0; i < k; ++i) sum += a.values[row][i] * b.values[i][column];
+          expected[row][column] = sum;
+        }
+      }
+      EXPECT_TRUE(out.now_holds(expected)) << m << " x " << k << " x " << n;
+    }
   }
 }
 

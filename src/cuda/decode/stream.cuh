@@ -1,5 +1,5 @@
-// The stream kernel. A block takes half of a multiprocessor's registers, so that the next launch
-// can sit beside it wherever its shared memory allows.
+// The stream kernel. Where launches overlap, a block takes half of a multiprocessor's registers, so
+// that the next launch can sit beside it wherever its shared memory allows.
 #pragma once
 
 #include "cuda/decode/copy_warps.cuh"
@@ -11,7 +11,7 @@ namespace linfuse::cuda::decode {
 
 // nvcc cannot pass a Geometry as a template argument of a kernel.
 template <WeightFormat F, int kTokens, int kRows>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kLaunchesOverlap ? 2 : 1)
     stream_kernel(const __grid_constant__ StreamParams params) {
   constexpr Geometry kGeometry = kTokens <= kMaxDeepTokens ? deep(kTokens, kRows) : kWide;
   extern __shared__ __align__(1024) std::byte memory[];

@@ -3,6 +3,12 @@
 
 namespace linfuse::cuda {
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kLaunchesOverlap = true;
+#else
+inline constexpr bool kLaunchesOverlap = false;
+#endif
+
 /// Returns when the previous kernel of the stream has finished and its writes are visible.
 __device__ __forceinline__ void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900

@@ -156,7 +156,7 @@ TEST_P(CpuTargets, AWeightStoredByColumnsIsNotCopied) {
       const IntegerMatrix b(backend(), dtype, k, n, {1, 3});
       const IntegerMatrix out(backend(), DType::kFloat32, m, n, {2, 1});
       const MatmulArgs args{.a = a.batches(1), .b = b.batches(1), .out = out.batches(1)};
-      EXPECT_LT(scratch_bytes(args), 4U * m * k + 1024);
+      EXPECT_LT(scratch_bytes(args), 4U * m * k + 2048);  // a in fp32, and alignment
       const GuardedScratch scratch(backend(), scratch_bytes(args));
       matmul(args, scratch.get());
 

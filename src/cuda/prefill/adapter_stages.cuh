@@ -107,7 +107,6 @@ class AdapterLoader {
       copy_b(stage, mine < total ? reinterpret_cast<const std::byte*>(b) : nullptr, plane, rows);
       copy_shrunk(stage + params_.geometry.weight_bytes(), mine < total ? id : kUnused, plane,
                   slice);
-      hold_for_copies(stages_.full());
       post(min(total - start, kPlanes));
     }
   }
@@ -162,7 +161,7 @@ class AdapterLoader {
   }
 
   __device__ __forceinline__ void post(int planes) const {
-    __syncwarp();  // the one arrival waits until every lane holds the barrier for its copies
+    stages_.full().arrive_after_copies();
     if (lane_index() == 0) {
       stages_.adapter_planes() = planes;
       stages_.full().arrive();

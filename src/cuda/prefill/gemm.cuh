@@ -136,7 +136,7 @@ __device__ __forceinline__ void set_up(const GemmParams& params, Header& header,
     const int warp_arrivals = geometry.sharers() + (params.problem.has_adapters() ? 32 : 0);
 #pragma unroll 1
     for (int stage = warp; stage < params.stages; stage += blockDim.x / 32) {
-      Barrier(header.full[stage]).init(1);
+      Barrier(header.full[stage]).init(1 + (params.problem.has_adapters() ? kCopyingLanes : 0));
       Barrier(header.empty[stage]).init(4 * geometry.groups * warp_arrivals);
     }
     fence_async_proxy();  // the copy engine counts on these barriers

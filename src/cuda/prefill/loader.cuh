@@ -81,6 +81,7 @@ __device__ __forceinline__ void load_base(const GemmParams& params, const Tile& 
         load_box(inputs + geometry.tokens * kPanelBytes, x, token, byte + kPanelBytes,
                  stages.full());
       }
+      arrive_for(stages.full(), kCopyingLanes, params.problem.has_adapters());
     }
   }
 }

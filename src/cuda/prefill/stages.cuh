@@ -14,6 +14,9 @@ __device__ __forceinline__ std::uint32_t kept(std::uint32_t uniform) {
   return __shfl_sync(kAllLanes, uniform, 0);
 }
 
+/// In a call with adapters, a `full` barrier also waits for the lanes of the warp that copies them.
+inline constexpr int kCopyingLanes = 32;
+
 /// One warp's place in the ring.
 class Stages {
  public:

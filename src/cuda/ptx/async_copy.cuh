@@ -73,11 +73,6 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// Keeps the barrier's phase open until this thread's earlier `copy_async` calls have landed.
-__device__ __forceinline__ void hold_for_copies(Barrier barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier.address()) : "memory");
-}
-
 /// Closes a group of this thread's `copy_async` calls.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -29,6 +29,15 @@ __device__ __forceinline__ void arrive_expecting(Barrier barrier, int bytes) {
                      : "memory");
 }
 
+/// A branch around it would make the loader spill.
+__device__ __forceinline__ void arrive_for(Barrier barrier, int threads, bool wanted) {
+  LINFUSE_HOPPER_ASM(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0;"
+      "  @wanted mbarrier.arrive.shared.b64 _, [%0], %1; }" ::"r"(barrier.address()),
+      "r"(threads), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 /// What lies outside the matrix reads as zeros.
 __device__ __forceinline__ void load_box(SharedAddress box, const CUtensorMap& map, int row,
                                          int column, Barrier barrier) {

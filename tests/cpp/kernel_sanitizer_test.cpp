@@ -101,36 +101,45 @@ int check_planned_for(const DeviceInfo& device, Backend& backend, const Case& c)
   return ran;
 }
 
-// With few processors, small cases go round every ring and take several tiles and passes a block.
-// The second device has the shared memory of an sm_89 card.
-TEST_P(Sanitizer, FewProcessors) {
-  DeviceInfo few = query_device(backend().device());
+/// With few processors, small cases go round every ring and take several tiles and passes a block.
+/// The second device has the shared memory of an sm_89 card.
+void check_on_few_processors(Backend& backend, const std::vector<Case>& cases) {
+  DeviceInfo few = query_device(backend.device());
   few.processors = 4;
   DeviceInfo cramped = few;
   cramped.capability = std::min(few.capability, 89);
   cramped.max_shared_bytes = std::min(few.max_shared_bytes, 101376);
-  Suite suite(backend());
   int ran = 0;
   for (const DeviceInfo& device : {few, cramped}) {
-    for (const int tokens : {2, 31, 150}) {
-      for (const Form form : kForms) {
-        Case c = bare(suite, form, tokens, 1536, 264);
-        c.ranks = {16, 200};
-        c.slices = 2;
-        ran += check_planned_for(device, backend(), c);
-      }
-    }
-    for (const Form form : {Form::kInt4, Form::kW8A8}) {
-      ran += check_planned_for(device, backend(), bare(suite, form, 150, 2304, 264));
-      ran += check_planned_for(device, backend(), bare(suite, form, 20, 2304, 264));
-    }
-    // B is several times a finish block's shared memory.
-    Case wide = bare(suite, Form::kLoraOnly, 2, 64, 4000);
-    wide.ranks = {512};
-    wide.slices = 1;
-    ran += check_planned_for(device, backend(), wide);
+    for (const Case& c : cases) ran += check_planned_for(device, backend, c);
   }
   EXPECT_GT(ran, 0);
+}
+
+TEST_P(Sanitizer, FewProcessors) {
+  Suite suite(backend());
+  for (const int tokens : {2, 31, 150}) {
+    for (const Form form : kForms) {
+      Case c = bare(suite, form, tokens, 1536, 264);
+      c.ranks = {16, 200};
+      c.slices = 2;
+      suite.add(c);
+    }
+  }
+  // B is several times a finish block's shared memory.
+  Case wide = bare(suite, Form::kLoraOnly, 2, 64, 4000);
+  wide.ranks = {512};
+  wide.slices = 1;
+  suite.add(wide);
+  check_on_few_processors(backend(), suite.cases());
+}
+
+TEST_P(Sanitizer, OtherFormatsOnFewProcessors) {
+  Suite suite(backend());
+  for (const Form form : {Form::kInt4, Form::kW8A8}) {
+    for (const int tokens : {20, 150}) suite.add(bare(suite, form, tokens, 2304, 264));
+  }
+  check_on_few_processors(backend(), suite.cases());
 }
 
 LINFUSE_ON_EACH_DEVICE(Sanitizer);

@@ -1,5 +1,7 @@
 // Calls in which everything varies at once, on every kernel, against fp64.
 // LINFUSE_TEST_CASES says how many, and LINFUSE_TEST_SEED picks other ones.
+#include <omp.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <string>
@@ -82,7 +84,9 @@ Suite draw_suite(Backend& backend, int cases) {
 }
 
 TEST_P(Properties, EveryKernelMatchesFloat64OnAnyCallThatItTakes) {
-  draw_suite(backend(), from_environment("LINFUSE_TEST_CASES", kQuickCases)).check();
+  // On a GPU most of the time is the reference's. The CPU's kernels need the threads themselves.
+  draw_suite(backend(), from_environment("LINFUSE_TEST_CASES", kQuickCases))
+      .check(Takers::kEveryKernel, on_gpu() ? omp_get_max_threads() : 1);
 }
 
 LINFUSE_ON_EACH_DEVICE(Properties);

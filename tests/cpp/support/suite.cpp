@@ -1,8 +1,10 @@
 #include "support/suite.h"
 
 #include <gtest/gtest.h>
+#include <omp.h>
 
 #include <algorithm>
+#include <future>
 #include <iostream>
 #include <map>
 #include <numeric>
@@ -91,7 +93,9 @@ struct Tally {
   int failed = 0;
 };
 
-void check_case(Backend& backend, const Case& c, std::map<std::string_view, Tally>& tallies) {
+using Tallies = std::map<std::string_view, Tally>;
+
+void check_case(Backend& backend, const Case& c, Tallies& tallies) {
   const LayerData data(c);
   const Expected expected = reference(c, data);
   PlacedLayer layer(backend, c, data);
@@ -110,6 +114,26 @@ void check_case(Backend& backend, const Case& c, std::map<std::string_view, Tall
       if (!faults.empty() && ++tally.failed <= kFailuresShown) ADD_FAILURE() << call() << faults;
     } catch (const DeviceError& error) {
       throw DeviceError(call() + error.what());
+    }
+  }
+}
+
+/// Deals the cases to threads, which share the back end's stream.
+void check_on_threads(Backend& backend, const std::vector<Case>& cases, int threads,
+                      Tallies& tallies) {
+  const auto check_share = [&](int thread, Tallies own) {
+    omp_set_num_threads(1);
+    for (std::size_t i = thread; i < cases.size(); i += threads) check_case(backend, cases[i], own);
+    return own;
+  };
+  std::vector<std::future<Tallies>> shares(threads);
+  for (int thread = 0; thread < threads; ++thread) {
+    shares[thread] = std::async(std::launch::async, check_share, thread, tallies);
+  }
+  for (auto& share : shares) {
+    for (auto& [kernel, tally] : share.get()) {
+      tallies[kernel].ran.merge(tally.ran);
+      tallies[kernel].failed += tally.failed;
     }
   }
 }
@@ -148,12 +172,16 @@ void Suite::vary(const Edit& edit, std::initializer_list<Form> forms) {
   }
 }
 
-void Suite::check(Takers takers) const {
-  std::map<std::string_view, Tally> tallies;
+void Suite::check(Takers takers, int threads) const {
+  Tallies tallies;
   for (const std::string_view kernel : backend_->kernels()) tallies[kernel] = {};
   if (tallies.empty()) GTEST_SKIP() << "LINFUSE_TEST_KERNELS names no kernel of this device";
   ASSERT_FALSE(cases_.empty());
-  for (const Case& c : cases_) check_case(*backend_, c, tallies);
+  if (threads > 1) {
+    check_on_threads(*backend_, cases_, threads, tallies);
+  } else {
+    for (const Case& c : cases_) check_case(*backend_, c, tallies);
+  }
 
   std::cout << "  of " << cases_.size() << " cases:";
   for (const auto& [kernel, tally] : tallies) {

@@ -49,7 +49,7 @@ class Suite {
   [[nodiscard]] const std::vector<Case>& cases() const { return cases_; }
 
   /// Forces each kernel on each case, twice, and reports failures to the running test.
-  void check(Takers takers = Takers::kEveryKernel) const;
+  void check(Takers takers = Takers::kEveryKernel, int threads = 1) const;
 
  private:
   Backend* backend_;

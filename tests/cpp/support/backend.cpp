@@ -56,13 +56,17 @@ std::vector<std::string_view> Backend::kernels() const {
 
 Buffer Backend::take(std::size_t bytes) {
   const std::size_t size = std::bit_ceil(bytes + kAlignment);
+  const std::lock_guard lock(spare_mutex_);
   std::vector<Buffer>& spare = spare_[size];
   if (spare.empty()) spare.push_back(allocate(size, device_));
   const Buffer block = spare.back();
   spare.pop_back();
   const auto address = reinterpret_cast<std::uintptr_t>(block.get());
   return {static_cast<std::byte*>(block.get()) + (round_up(address, kAlignment) - address),
-          [&spare, block](void* /*memory*/) { spare.push_back(block); }};
+          [this, &spare, block](void* /*memory*/) {
+            const std::lock_guard returning(spare_mutex_);
+            spare.push_back(block);
+          }};
 }
 
 Allocator Backend::fenced_allocator() {

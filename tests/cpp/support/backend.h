@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <mutex>
 #include <string_view>
 #include <vector>
 
@@ -41,6 +42,7 @@ class Backend {
 
  private:
   Device device_;
+  std::mutex spare_mutex_;
   std::map<std::size_t, std::vector<Buffer>> spare_;
 };
 

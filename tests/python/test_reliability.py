@@ -136,7 +136,7 @@ def test_running_out_of_memory_raises_and_changes_nothing(device):
         with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
             pool.load(0, x.expand(1024, k), one.expand(1, 1024))
         with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
-            linfuse.pack(x.expand(1024, k), "int8")
+            linfuse.pack(x.expand(1 << 14, k), "int8")  # more than any hole in the heap
         with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
             linfuse.linear(column, column)
     assert pool.nbytes == size

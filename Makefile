@@ -27,7 +27,7 @@ demo: all
 test: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
 test: all
 	cmake --build $(BUILD)
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
 	$(BIN)/python -m pytest
 
 test-install: all

@@ -30,12 +30,17 @@ set_property(TARGET linfuse_core PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHIT
 set(formats Dense Int8 Int4 Fp8 Int8Groups Int4Groups Int4ShortGroups Int4LongGroups Fp8Groups
   Int8Inputs Fp8Inputs)
 
+# Builds that name the same folder share these sources' objects through ccache.
+if(NOT DEFINED LINFUSE_GENERATED_DIR)
+  set(LINFUSE_GENERATED_DIR ${CMAKE_CURRENT_BINARY_DIR}/generated)
+endif()
+
 # Compiles `per_format`, a template of a source, once for each format, so that they share the cores.
 function(linfuse_add_cuda_objects name per_format)
   add_library(${name} OBJECT ${ARGN})
   foreach(format IN LISTS formats)
-    configure_file(${per_format} generated/${name}/${format}.cu @ONLY)
-    target_sources(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/${name}/${format}.cu)
+    configure_file(${per_format} ${LINFUSE_GENERATED_DIR}/${name}/${format}.cu @ONLY)
+    target_sources(${name} PRIVATE ${LINFUSE_GENERATED_DIR}/${name}/${format}.cu)
   endforeach()
   target_include_directories(${name} PRIVATE include src)
   target_link_libraries(${name} PRIVATE linfuse_warnings CUDA::cudart_static)

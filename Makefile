@@ -6,6 +6,8 @@ CMAKE_FLAGS ?=
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Two tests at a time, whose idle threads must not spin on each other's cores.
+CTEST := OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --parallel 2
 
 .PHONY: all demo test test-install sanitize lint format clean
 
@@ -27,7 +29,7 @@ demo: all
 test: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
 test: all
 	cmake --build $(BUILD)
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
+	$(CTEST) --test-dir $(BUILD)
 	$(BIN)/python -m pytest
 
 test-install: all
@@ -40,7 +42,7 @@ sanitize: $(VENV)/.installed
 	  -DLINFUSE_CUDA=OFF -DLINFUSE_TESTS=ON -DLINFUSE_STRICT=ON \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
 	cmake --build $(BUILD)-sanitize
-	$(BUILD)-sanitize/tests/cpp/linfuse_tests --gtest_brief=1 --gtest_filter='-*/cuda'
+	$(CTEST) --test-dir $(BUILD)-sanitize --exclude-regex /cuda
 
 lint: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
 lint: all

@@ -1,5 +1,7 @@
 import argparse
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import linfuse
 from linfuse.bench import (
     OPS,
     Case,
+    Measurement,
     Workbench,
     charts,
     command,
@@ -19,7 +22,8 @@ from linfuse.bench import (
 from linfuse.bench import workload as workload_module
 from linfuse.bench.cases import ROUTINGS, Layer, decoder_layers
 from linfuse.bench.model_layers import layers_of
-from linfuse.bench.workload import WrongResult
+from linfuse.bench.timing import SpacedTimer, Timing
+from linfuse.bench.workload import Rotation, WrongResult
 
 TINY_LAYERS = decoder_layers(64, 16, 96)
 TINY_CPU = "--device cpu --shape 64x64 --cold-mib 1"
@@ -152,6 +156,89 @@ def test_the_gpu_comparison(run_bench, gpu):
         ("layer_w8a16", "2/24"),
         ("lora", "2/25"),
     ]
+
+
+def test_between_is_refused_on_the_cpu(run_bench):
+    with pytest.raises(ValueError, match="--between is for a GPU, but the device is cpu"):
+        run_bench(f"{TINY_CPU} --between")
+
+
+def test_a_spacer_goes_before_each_call_and_its_time_is_taken_off():
+    timed, times = [], iter([Timing(1.5, 1, 9), Timing(10, 8, 13)])
+
+    def stand_in(rotation, large):
+        timed.append((rotation.copies, large, [rotation.call(index) for index in range(3)]))
+        return next(times)
+
+    timer = SpacedTimer(stand_in, torch.device("cpu"))
+    spacers = timed[0][2][0]  # each one adds 1 to it
+    rotation = Rotation(lambda index: (index, int(spacers[0])), copies=7)
+    assert timer(rotation, True) == Timing(8.5, 6.5, 11.5)
+    assert timed[1] == (7, True, [(0, 4), (1, 5), (2, 6)])
+
+
+@pytest.mark.parametrize(("between", "verdict"), [(False, "goal"), (True, None)])
+def test_only_calls_that_ran_back_to_back_are_judged(between, verdict, monkeypatch):
+    monkeypatch.setattr(peer_comparison, "is_recorded_card", lambda device: True)
+    peers = {c: p for c, p in recorded_peers().items() if (c.op.name, c.band) == ("lora", "decode")}
+    bench = SimpleNamespace(
+        device=None,
+        between=between,
+        measure_all=lambda cases, kernel: (
+            Measurement(case, "", "", Timing.of([case.floor_us])) for case in cases
+        ),
+        base_product_us=lambda case: peers[case].cublas_us,
+    )
+    [band] = peer_comparison.compare(bench, list(peers), None, unfused=False)["bands"]
+    assert band["verdict"] == verdict
+
+
+def test_the_gpu_comparison_with_a_kernel_between_calls(run_bench, gpu, capsys):
+    status, results = run_bench(f"--device {gpu} --layer o --tokens 16 --op layer_w8a16 --between")
+    assert (status, results["between"], len(results["cases"])) == (0, True, 2)
+    assert all(row["cublas_us"] and row["unfused_us"] for row in results["cases"])
+    assert [row["verdict"] for row in results["bands"]] == [None]
+    assert "back to back" in capsys.readouterr().out
+
+
+def test_dtype_changes_the_type_and_the_names_that_state_it(run_bench, device, monkeypatch):
+    seen = set()
+
+    def noting_linear(x, w, **options):
+        seen.add(x.dtype)
+        return linfuse.linear(x, w, **options)
+
+    monkeypatch.setattr(workload_module, "linear", noting_linear)
+    status, results = run_bench(
+        f"--device {device} --shape 64x64 --cold-mib 1 --tokens 2 --dtype float16 "
+        "--op w4a16 layer_bf16 dense_bf16 dense_fp16"
+    )
+    assert (status, seen) == (0, {torch.float16})
+    assert [row["op"] for row in results["cases"]] == ["w4a16", "layer_fp16", "dense_fp16"]
+    assert {row["dtype"] for row in results["cases"]} == {"float16"}
+
+
+def test_dtype_leaves_out_the_default_fp32_ops_and_refuses_named_ones(run_bench):
+    _, results = run_bench(f"{TINY_CPU} --tokens 2 --dtype fp16")
+    assert [row["op"] for row in results["cases"]] == ["w8a16", "w4a16", "w8a8", "dense_fp16"]
+    with pytest.raises(ValueError, match="--op has w8a32, which is fp32"):
+        run_bench(f"{TINY_CPU} --dtype fp16 --op w8a16 w8a32")
+
+
+@pytest.mark.parametrize("option", ["--dtype fp16", "--routing runs"])
+def test_the_recorded_cases_cannot_be_changed(run_bench, option, monkeypatch):
+    monkeypatch.setattr(command._native, "resolve_device", lambda *_: torch.device("cuda"))
+    with pytest.raises(ValueError, match="needs --sweep, --shape or --model on a GPU"):
+        run_bench(option)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if OPS[op].dtype == torch.bfloat16])
+def test_every_bf16_op_is_right_in_fp16(device, op):
+    case = replace(tiny_case(op, "gate_up"), op=OPS[op].in_type(torch.float16))
+    workload = Workbench(device, cold_bytes=2**16).workload(case)
+    result = workload.fused().call(0)
+    workload.check(result)
+    assert result.dtype == torch.float16
 
 
 def test_a_kernel_that_refuses_a_case_skips_it(gpu):

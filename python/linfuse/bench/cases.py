@@ -1,7 +1,7 @@
 """What can be timed, and the least time that an H100 could take over it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,6 +9,7 @@ BANDS = ("decode", "batch", "prefill")
 ROUTINGS = ("shuffled", "runs", "continuous", "none")
 INT4_GROUP = 128
 
+_TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _LAUNCH_US = 1.8
 _BYTES_PER_US = 3.23e6
 _OPERATIONS_PER_US = 800e6
@@ -28,6 +29,11 @@ class Op:
     """Whether it is `matmul` of an x that is already in the weight's format."""
     activations: str | None = None
     """What the layer itself quantises x to, as in `pack`."""
+
+    def in_type(self, dtype: torch.dtype) -> "Op":
+        """This 16-bit op in fp16 or bf16. A name that states the type follows it."""
+        name = self.name.replace(_TYPE_NAMES[self.dtype], _TYPE_NAMES[dtype])
+        return replace(self, name=name, dtype=dtype)
 
 
 OPS = {

@@ -11,7 +11,7 @@ import importlib.util
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -26,6 +26,19 @@ _DECODE_ROWS = 32
 _CPU_LAYER = Layer("4096x4096", 4096, (4096,))
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_WEIGHTS = 2**32
+_DTYPES = {
+    "fp16": torch.float16,
+    "float16": torch.float16,
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+}
+_LAYER_OPTIONS = (
+    *("op", "band", "layer", "kernel", "sweep", "shape", "model"),
+    *("routing", "dtype", "between", "chart"),
+)
+_BETWEEN_LEGEND = """\
+--between: each timed call follows a small PyTorch kernel, whose own time is taken off. Recorded
+peers were timed back to back, so no band is judged against its targets."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +75,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "in runs above; with --sweep, shuffled)",
     )
     add(
+        "--dtype",
+        choices=_DTYPES,
+        metavar="TYPE",
+        help="time the 16-bit ops in fp16 or bf16; on a GPU, with --shape, --model or --sweep",
+    )
+    add(
+        "--between",
+        action="store_true",
+        help="on a GPU, keep calls from overlapping: put a small kernel between them, as a "
+        "model's norms do, and take its time off",
+    )
+    add(
         "--cold-mib",
         type=_positive,
         default=COLD_BYTES // 2**20,
@@ -85,7 +110,8 @@ def run(args: argparse.Namespace) -> int:
     measure = _measure_kernels if args.decode_step is None else _measure_decode_step
     outcome = measure(args, device)
     tables, wrong, machine = outcome.tables, outcome.wrong, _describe_machine(device)
-    results = {"machine": machine, **tables, "wrong": wrong, "skipped": outcome.skipped}
+    results = {"machine": machine, "between": args.between, **tables}
+    results |= {"wrong": wrong, "skipped": outcome.skipped}
     args.json.write_text(json.dumps(results, indent=1) + "\n")
 
     print(", ".join(f"{name}: {value}" for name, value in machine.items()))
@@ -94,7 +120,13 @@ def run(args: argparse.Namespace) -> int:
     if args.chart and tables.get("bands", tables["cases"]):
         from linfuse.bench import charts
 
-        charts.draw(tables, f"linfuse, {machine['device']}", args.chart)
+        title = [
+            "linfuse",
+            machine["device"],
+            args.dtype,
+            args.between and "a kernel between calls",
+        ]
+        charts.draw(tables, ", ".join(filter(None, title)), args.chart)
         print(f"Drew {args.chart}")
     return 0 if tables["cases"] and not wrong else 1
 
@@ -122,7 +154,9 @@ class _Outcome:
 
 def _measure_kernels(args: argparse.Namespace, device: torch.device) -> _Outcome:
     chosen = _choose_cases(args, device)
-    bench = Workbench(device, args.cold_mib * 2**20)
+    if args.dtype:
+        chosen = _in_type(chosen, args)
+    bench = Workbench(device, args.cold_mib * 2**20, between=args.between)
     if args.sweep:
         tables, notes = sweep.run(bench, chosen, args.kernel), [sweep.LEGEND]
     elif _has_recorded_peers(args, device):
@@ -131,6 +165,10 @@ def _measure_kernels(args: argparse.Namespace, device: torch.device) -> _Outcome
     else:
         tables = live_comparison.compare(bench, chosen, args.kernel, not args.no_unfused)
         notes = [live_comparison.legend(device)]
+    if args.dtype:
+        notes.append(f"--dtype: every op's 16-bit values are {args.dtype}.")
+    if args.between:
+        notes.append(_BETWEEN_LEGEND)
     if device.type == "cuda" and not peer_comparison.is_recorded_card(device):
         notes.append(
             "Floors, peers and targets are for an H100 80GB HBM3, and do not apply to this card."
@@ -141,7 +179,7 @@ def _measure_kernels(args: argparse.Namespace, device: torch.device) -> _Outcome
 
 
 def _measure_decode_step(args: argparse.Namespace, device: torch.device) -> _Outcome:
-    for option in "op", "band", "layer", "kernel", "sweep", "shape", "model", "routing", "chart":
+    for option in _LAYER_OPTIONS:
         if getattr(args, option):
             raise ValueError(f"bench: --{option} is for single layers, so not with --decode-step")
     rows, *others = args.tokens or [_DECODE_ROWS]
@@ -161,8 +199,9 @@ def _has_recorded_peers(args: argparse.Namespace, device: torch.device) -> bool:
 
 def _all_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
     if _has_recorded_peers(args, device):
-        if args.routing:
-            raise ValueError("bench: --routing needs --sweep, --shape or --model on a GPU")
+        for option in "routing", "dtype":
+            if getattr(args, option):
+                raise ValueError(f"bench: --{option} needs --sweep, --shape or --model on a GPU")
         return peer_comparison.cases()
     layers: list[Layer] = list(args.shape)
     if args.model:
@@ -203,6 +242,16 @@ def _choose_cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
             f"{names} and the token counts {counts}"
         )
     return chosen
+
+
+def _in_type(cases: Sequence[Case], args: argparse.Namespace) -> list[Case]:
+    """Leaves out the fp32 ops among the defaults, and refuses those that were asked for."""
+    if wide := [name for name in args.op or () if OPS[name].dtype == torch.float32]:
+        raise ValueError(f"bench: --op has {wide[0]}, which is fp32; --dtype is for 16-bit ops")
+    narrow = (case for case in cases if case.op.dtype != torch.float32)
+    dtype = _DTYPES[args.dtype]
+    # dense_bf16 and dense_fp16 become the same op.
+    return list(dict.fromkeys(replace(case, op=case.op.in_type(dtype)) for case in narrow))
 
 
 def _passes(wanted: Sequence[object] | None, *values: object) -> bool:

@@ -41,7 +41,7 @@ def compare(bench: Workbench, chosen: Sequence[Case], kernel: str | None, unfuse
         )
     return {
         "cases": sorted(rows.values(), key=lambda row: list(OPS).index(row["op"])),
-        "bands": summarize(rows, judge=is_recorded_card(bench.device)),
+        "bands": summarize(rows, judge=is_recorded_card(bench.device) and not bench.between),
     }
 
 

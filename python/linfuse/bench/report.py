@@ -9,12 +9,13 @@ from linfuse.bench.workbench import Measurement
 Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 
-_ONLY_IN_JSON = {"k", "n", "lowest_us", "highest_us", "best_peer_name", "untuned_vllm_us"}
+_ONLY_IN_JSON = {"dtype", "k", "n", "lowest_us", "highest_us", "best_peer_name", "untuned_vllm_us"}
 
 
 def case_row(case: Case) -> Row:
     return {
         "op": case.op.name,
+        "dtype": str(case.op.dtype).removeprefix("torch."),
         "layer": case.layer.name,
         "k": case.layer.k,
         "n": case.layer.n,

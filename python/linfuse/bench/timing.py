@@ -4,8 +4,8 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
 
 import torch
 
@@ -13,6 +13,9 @@ from linfuse.bench.workload import Rotation
 
 _REPLAYS = 15
 _IDLE_SECONDS = 0.25
+_SPACER_ELEMENTS = 1024
+# Enough that their graph takes the GPU longer than its launch takes the host.
+_SPACERS_ALONE = 200
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Timing:
     @classmethod
     def of(cls, samples_us: Sequence[float]) -> "Timing":
         return cls(statistics.median(samples_us), min(samples_us), max(samples_us))
+
+
+Timer = Callable[[Rotation, bool], Timing]
 
 
 def least_calls(large: bool) -> int:
@@ -68,6 +74,30 @@ class GraphTimer:
                 event.record()
             self._stream.synchronize()
         return Timing.of([1e3 * a.elapsed_time(b) / calls for a, b in itertools.pairwise(events)])
+
+
+class SpacedTimer:
+    """Puts a small PyTorch kernel before each call, and takes its time off again.
+
+    Back to back, a linfuse kernel starts while the one before it ends. In a model, norms and
+    attention come between them and prevent that.
+    """
+
+    def __init__(self, timer: Timer, device: torch.device) -> None:
+        self._timer = timer
+        self._values = torch.zeros(_SPACER_ELEMENTS, device=device)
+        self.spacer_us = timer(Rotation(self._spacer, _SPACERS_ALONE), False).median_us
+
+    def __call__(self, rotation: Rotation, large: bool) -> Timing:
+        def call(index: int) -> torch.Tensor:
+            self._spacer(index)
+            return rotation.call(index)
+
+        both = self._timer(Rotation(call, rotation.copies), large)
+        return Timing(*(us - self.spacer_us for us in astuple(both)))
+
+    def _spacer(self, index: int) -> torch.Tensor:
+        return self._values.add_(1)
 
 
 class WallTimer:

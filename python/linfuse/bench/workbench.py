@@ -9,7 +9,7 @@ from tqdm import tqdm
 from linfuse import _native
 from linfuse.bench.cases import Case
 from linfuse.bench.operands import Operands
-from linfuse.bench.timing import GraphTimer, Timing, WallTimer, least_calls
+from linfuse.bench.timing import GraphTimer, SpacedTimer, Timer, Timing, WallTimer, least_calls
 from linfuse.bench.workload import Rotation, Workload, WrongResult
 
 COLD_BYTES = 200 * 2**20
@@ -29,14 +29,23 @@ class KernelRefused(ValueError):
 
 
 class Workbench:
-    """Keeps the operands of the last layer that it saw, so give it cases in order of layer."""
+    """Keeps the operands of the last layer that it saw, so give it cases in order of layer.
 
-    def __init__(self, device: torch.device | str, cold_bytes: int = COLD_BYTES) -> None:
+    With `between`, every timed call follows a small PyTorch kernel, whose time is taken off.
+    """
+
+    def __init__(
+        self, device: torch.device | str, cold_bytes: int = COLD_BYTES, *, between: bool = False
+    ) -> None:
         self.device = _native.resolve_device("bench", device)
+        if between and self.device.type != "cuda":
+            raise ValueError(f"bench: --between is for a GPU, but the device is {self.device}")
+        self.between = between
         self.failures: dict[Case, str] = {}
         self.refusals: dict[Case, str] = {}
         self._cold_bytes = cold_bytes
-        self._timer = GraphTimer(self.device) if self.device.type == "cuda" else WallTimer()
+        timer: Timer = GraphTimer(self.device) if self.device.type == "cuda" else WallTimer()
+        self._timer = SpacedTimer(timer, self.device) if between else timer
         self._operands: dict[torch.dtype, Operands] = {}
         self._baselines: dict[Hashable, float] = {}
 

@@ -68,6 +68,8 @@ def test_the_default_has_the_size_of_llama_3_8b():
         ("", "needs a GPU"),
         ("./missing", "does not exist"),
         ("model --sweep", "--sweep is for single layers"),
+        ("model --between", "--between is for single layers"),
+        ("model --dtype fp16", "--dtype is for single layers"),
         ("model --tokens 1 2", "expected one count"),
     ],
 )

@@ -19,8 +19,9 @@ from transformers import AutoModelForCausalLM
 from linfuse.bench.random_model import llama_3_8b, write_adapter, write_model
 from linfuse.bench.report import Row, Tables
 from linfuse.bench.step_timing import Steps, time_steps
+from linfuse.model.checkpoint.skeleton import read_skeleton
 from linfuse.model.generation import replay_decode_steps
-from linfuse.model.loading import load_model, read_config
+from linfuse.model.loading import load_model
 
 ADAPTERS = 8
 RANK = 16
@@ -45,7 +46,7 @@ _SPARES = ("spare", "other spare")
 
 def compare(source: str | None, rows: int, device: torch.device) -> tuple[Tables, list[Row]]:
     """The tables, and the results that are wrong. Of `source`, only the config is read."""
-    config = llama_3_8b() if source is None else read_config(source)
+    config = llama_3_8b() if source is None else read_skeleton("bench", source).config
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     torch.manual_seed(0)
     tokens = torch.randint(config.vocab_size, (rows, PROMPT_TOKENS + NEW_TOKENS)).to(device)

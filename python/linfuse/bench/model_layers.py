@@ -1,19 +1,15 @@
 """The shapes of a model's layers, from its config alone."""
 
-import torch
-from transformers import AutoModelForCausalLM
-
 from linfuse.bench.cases import Layer
+from linfuse.model.checkpoint.skeleton import read_skeleton
 from linfuse.model.linear_layers import body_layers, matrix_shape
-from linfuse.model.loading import read_config
 
 _FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
 
 
 def layers_of(name_or_folder: str) -> list[Layer]:
     """Each distinct call of the model's body, with q, k and v as one, and gate and up."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(read_config(name_or_folder))
+    model = read_skeleton("bench", name_or_folder)
     calls: dict[tuple[str, str, int], list[int]] = {}
     for path, *_ in body_layers(model):
         parent, _, name = path.rpartition(".")

@@ -7,8 +7,6 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING
 
-import torch
-
 from linfuse.bench.report import format_table
 
 if TYPE_CHECKING:
@@ -26,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Transformers takes seconds to import, which --help and the other commands don't need.
-    from linfuse.model.adapter_folder import abridged, read_adapter
+    from linfuse.model.adapter_folder import read_adapter
+    from linfuse.model.messages import abridged
 
     adapter = read_adapter(args.adapter)
     print(format_table(_rows(adapter)))
@@ -90,16 +89,11 @@ def _memory(values: int, fp32_values: int = 0) -> str:
 
 def _objection(adapter: Adapter, name: str) -> str | None:
     """Reads the model's config, and none of its weights."""
-    from transformers import AutoModelForCausalLM
-
     from linfuse.model.adapter_fit import check_fit
-    from linfuse.model.checkpoint.source import blaming_config
+    from linfuse.model.checkpoint.skeleton import read_skeleton
     from linfuse.model.conversion import adaptable_layers
-    from linfuse.model.loading import read_config
 
-    config = read_config(name)
-    with blaming_config(), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    model = read_skeleton("inspect", name)
     try:
         check_fit(adapter, model, adaptable_layers(model))
     except ValueError as error:

@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 import torch
 from transformers import MaxTimeCriteria
 
-from linfuse.model.adapter_folder import naming_adapter, read_adapter
+from linfuse.model.adapter_folder import read_adapter
 from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
 from linfuse.model.adapter_store import AdapterStore
 from linfuse.model.classification import classify, keep_backbone_states
 from linfuse.model.generate_arguments import GenerateArguments
 from linfuse.model.generation import replay_decode_steps
 from linfuse.model.layers import Adaptable
+from linfuse.model.messages import naming_adapter
 from linfuse.model.routing import ForwardPass, Selection, generating, holding, running
 from linfuse.model.sharding import share_random_state
 

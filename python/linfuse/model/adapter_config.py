@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from linfuse.model.files import read_json, refuse_lfs_pointer
 
 MERGE_REMEDY = "merge it into its base with PEFT's merge_and_unload(), and load that as the model"
 CLASSIFIERS = ("score", "classifier")
@@ -177,27 +178,13 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     )
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    signature = b"version https://git-lfs"
-    with path.open("rb") as file:
-        if file.read(len(signature)) == signature:
-            raise ValueError(f"{path.name} is a Git LFS pointer; fetch it with `git lfs pull`")
-
-
 def _read_fields(path: Path) -> dict[str, Any]:
     refuse_lfs_pointer(path)
     if (size := path.stat().st_size) > _LARGEST_FILE_BYTES:
         raise ValueError(
             f"{path.name} has {size:,} bytes, expected at most {_LARGEST_FILE_BYTES:,}"
         )
-    try:
-        # Given bytes, json detects UTF-8 and UTF-16, with or without a byte order mark.
-        fields = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise ValueError(f"{path.name} holds a {type(fields).__name__}, expected a JSON object")
-    return fields
+    return read_json(path)
 
 
 def _refuse_other_methods(fields: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load as load_safetensors
 
-from linfuse.model.adapter_config import refuse_lfs_pointer
+from linfuse.model.files import refuse_lfs_pointer
 
 CONFIG_FILE = "adapter_config.json"
 _SAFETENSORS_FILE = "adapter_model.safetensors"

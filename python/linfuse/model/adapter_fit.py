@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 
 from linfuse.model.adapter_config import MERGE_REMEDY
-from linfuse.model.adapter_folder import Adapter, abridged
+from linfuse.model.adapter_folder import Adapter
 from linfuse.model.embedding import adaptable_embedding
+from linfuse.model.messages import abridged
 
 _ANOTHER_BASE = "was the adapter trained for another base model?"
 

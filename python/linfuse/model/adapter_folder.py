@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,8 +16,8 @@ from linfuse.model.adapter_config import (
 )
 from linfuse.model.adapter_files import CONFIG_FILE, find_folder, read_tensors
 from linfuse.model.adapter_keys import parse_key
+from linfuse.model.messages import abridged
 
-_NAMES_IN_A_MESSAGE = 4
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LINEAR_FACTORS = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
@@ -84,23 +82,6 @@ def read_adapter(path: str | os.PathLike[str]) -> Adapter:
         )
     classifier = None if name is None else saved.pop(name)
     return Adapter(folder, config, factors, saved, classifier, others)
-
-
-@contextmanager
-def naming_adapter(name: str) -> Iterator[None]:
-    """Say which adapter an error is about."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"adapter {name!r}: {error}") from error
-    except ValueError as error:
-        raise ValueError(f"adapter {name!r}: {error}") from error
-
-
-def abridged(names: Sequence[str]) -> str:
-    shown = ", ".join(sorted(names)[:_NAMES_IN_A_MESSAGE])
-    hidden = len(names) - _NAMES_IN_A_MESSAGE
-    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

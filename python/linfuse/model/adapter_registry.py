@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
-from linfuse.model.adapter_folder import Adapter, abridged, naming_adapter
+from linfuse.model.adapter_folder import Adapter
 from linfuse.model.adapter_store import AdapterStore, PreparedAdapter
 from linfuse.model.copy_stream import CopyStream
+from linfuse.model.messages import abridged, naming_adapter
 from linfuse.model.routing import BASE_NAME, NO_ADAPTER, Selection
 from linfuse.model.slot_table import SlotTable, Tenant
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
+from linfuse._native import FLOAT_DTYPES
 from linfuse.model.adapted_model import attach_adapters, check_head_slots
-from linfuse.model.adapter_folder import Adapter, naming_adapter, read_adapter
+from linfuse.model.adapter_folder import Adapter, read_adapter
 from linfuse.model.adapter_registry import check_adapter_name
 from linfuse.model.checkpoint.reader import Checkpoint
-from linfuse.model.checkpoint.source import Source, naming_checkpoint
-from linfuse.model.checkpoint.stored_layers import FLOAT_TYPES, PackScheme, QuantizedLayer
+from linfuse.model.checkpoint.stored_layers import PackScheme, QuantizedLayer
 from linfuse.model.conversion import LayerOptions, convert_model
 from linfuse.model.layers import Adaptable
+from linfuse.model.messages import naming_adapter, naming_checkpoint
 from linfuse.model.sharding import check_group, check_shardable, shard_model
 
 
@@ -108,8 +109,8 @@ def _usable_device(device: torch.device | str | None) -> torch.device:
 
 
 def _check_options(options: LayerOptions, dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in FLOAT_TYPES:
-        raise ValueError(f"load_model: dtype is {dtype!r}, expected None or one of {FLOAT_TYPES}")
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise ValueError(f"load_model: dtype is {dtype!r}, expected None or one of {FLOAT_DTYPES}")
     try:
         options.scheme.check()
         options.pool(1, [1], torch.float16)
@@ -146,8 +147,3 @@ def _warn_of_skipped_activations(name: str, layers: list[QuantizedLayer]) -> Non
             "layers keep their weights, and run with unquantised activations",
             stacklevel=3,
         )
-
-
-def read_config(name_or_folder: str) -> Any:
-    with naming_checkpoint("load_model", name_or_folder):
-        return Source(name_or_folder).read_config()

@@ -118,6 +118,23 @@ def test_inspect_blames_a_config_that_builds_no_model(command, llama, tmp_path):
     assert "can't use its config.json" in error
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    ["inspect {wide} --model", "bench --device cpu --model", "bench --device cpu --decode-step"],
+)
+def test_no_command_offers_to_run_a_checkpoints_own_code(
+    command, llama, tmp_path, monkeypatch, arguments
+):
+    questions = []
+    monkeypatch.setattr("builtins.input", lambda question: questions.append(question) or "n")
+    config = {"model_type": "t5", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = [word.format(**llama.adapters) for word in arguments.split()]
+    status, _, error = command(*words, tmp_path)
+    assert (status, questions) == (1, [])
+    assert error.startswith(f"linfuse: error: {words[0]}: {tmp_path}: Transformers can't use its")
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 def test_inspect_says_whether_it_fits(command, tiny, family, model):

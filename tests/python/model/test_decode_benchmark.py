@@ -18,10 +18,10 @@ def run_bench(llama, device, tmp_path, monkeypatch):
     monkeypatch.setattr(decode_comparison, "PROMPT_TOKENS", 5)
     monkeypatch.setattr(decode_comparison, "NEW_TOKENS", 6)
 
-    def run():
+    def run(folder=llama.folder):
         path = tmp_path / "results.json"
         options = ["--device", device, "--tokens", "9", "--json", str(path)]
-        status = main(["bench", "--decode-step", str(llama.folder), *options])
+        status = main(["bench", "--decode-step", str(folder), *options])
         return status, json.loads(path.read_text())
 
     return run
@@ -54,6 +54,14 @@ def test_adapters_that_do_nothing_are_a_wrong_result(run_bench, monkeypatch):
     monkeypatch.setattr("linfuse.model.layers.running_ids", lambda *_: None)
     status, results = run_bench()
     assert (status, [row["model"] for row in results["wrong"]]) == (1, ["linfuse int8, adapters"])
+
+
+def test_a_quantised_checkpoint_lends_only_its_shapes(run_bench, llama, tmp_path):
+    config = json.loads((llama.folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, results = run_bench(tmp_path)
+    assert (status, len(results["cases"])) == (0, 4)
 
 
 def test_the_default_has_the_size_of_llama_3_8b():

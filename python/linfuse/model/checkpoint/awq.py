@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from linfuse._native import FLOAT_DTYPES
 from linfuse.model.checkpoint.bit_fields import unpack_words, word_count
 from linfuse.model.checkpoint.scratch import scratch_matrix
 from linfuse.model.checkpoint.settings import LayerList, Settings
-from linfuse.model.checkpoint.stored_layers import (
-    FLOAT_TYPES,
-    LayerTensors,
-    PackScheme,
-    QuantizedLayer,
-)
+from linfuse.model.checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
 
 _BITS = 4
 
@@ -35,7 +31,7 @@ class Awq:
         group_size, groups = layer.groups(self._group_size)
         qweight = layer.take("qweight", [torch.int32], (k, word_count(n, _BITS)))
         qzeros = layer.take("qzeros", [torch.int32], (groups, word_count(n, _BITS)))
-        scales = layer.take("scales", FLOAT_TYPES, (groups, n))
+        scales = layer.take("scales", FLOAT_DTYPES, (groups, n))
 
         def copy_codes_to(out: torch.Tensor) -> None:
             for rows, words in qweight.slabs():

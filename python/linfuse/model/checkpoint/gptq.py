@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from linfuse._native import FLOAT_DTYPES
 from linfuse.model.checkpoint.bit_fields import WORD_BITS, unpack_words, word_count
 from linfuse.model.checkpoint.settings import Settings
-from linfuse.model.checkpoint.stored_layers import (
-    FLOAT_TYPES,
-    LayerTensors,
-    PackScheme,
-    QuantizedLayer,
-)
+from linfuse.model.checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
 
 _UNSUPPORTED = {
     "is_marlin_format": "Marlin's layout",
@@ -53,7 +49,7 @@ class Gptq:
         group_size, groups = layer.groups(stated_size)
         qweight = layer.take("qweight", [torch.int32], (word_count(k, bits), n))
         qzeros = layer.take("qzeros", [torch.int32], (groups, word_count(n, bits)))
-        scales = layer.take("scales", FLOAT_TYPES, (groups, n))
+        scales = layer.take("scales", FLOAT_DTYPES, (groups, n))
         needs_g_idx = is_reordered and groups > 1
         has_g_idx = needs_g_idx or "g_idx" in layer
 

@@ -9,8 +9,9 @@ from linfuse.model.checkpoint.compressed_tensors import CompressedTensors
 from linfuse.model.checkpoint.fp8 import Fp8
 from linfuse.model.checkpoint.gptq import Gptq
 from linfuse.model.checkpoint.settings import Settings
-from linfuse.model.checkpoint.source import Source, read_json
+from linfuse.model.checkpoint.source import Source
 from linfuse.model.checkpoint.stored_layers import Method
+from linfuse.model.files import read_json
 
 # The second is from early versions of compressed-tensors.
 CONFIG_KEYS = ("quantization_config", "compression_config")

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from linfuse.model.checkpoint.source import CONFIG_FILE, read_json
+from linfuse.model.checkpoint.source import CONFIG_FILE
+from linfuse.model.files import read_json
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 

@@ -12,20 +12,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
-from linfuse.model.adapter_folder import abridged
+from linfuse._native import FLOAT_DTYPES
 from linfuse.model.checkpoint.key_map import KeyMap
-from linfuse.model.checkpoint.methods import CONFIG_KEYS, read_method
-from linfuse.model.checkpoint.source import CONFIG_FILE, Source, blaming_config, read_json
-from linfuse.model.checkpoint.stored_layers import (
-    FLOAT_TYPES,
-    DenseLayer,
-    LayerTensors,
-    StoredLayer,
-)
+from linfuse.model.checkpoint.methods import read_method
+from linfuse.model.checkpoint.skeleton import build_skeleton
+from linfuse.model.checkpoint.source import CONFIG_FILE, Source, blaming_config
+from linfuse.model.checkpoint.stored_layers import DenseLayer, LayerTensors, StoredLayer
 from linfuse.model.checkpoint.tensor_files import StoredTensor, open_tensors
+from linfuse.model.files import read_json
 from linfuse.model.linear_layers import body_layers, head_name, matrix_shape
+from linfuse.model.messages import abridged
 
 GENERATION_FILE = "generation_config.json"
 # Ignoring one of these, as Transformers does a tensor it has no place for, would change the result.
@@ -47,7 +45,7 @@ class Checkpoint:
         self.tensors = open_tensors(self.source)
         _check_depth(config, len(self.tensors))
         self.dtype = dtype or self._own_dtype(config)
-        self.skeleton = _skeleton(config, self.dtype)
+        self.skeleton = build_skeleton(config, self.dtype)
         self._keys = KeyMap(self.skeleton)
         self.head = head_name(self.skeleton)
 
@@ -99,10 +97,10 @@ class Checkpoint:
         _refuse_missing(missing)
 
     def _own_dtype(self, config: Any) -> torch.dtype:
-        stored = (tensor.dtype for tensor in self.tensors.values() if tensor.dtype in FLOAT_TYPES)
+        stored = (tensor.dtype for tensor in self.tensors.values() if tensor.dtype in FLOAT_DTYPES)
         dtype: torch.dtype = config.dtype or next(stored, torch.float32)
-        if dtype not in FLOAT_TYPES:
-            raise ValueError(f"its type is {dtype}; pass one of {FLOAT_TYPES} as dtype")
+        if dtype not in FLOAT_DTYPES:
+            raise ValueError(f"its type is {dtype}; pass one of {FLOAT_DTYPES} as dtype")
         return dtype
 
     def _generation_config(self) -> GenerationConfig:
@@ -195,7 +193,7 @@ class Checkpoint:
         is_code = tensor.dtype.itemsize == 1 or not tensor.dtype.is_floating_point
         if is_code and expected.is_floating_point() and tensor.name.endswith("weight"):
             raise ValueError(
-                f"{tensor.name} is {tensor.dtype} and has no scale, expected one of {FLOAT_TYPES}"
+                f"{tensor.name} is {tensor.dtype} and has no scale, expected one of {FLOAT_DTYPES}"
             )
 
     def _check_merged_sizes(self) -> None:
@@ -234,18 +232,6 @@ def _check_depth(config: Any, tensors: int) -> None:
         raise ValueError(
             f"{CONFIG_FILE} gives {depth} layers, and the files hold {tensors} tensors"
         )
-
-
-def _skeleton(config: Any, dtype: torch.dtype) -> PreTrainedModel:
-    with blaming_config(), torch.device("meta"):
-        # With these, Transformers would look for the library that wrote the checkpoint.
-        for part in config, config.get_text_config():
-            for key in CONFIG_KEYS:
-                vars(part).pop(key, None)
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=False
-        )
-    return model
 
 
 @contextmanager

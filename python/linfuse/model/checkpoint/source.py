@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,8 @@ from huggingface_hub import hf_hub_download, list_repo_files
 from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoConfig
 
-from linfuse.model.adapter_config import refuse_lfs_pointer
 from linfuse.model.adapter_files import CONFIG_FILE as ADAPTER_CONFIG_FILE
+from linfuse.model.files import read_json, refuse_lfs_pointer
 
 CONFIG_FILE = "config.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -78,32 +77,12 @@ class Source:
 
 
 @contextmanager
-def naming_checkpoint(operation: str, name: str | os.PathLike[str]) -> Iterator[None]:
-    """Says which operation and checkpoint an error is about."""
-    try:
-        yield
-    except (FileNotFoundError, ValueError) as error:
-        kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
-        raise kind(f"{operation}: {os.fspath(name)}: {error}") from error
-
-
-@contextmanager
 def blaming_config(file: str = CONFIG_FILE) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a bad size raises nearly anything inside Transformers
         reason = " ".join([f"{type(error).__name__}:", *str(error).split()])[:300]
         raise ValueError(f"Transformers can't use its {file}: {reason}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise ValueError(f"{path.name} holds a {type(fields).__name__}, expected an object")
-    return fields
 
 
 def _fetch_config(name: str) -> Path:

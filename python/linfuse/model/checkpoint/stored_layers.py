@@ -9,12 +9,12 @@ from typing import Protocol
 
 import torch
 
+from linfuse._native import FLOAT_DTYPES
 from linfuse.model.checkpoint.scratch import scratch_matrix
 from linfuse.model.checkpoint.tensor_files import StoredTensor
 from linfuse.weight import Weight, pack, pack_quantized
 
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e8m0fnu)
+_SCALE_TYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
 _SAMPLE_WIDTH = 128
 _ONE_VALUE = [(1,), (), (1, 1)]
 
@@ -161,7 +161,7 @@ class LayerTensors:
         return self.take_tiled(suffix, _SCALE_TYPES, rows, groups)
 
     def take_activation_scale(self) -> float:
-        tensor = self.take("input_scale", FLOAT_TYPES, *_ONE_VALUE)
+        tensor = self.take("input_scale", FLOAT_DTYPES, *_ONE_VALUE)
         scale = float(tensor.read())
         if not 0 < scale < math.inf:
             raise ValueError(f"{tensor.name} is {scale}, expected a positive, finite number")

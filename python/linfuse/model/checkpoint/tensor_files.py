@@ -12,7 +12,8 @@ from types import EllipsisType
 import torch
 from safetensors import SafetensorError, safe_open
 
-from linfuse.model.checkpoint.source import Source, read_json
+from linfuse.model.checkpoint.source import Source
+from linfuse.model.files import read_json
 
 SAFETENSORS_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"

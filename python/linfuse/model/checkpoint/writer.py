@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from linfuse._native import FLOAT_DTYPES
 from linfuse.model.checkpoint.bit_fields import pack_words
 from linfuse.model.checkpoint.output_folder import check_holds_none, check_output, staged_folder
 from linfuse.model.checkpoint.reader import GENERATION_FILE, Checkpoint
 from linfuse.model.checkpoint.settings import GROUP_STEP
 from linfuse.model.checkpoint.shard_writer import ShardWriter, write_json
-from linfuse.model.checkpoint.source import CONFIG_FILE, naming_checkpoint
-from linfuse.model.checkpoint.stored_layers import FLOAT_TYPES, DenseLayer, PackScheme
+from linfuse.model.checkpoint.source import CONFIG_FILE
+from linfuse.model.checkpoint.stored_layers import DenseLayer, PackScheme
 from linfuse.model.checkpoint.tensor_files import StoredTensor
+from linfuse.model.messages import naming_checkpoint
 
 _BITS = {"int4": 4, "int8": 8, "fp8": 8}
 _VOCABULARY_FILES = (
@@ -209,7 +211,7 @@ def _write_tensors(
 
 def _read_checked(stored: StoredTensor) -> torch.Tensor:
     tensor = stored.read()
-    if tensor.dtype in FLOAT_TYPES and tensor.numel():
+    if tensor.dtype in FLOAT_DTYPES and tensor.numel():
         extremes = torch.stack(torch.aminmax(tensor))
         # A stored mask may hold infinities.
         if extremes.isnan().any() or (stored.name.endswith(".weight") and extremes.isinf().any()):

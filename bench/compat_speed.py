@@ -40,7 +40,7 @@ def punica_row(timer: GraphTimer) -> Row:
 
 def allspark_rows(timer: GraphTimer, layer: Layer) -> Iterator[Row]:
     operands = Operands(layer, torch.bfloat16, DEVICE, COLD_BYTES)
-    codes, scales = operands.quantized
+    codes, scales = operands.quantized("int8")
     stored = (codes.T.int() + 128).to(torch.uint8)
     packed, row, _ = allspark.allspark_repack_weight(stored, scales.T.bfloat16())
     copies = [(copy, row.clone()) for copy in operands.cold_copies(packed)]
@@ -49,8 +49,9 @@ def allspark_rows(timer: GraphTimer, layer: Layer) -> Iterator[Row]:
         x = operands.normal(tokens, layer.k)
 
         def through_compat(i: int, x: torch.Tensor = x) -> torch.Tensor:
+            weight, scale = copies[i % len(copies)]
             options = layer.n, -1, 0, 0, 0, False, True
-            return allspark.allspark_w8a16_gemm(x, *copies[i % len(copies)], None, *options)
+            return allspark.allspark_w8a16_gemm(x, weight, scale, None, *options)
 
         def direct(i: int, x: torch.Tensor = x) -> torch.Tensor:
             return linfuse.linear(x, weights[i % len(weights)])

@@ -3,17 +3,20 @@
 import statistics
 import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import peft
 import torch
-from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from linfuse.bench.report import Row, format_table
 from linfuse.graph import Graph, Program, Value
 from linfuse.graph._backend import compile_graph
 
 HIDDEN, INTERMEDIATE, RANK = 4096, 14336, 16
-BACKENDS = {"default_us": "inductor", "linfuse_us": compile_graph}
+BACKENDS: dict[str, Any] = {"default_us": "inductor", "linfuse_us": compile_graph}
 
 
 def stack_of_layers(nodes: int) -> Graph:
@@ -40,7 +43,7 @@ def partition_row(nodes: int) -> Row:
 
 def gpu_us(call: Callable[[], object], calls: int) -> float:
     """The median of 9 runs, each queued behind a pause so that the host is not timed."""
-    samples = []
+    samples: list[float] = []
     for _ in range(9):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(60_000_000)
@@ -69,7 +72,7 @@ def mlp_rows(float32_adapter: bool) -> Iterator[Row]:
                 error = (compiled(x) - expected).abs().max() / expected.abs().max()
                 if not error < 0.03:
                     raise SystemExit(f"{column} is off by {error:.3g} of the result's range")
-            row[column] = gpu_us(lambda run=compiled, x=x: run(x), 40 if tokens < 256 else 10)
+            row[column] = gpu_us(partial(compiled, x), 40 if tokens < 256 else 10)
         yield {**row, "speedup": row["default_us"] / row["linfuse_us"]}
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
+from linfuse.cli.argument_types import DTYPES
 from linfuse.cli.format_options import FORMATS, add_format_options, pack_options
 from linfuse.model import load_model
 from linfuse.model.checkpoint.reader import Checkpoint
 from linfuse.weight import Weight
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 MIB = 2**20
 
 

@@ -13,10 +13,10 @@ from peft import PeftModel
 from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from linfuse.cli.argument_types import DTYPES
 from linfuse.model import load_model
 
 DEMO = runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples" / "demo.py"))
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # Of the logits' range, on the prompts. Rounding weights to int8 moves them by a few percent.
 LOGIT_TOLERANCE = 0.1
 

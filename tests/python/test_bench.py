@@ -14,7 +14,6 @@ from linfuse.bench import (
     Measurement,
     Workbench,
     charts,
-    command,
     peer_comparison,
     recorded_peers,
     sweep,
@@ -22,8 +21,10 @@ from linfuse.bench import (
 from linfuse.bench import workload as workload_module
 from linfuse.bench.cases import ROUTINGS, Layer, decoder_layers
 from linfuse.bench.model_layers import layers_of
+from linfuse.bench.operands import MOST_COPIES
 from linfuse.bench.timing import SpacedTimer, Timing
 from linfuse.bench.workload import Rotation, WrongResult
+from linfuse.cli import bench as command
 
 TINY_LAYERS = decoder_layers(64, 16, 96)
 TINY_CPU = "--device cpu --shape 64x64 --cold-mib 1"
@@ -71,6 +72,16 @@ def test_own_shapes_are_timed_and_drawn(run_bench, device, tmp_path):
     for axes, first in zip(charts.time_curves(results["cases"]).axes, (0, 2), strict=True):
         times = [row["us"] for row in results["cases"][first : first + 2]]
         assert axes.lines[0].get_xydata().tolist() == [[1, times[0]], [40, times[1]]]
+
+
+def test_every_op_has_a_panel_and_all_share_one_scale():
+    narrow = [op for op in OPS.values() if op.dtype != torch.float32]
+    names = {*OPS, *(op.in_type(torch.float16).name for op in narrow)}
+    rows = [{"op": op, "layer": "o", "tokens": 1, "us": 2.0**i} for i, op in enumerate(names)]
+    panels = charts.time_curves(rows).axes
+    [(lowest, highest)] = {axes.get_ylim() for axes in panels}
+    assert len(panels) == len(names)
+    assert lowest < rows[0]["us"] < rows[-1]["us"] < highest
 
 
 def test_each_band_is_drawn_beside_its_best_peer():
@@ -283,6 +294,11 @@ def test_a_rotation_reads_enough_distinct_adapters(monkeypatch):
         rotation.call(index)
     assert len(used) == rotation.copies * case.adapters
     assert len(used) * case.adapter_parameters * 2 >= 2**19
+
+
+def test_a_toy_layer_is_not_copied_millions_of_times():
+    case = Case(OPS["dense_bf16"], Layer("toy", 3, (5,)), tokens=1)
+    assert Workbench("cpu").workload(case).base_product().copies == MOST_COPIES
 
 
 def test_the_floor_formula_gives_the_recorded_floors():

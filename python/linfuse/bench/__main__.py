@@ -1,8 +1,5 @@
-import argparse
 import sys
 
-from linfuse.bench import command
+from linfuse.cli import main
 
-parser = argparse.ArgumentParser(prog="python -m linfuse.bench", description=command.__doc__)
-command.add_arguments(parser)
-sys.exit(command.run(parser.parse_args()))
+sys.exit(main(["bench", *sys.argv[1:]]))

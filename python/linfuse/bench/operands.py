@@ -12,6 +12,8 @@ from linfuse.pool import AdapterPool
 from linfuse.weight import Weight, pack, pack_quantized
 
 POOL_SLOTS = 32
+# Only a toy layer would need more to be cold, and millions would exhaust the memory.
+MOST_COPIES = 8192
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,8 @@ def quantize(matrix: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Ten
     if format == "int4":
         scales = scales.to(matrix.dtype)
     steps = (groups / scales[..., None]).flatten(1)[:, : matrix.shape[1]].contiguous()
-    return steps.to(torch.float8_e4m3fn) if format == "fp8" else steps.round_().to(
-        torch.int8
-    ), scales
+    codes = steps.to(torch.float8_e4m3fn) if format == "fp8" else steps.round_().to(torch.int8)
+    return codes, scales
 
 
 def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -69,7 +70,7 @@ class Operands:
         return values.normal_(std=terms**-0.5, generator=self._generator)
 
     def copies_needed(self, bytes_each: int) -> int:
-        return max(2, math.ceil(self._cold_bytes / bytes_each))
+        return min(max(2, math.ceil(self._cold_bytes / bytes_each)), MOST_COPIES)
 
     @cached_property
     def matrices(self) -> list[torch.Tensor]:

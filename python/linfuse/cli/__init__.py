@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from linfuse import __version__
-from linfuse.bench import command as bench
-from linfuse.cli import generate, info, inspect, quantize
+from linfuse.cli import bench, generate, info, inspect, quantize
 
 __all__ = ["main"]
 

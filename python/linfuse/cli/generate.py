@@ -13,11 +13,11 @@ import torch
 from tqdm import tqdm
 
 from linfuse import _native
+from linfuse.cli.argument_types import DTYPES, dtype_name, positive_integer
 from linfuse.cli.format_options import FORMATS, add_format_options, pack_options
 from linfuse.weight import Weight
 
 _BASE_NAME = "__base__"
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_format_options(parser)
     parser.add_argument(
         "--dtype",
-        choices=_DTYPES,
+        type=dtype_name,
+        choices=DTYPES,
         help="the type of activations (default: fp32 on a CPU, the checkpoint's on a GPU)",
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument(
         "--max-new-tokens",
-        type=_positive_integer,
+        type=positive_integer,
         default=64,
         metavar="N",
         help="the longest answer (default: %(default)s)",
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     device = args.device or _native.default_device()
-    dtype = _DTYPES.get(args.dtype, torch.float32 if device.startswith("cpu") else None)
+    dtype = DTYPES.get(args.dtype, torch.float32 if device.startswith("cpu") else None)
     options = pack_options(args, args.weights)
     model = load_model(
         args.model, args.weights, adapters, dtype, device, slots=len(adapters) or 1, **options
@@ -108,12 +109,6 @@ def _named_folder(text: str) -> tuple[str, str]:
     if not name or not folder:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected NAME=FOLDER")
     return name, folder
-
-
-def _positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected a positive integer")
-    return int(text)
 
 
 def _adapter_folders(named_folders: list[tuple[str, str]]) -> dict[str, str]:

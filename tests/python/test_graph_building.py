@@ -1,7 +1,10 @@
+import copy
+import pickle
+
 import pytest
 import torch
 
-from linfuse.graph import Graph, Program
+from linfuse.graph import Executor, Graph, Program
 
 HALF = torch.float16
 
@@ -99,6 +102,35 @@ def test_mistakes_are_named(build, message):
 def test_a_shape_is_a_sequence(shape):
     with pytest.raises(TypeError, match="expected sizes and names of sizes"):
         Graph().input("x", shape, HALF)
+
+
+def one_node_program():
+    graph = Graph()
+    graph.output(graph.input("x", (1,), HALF))
+    return Program(graph)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda g, x: g.input(3, (1,), HALF), "Graph.input: name is 3"),
+        (lambda g, x: g.opaque(None, [x], (1,), HALF), "Graph.opaque: name is None"),
+        (lambda g, x: g.transpose(x, "m"), "Graph.transpose: an axis is 'm'"),
+        (lambda g, x: g.dequantize(x, g.constant(1), axis=None), "dequantize: an axis is None"),
+        (lambda g, x: Executor(one_node_program(), cuda_graphs="2"), "cuda_graphs is '2'"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(build, message):
+    graph = Graph()
+    with pytest.raises(TypeError, match=message):
+        build(graph, graph.input("x", ("m", 8), HALF))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_no_copy_shares_the_originals_handle(duplicate):
+    for original in Graph(), one_node_program(), Executor(one_node_program()):
+        with pytest.raises(TypeError, match=f"^{type(original).__name__}: it cannot be copied"):
+            duplicate(original)
 
 
 def test_a_long_chain_needs_no_deep_stack():

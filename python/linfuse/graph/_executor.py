@@ -1,6 +1,5 @@
 """Runs a program on its device."""
 
-import weakref
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import torch
 
 from linfuse import _calls, _native
 from linfuse.graph._graph import OpaqueFunction
+from linfuse.graph._owner import Owner
 from linfuse.graph._program import Program
 
 _NAME = "Executor"
@@ -25,7 +25,7 @@ class Statistics:
     """Intermediates and scratch of the latest run."""
 
 
-class Executor:
+class Executor(Owner):
     """Packs a program's constants once. A call takes its inputs in order and returns its outputs.
 
     Args:
@@ -37,10 +37,11 @@ class Executor:
         if not isinstance(program, Program):
             raise TypeError(f"{_NAME}: program is a {type(program).__name__}, expected a Program")
         self._functions = program._graph._functions
-        self._handle: int = _native.call(
+        cuda_graphs = _native.check_integer(_NAME, "cuda_graphs", cuda_graphs)
+        handle = _native.call(
             _native.ops.executor_create, program._handle, cuda_graphs, program._cuda_index
         )
-        weakref.finalize(self, _native.ops.executor_destroy, self._handle)
+        self._own(handle, _native.ops.executor_destroy)
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         for tensor in inputs:

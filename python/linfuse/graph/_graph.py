@@ -1,13 +1,13 @@
 """A small typed graph of the operations around linear layers."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from linfuse import _native
-from linfuse._native import ACTIVATIONS, DTYPES, check_tensor, enum_value
+from linfuse._native import ACTIVATIONS, DTYPES, check_integer, check_tensor, enum_value
+from linfuse.graph._owner import Owner
 
 Shape = Sequence[int | str]
 OpaqueFunction = Callable[..., torch.Tensor]
@@ -36,7 +36,7 @@ class Value:
         return f"%{self.index}"
 
 
-class Graph:
+class Graph(Owner):
     """Each method adds a node and infers its type, or raises and adds nothing.
 
     An axis is a size, or the name of one that the inputs of each run give. Build a graph on one
@@ -44,11 +44,11 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self._handle: int = _native.ops.graph_create()
+        self._own(_native.ops.graph_create(), _native.ops.graph_destroy)
         self._functions: list[tuple[str, OpaqueFunction]] = []
-        weakref.finalize(self, _native.ops.graph_destroy, self._handle)
 
     def input(self, name: str, shape: Shape, dtype: torch.dtype) -> Value:
+        _check_name("input", name)
         return self._add(_native.ops.graph_input, name, *_type("input", shape, dtype))
 
     def constant(self, data: torch.Tensor | float) -> Value:
@@ -110,12 +110,13 @@ class Graph:
                 to those tensors nor keep them, nor use the `Executor` that calls it.
             has_effects: keeps the node even if it is unused, and lets no work move across it.
         """
+        _check_name("opaque", name)
         if function is not None and not callable(function):
             raise TypeError(f"Graph.opaque: function is {function!r}, expected a callable")
         indices = [self._index("opaque", operand) for operand in operands]
         number = -1 if function is None else len(self._functions)
         kind = _type("opaque", shape, dtype)
-        value = self._add(_native.ops.graph_opaque, name, indices, *kind, number, has_effects)
+        value = self._add(_native.ops.graph_opaque, name, indices, *kind, number, bool(has_effects))
         if function is not None:
             self._functions.append((name, function))
         return value
@@ -140,7 +141,9 @@ class Graph:
         if dtype is not None:
             _check_dtype(method, dtype)
         indices = [self._index(method, value) for value in values]
-        return self._add(_native.ops.graph_apply, method, [*indices, *numbers], dtype)
+        # Only an axis comes unchecked from the caller.
+        indices += [check_integer(f"Graph.{method}", "an axis", number) for number in numbers]
+        return self._add(_native.ops.graph_apply, method, indices, dtype)
 
     def _index(self, method: str, value: object) -> int:
         if not isinstance(value, Value):
@@ -148,6 +151,11 @@ class Graph:
         if value.graph is not self:
             raise ValueError(f"Graph.{method}: {value} is of another graph, expected one of this")
         return value.index
+
+
+def _check_name(method: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"Graph.{method}: name is {name!r}, expected a string")
 
 
 def _check_dtype(method: str, dtype: object) -> None:

@@ -1,12 +1,12 @@
 """A graph cut into partitions, each of which is one call of `linear` or `matmul`."""
 
-import weakref
 from dataclasses import dataclass
 
 import torch
 
 from linfuse import _native
 from linfuse.graph._graph import Graph, Value
+from linfuse.graph._owner import Owner
 
 _TARGETS = {"native": 0, "cublas": 1, None: 2}
 
@@ -31,7 +31,7 @@ class Refusal:
     reason: str
 
 
-class Program:
+class Program(Owner):
     """The partitions of `graph` as it is now, in its order.
 
     Args:
@@ -61,10 +61,10 @@ class Program:
         self.device = _native.resolve_device(name, chosen)
         self._cuda_index = self.device.index if self.device.type == "cuda" else -1
         self._graph = graph
-        self._handle, count, leftovers = _native.call(
+        handle, count, leftovers = _native.call(
             _native.ops.program_create, graph._handle, number, self._cuda_index, bind_constants
         )
-        weakref.finalize(self, _native.ops.program_destroy, self._handle)
+        self._own(handle, _native.ops.program_destroy)
 
         self.partitions = tuple(self._partition(index) for index in range(count))
         self.leftovers = self._values(leftovers)

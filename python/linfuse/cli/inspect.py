@@ -12,6 +12,9 @@ from linfuse.bench.report import format_table
 if TYPE_CHECKING:
     from linfuse.model.adapter_folder import Adapter, SavedModule
 
+# A pool keeps both in fp32 for an output that has either.
+_GAIN_AND_BIAS_BYTES = 8
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("adapter", metavar="ADAPTER", help="a folder, or a Hugging Face Hub name")
@@ -59,7 +62,6 @@ def _rows(adapter: Adapter) -> list[dict[str, object]]:
 def _sizes(adapter: Adapter) -> str:
     factors = adapter.factors.values()
     matrices = sum(f.a.numel() + f.b.numel() for f in factors)
-    # Gains and biases stay in fp32.
     vectors = sum(len(f.b) for f in factors) * (adapter.config.dora or adapter.config.lora_bias)
     lines = [
         f"{matrices + vectors:,} parameters: {_memory(matrices, vectors)}. "
@@ -82,8 +84,9 @@ def _described(saved: SavedModule) -> str:
     return f"a matrix of {list(saved.weight.shape)} ({_memory(values)})"
 
 
-def _memory(values: int, fp32_values: int = 0) -> str:
-    half, single = ((size * values + 4 * fp32_values) / 2**20 for size in (2, 4))
+def _memory(values: int, adjusted_outputs: int = 0) -> str:
+    fixed = _GAIN_AND_BIAS_BYTES * adjusted_outputs
+    half, single = ((size * values + fixed) / 2**20 for size in (2, 4))
     return f"{half:.1f} MiB in 16 bits, {single:.1f} in fp32"
 
 

@@ -3,8 +3,10 @@
 import re
 
 import pytest
+import torch
 from tiny_models import save_adapter, save_model
 
+import linfuse
 from linfuse.cli import main
 
 
@@ -31,6 +33,18 @@ def test_each_kind_is_shown_and_fits(llama, tmp_path, capsys, fields, text):
     output = capsys.readouterr().out
     assert re.search(text, output, re.DOTALL)
     assert output.splitlines()[-1].startswith("It fits")
+
+
+def test_the_size_of_dora_is_what_a_pool_takes(tmp_path, capsys):
+    outputs = 2**18
+    a, b, magnitude = torch.ones(1, 8), torch.ones(outputs, 1), torch.ones(outputs)
+    tensors = {"m.lora_A.weight": a, "m.lora_B.weight": b, "m.lora_magnitude_vector": magnitude}
+    torch.save(tensors, tmp_path / "adapter_model.bin")
+    (tmp_path / "adapter_config.json").write_text('{"r": 1, "lora_alpha": 1, "use_dora": true}')
+    pool = linfuse.AdapterPool(8, outputs, slots=1, dtype=torch.float32)
+    pool.load(0, a, b, gain=magnitude)
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert f" {pool.nbytes / 2**20:.1f} in fp32" in capsys.readouterr().out
 
 
 def test_added_tokens_do_not_fit(llama, tmp_path, capsys):

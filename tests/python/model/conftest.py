@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from huggingface_hub import constants, hf_hub_download
 from real_model import with_adapters
@@ -13,13 +12,6 @@ from truncate_model import ADAPTERS, MODEL
 from linfuse.cli import main
 
 transformers.logging.disable_progress_bar()
-
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
-def device(request):
-    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -99,7 +99,7 @@ def time_curves(cases: Sequence[Row]) -> Figure:
     columns = min(len(curves), _COLUMNS)
     rows = math.ceil(len(curves) / columns)
     figure = Figure(figsize=(max(3.2 * columns, 6.4), 1.4 + 2.8 * rows), layout="constrained")
-    unit, size = ("ms", 1e3) if min(row["us"] for row in cases) >= 100 else ("µs", 1)
+    unit, size = ("ms", 1e3) if max(row["us"] for row in cases) >= 1e3 else ("µs", 1)
     first = None
     for index, (title, points) in enumerate(curves.items()):
         axes = figure.add_subplot(rows, columns, index + 1, sharex=first, sharey=first)

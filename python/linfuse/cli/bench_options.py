@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--layer",
         nargs="+",
-        help="only these, such as qkv or down; with --sweep, also a model's name, such as qwen2.5-7b",
+        help="such as qkv, o, gate_up or down; with --sweep, also a model, such as qwen2.5-7b",
     )
     add(
         "--tokens",

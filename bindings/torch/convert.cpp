@@ -33,6 +33,30 @@ const TypeNames& names_of(DType dtype) {
   return *std::ranges::find(kDTypes, dtype, &TypeNames::ours);
 }
 
+/// Asks a getter of PyTorch's C interface. `Tensor`'s own methods make several such calls each.
+template <class Value>
+Value ask(AOTITorchError (*getter)(AtenTensorHandle, Value*), const Tensor& tensor) {
+  Value value{};
+  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &value));
+  return value;
+}
+
+std::optional<DType> known_dtype(const Tensor& tensor) {
+  const std::int32_t code = ask(aoti_torch_get_dtype, tensor);
+  for (const TypeNames& names : kDTypes) {
+    if (names.in_c_interface() == code) return names.ours;
+  }
+  return std::nullopt;
+}
+
+std::optional<Device> known_device(const Tensor& tensor) {
+  const std::int32_t type = ask(aoti_torch_get_device_type, tensor);
+  if (type == aoti_torch_device_type_cuda()) {
+    return Device{DeviceType::kCuda, tensor.get_device_index()};
+  }
+  return type == aoti_torch_device_type_cpu() ? std::optional(Device{}) : std::nullopt;
+}
+
 /// Spares a call the boxed dispatch of `torch::stable::empty`, but gives no reason for a failure.
 std::optional<Tensor> empty_unboxed(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype,
                                     Device device) {
@@ -92,15 +116,18 @@ DType Arguments::dtype(std::string_view name, ScalarType type) const {
 }
 
 TensorView Arguments::view(std::string_view name, const Tensor& tensor) const {
-  if (!tensor.is_cuda() && !tensor.is_cpu()) fail(name, "is on neither a CPU nor a CUDA device");
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  if (sizes.size() > TensorView::kMaxAxes) {
-    fail(name, "has " + std::to_string(sizes.size()) + " axes, expected at most " +
+  const std::optional<Device> device = known_device(tensor);
+  if (!device) fail(name, "is on neither a CPU nor a CUDA device");
+  const auto axes = static_cast<std::size_t>(tensor.dim());
+  const IntSpan sizes(ask(aoti_torch_get_sizes, tensor), axes);
+  const IntSpan strides(ask(aoti_torch_get_strides, tensor), axes);
+  if (axes > TensorView::kMaxAxes) {
+    fail(name, "has " + std::to_string(axes) + " axes, expected at most " +
                    std::to_string(TensorView::kMaxAxes));
   }
-  return {tensor.const_data_ptr(), dtype(name, tensor.scalar_type()), device_of(tensor),
-          std::span(sizes.data(), sizes.size()), std::span(strides.data(), strides.size())};
+  const std::optional<DType> known = known_dtype(tensor);
+  return {tensor.const_data_ptr(), known ? *known : dtype(name, tensor.scalar_type()), *device,
+          sizes, strides};
 }
 
 TensorView Arguments::contiguous(std::string_view name, const Tensor& tensor) {
@@ -122,30 +149,34 @@ TensorView Arguments::ids(const Tensor& ids) {
   return ids.dim() <= 1 || ids.is_contiguous() ? view(kName, ids) : contiguous(kName, ids);
 }
 
-WeightView Arguments::weight(const std::vector<Tensor>& tensors, const Ints& spec) {
+WeightView Arguments::weight(std::span<const Tensor> tensors, IntSpan spec) {
   if (tensors.empty() || tensors.size() > WeightView::kMaxParts) {
     fail("weight", "has " + std::to_string(tensors.size()) + " matrices, expected 1 to " +
                        std::to_string(WeightView::kMaxParts));
   }
+  const bool dense = spec.size() >= 2 && static_cast<Format>(spec[0]) == Format::kDense;
+  if (!dense && (spec.size() != kWeightSpecSize || tensors.size() < 2)) {
+    fail("weight", "is not a packed weight, expected the result of pack");
+  }
   WeightView weight;
-  weight.format = static_cast<Format>(spec.at(0));
-  weight.gate = static_cast<Gate>(spec.at(1));
-  if (weight.format == Format::kDense) {
+  weight.format = static_cast<Format>(spec[0]);
+  weight.gate = static_cast<Gate>(spec[1]);
+  if (dense) {
     for (const Tensor& part : tensors) {
       weight.parts[weight.part_count++] = row_major("weight", part);
     }
     weight.k = weight.parts[0].sizes[1];
     return weight;
   }
-  weight.k = spec.at(2);
+  weight.k = spec[2];
   weight.parts[weight.part_count++] = view("weight", tensors[0]);
-  weight.scales = view("scales", tensors.at(1));
-  for (const Tensor& tensor : std::span(tensors).subspan(2)) {
+  weight.scales = view("scales", tensors[1]);
+  for (const Tensor& tensor : tensors.subspan(2)) {
     (tensor.scalar_type() == ScalarType::Int ? weight.places : weight.zeros) =
         view("weight", tensor);
   }
-  weight.group_size = spec.at(3);
-  weight.activations = activation_quantization(spec.at(4), spec.at(5));
+  weight.group_size = spec[3];
+  weight.activations = activation_quantization(spec[4], spec[5]);
   return weight;
 }
 
@@ -162,15 +193,15 @@ Ints pool_spec(const PoolView& pool) {
   return {pool.k, pool.n, pool.slices, pool.slots, pool.max_rank, static_cast<int>(pool.dtype)};
 }
 
-PoolView Arguments::pool(const Tensor& table, const Ints& spec) const {
+PoolView Arguments::pool(const Tensor& table, IntSpan spec) const {
   const TensorView memory = view("adapters", table);
   return {.table = memory.data,
-          .k = spec.at(0),
-          .n = spec.at(1),
-          .slices = static_cast<int>(spec.at(2)),
-          .slots = static_cast<int>(spec.at(3)),
-          .max_rank = static_cast<int>(spec.at(4)),
-          .dtype = static_cast<DType>(spec.at(5)),
+          .k = spec[0],
+          .n = spec[1],
+          .slices = static_cast<int>(spec[2]),
+          .slots = static_cast<int>(spec[3]),
+          .max_rank = static_cast<int>(spec[4]),
+          .dtype = static_cast<DType>(spec[5]),
           .device = memory.device};
 }
 
@@ -190,9 +221,7 @@ void Output::write_back() const {
   torch::stable::copy_(destination, *copy_);
 }
 
-Device device_of(const Tensor& like) {
-  return like.is_cuda() ? Device{DeviceType::kCuda, like.get_device_index()} : Device{};
-}
+Device device_of(const Tensor& like) { return known_device(like).value_or(Device{}); }
 
 Stream current_stream(Device device) {
   if (device.type == DeviceType::kCpu) return nullptr;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,10 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
 using Ints = std::vector<std::int64_t>;
+using IntSpan = std::span<const std::int64_t>;
+
+inline constexpr std::size_t kWeightSpecSize = 6;
+inline constexpr std::size_t kPoolSpecSize = 6;
 
 /// Turns the arguments of one op into views, and keeps alive any copy that this takes.
 class Arguments {
@@ -36,9 +41,9 @@ class Arguments {
 
   /// `spec` is (format, gate) for a dense weight's parts. For codes, scales, any zeros and any
   /// places, K, the group size and the arguments of `activation_quantization` follow.
-  WeightView weight(const std::vector<Tensor>& tensors, const Ints& spec);
+  WeightView weight(std::span<const Tensor> tensors, IntSpan spec);
   /// `spec` is what `pool_spec` gave.
-  [[nodiscard]] PoolView pool(const Tensor& table, const Ints& spec) const;
+  [[nodiscard]] PoolView pool(const Tensor& table, IntSpan spec) const;
 
   [[noreturn]] void fail(std::string_view name, const std::string& problem) const;
 
@@ -95,8 +100,9 @@ Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype
 /// Calls `launch(scratch, stream)`. PyTorch reuses the scratch only for later work on that stream.
 template <class Launch>
 void with_scratch(std::size_t bytes, Device device, const Launch& launch) {
-  const Buffer scratch = bytes > 0 ? allocate_tensor(bytes, device) : nullptr;
-  launch(Scratch{scratch.get(), bytes}, current_stream(device));
+  if (bytes == 0) return launch(Scratch{}, current_stream(device));
+  const Tensor scratch = empty({static_cast<std::int64_t>(bytes)}, DType::kInt8, device);
+  launch(Scratch{scratch.data_ptr(), bytes}, current_stream(device));
 }
 
 inline void run(const Plan& plan, Device device) {

@@ -4,23 +4,80 @@
 #include <string>
 
 #include "convert.h"
+#include "spec.h"
 
 namespace linfuse::binding {
 namespace {
 
+using torch::stable::detail::from;
+using torch::stable::detail::to;
+using Stack = std::span<const StableIValue>;
+
+template <class T>
+std::optional<T> optional_at(Stack stack, std::size_t index) {
+  return index < stack.size() ? to<std::optional<T>>(stack[index]) : std::nullopt;
+}
+
+// PyTorch takes a microsecond to pass on a list, so a weight's first two arrays come on their own.
+// Even a default takes a tenth of that, so `linear.lean` has only the operands of the usual call.
+// Inductor passes a default by its name, and has an argument of its own called `kernel`.
+#define LINFUSE_LEAN_OPERANDS                                                           \
+  "Tensor x, str spec, Tensor weight, Tensor? weight_second=None, Tensor? table=None, " \
+  "Tensor? adapter_ids=None"
+#define LINFUSE_LAYER_OPERANDS                                                    \
+  LINFUSE_LEAN_OPERANDS                                                           \
+  ", Tensor? bias=None, Tensor? residual=None, Tensor[]? weight_rest=None, str? " \
+  "kernel_name=None, "                                                            \
+  "ScalarType? out_dtype=None"
+
+/// Takes either list of operands over from an op's stack.
+struct LayerOperands {
+  explicit LayerOperands(Stack stack)
+      : x(to<Tensor>(stack[0])),
+        table(to<Optional>(stack[4])),
+        ids(to<Optional>(stack[5])),
+        bias(optional_at<Tensor>(stack, 6)),
+        residual(optional_at<Tensor>(stack, 7)),
+        weight(weight_arrays(stack)),
+        kernel(optional_at<std::string>(stack, 9)),
+        spec(to<StringHandle>(stack[1])),
+        out_dtype(optional_at<ScalarType>(stack, 10)) {}
+
+  static std::vector<Tensor> weight_arrays(Stack stack) {
+    std::vector<Tensor> arrays;
+    arrays.reserve(WeightView::kMaxParts);
+    arrays.push_back(to<Tensor>(stack[2]));
+    if (auto second = to<Optional>(stack[3])) arrays.push_back(std::move(*second));
+    if (const auto others = optional_at<std::vector<Tensor>>(stack, 8)) {
+      arrays.insert(arrays.end(), others->begin(), others->end());
+    }
+    return arrays;
+  }
+
+  Tensor x;
+  Optional table;
+  Optional ids;
+  Optional bias;
+  Optional residual;
+  std::vector<Tensor> weight;
+  KernelName kernel;
+  // The two that can throw come last, so that the tensors are freed.
+  Spec spec;  ///< the weight's, the activation, then any pool's
+  std::optional<ScalarType> out_dtype;
+};
+
 /// Everything of a LinearArgs but `out`.
-LinearArgs linear_args(Arguments& arguments, const Tensor& x, const std::vector<Tensor>& weight,
-                       const Ints& weight_spec, const Optional& bias, std::int64_t activation,
-                       const Optional& table, const Ints& pool, const Optional& ids,
-                       const Optional& residual, const KernelName& kernel) {
-  return {.x = arguments.row_major("x", x),
-          .weight = arguments.weight(weight, weight_spec),
-          .bias = arguments.row_major("bias", bias),
-          .activation = static_cast<Activation>(activation),
-          .adapters = table ? std::optional(arguments.pool(*table, pool)) : std::nullopt,
-          .adapter_ids = ids ? std::optional(arguments.ids(*ids)) : std::nullopt,
-          .residual = arguments.row_major("residual", residual),
-          .kernel = forced_kernel(kernel)};
+LinearArgs linear_args(Arguments& arguments, LayerOperands& given) {
+  return {.x = arguments.row_major("x", given.x),
+          .weight = arguments.weight(given.weight, given.spec.take(kWeightSpecSize)),
+          .bias = arguments.row_major("bias", given.bias),
+          .activation = static_cast<Activation>(given.spec.take(1)[0]),
+          .adapters = given.table ? std::optional(arguments.pool(*given.table,
+                                                                 given.spec.take(kPoolSpecSize)))
+                                  : std::nullopt,
+          .adapter_ids = given.ids ? std::optional(arguments.ids(*given.ids)) : std::nullopt,
+          .residual = arguments.row_major("residual", given.residual),
+          .kernel = forced_kernel(given.kernel)};
 }
 
 Tensor add_output(const Arguments& arguments, LinearArgs& args,
@@ -32,25 +89,20 @@ Tensor add_output(const Arguments& arguments, LinearArgs& args,
   return out;
 }
 
-Tensor linear_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,
-                 const Optional& bias, std::int64_t activation, const Optional& table,
-                 const Ints& pool, const Optional& ids, const Optional& residual,
-                 const KernelName& kernel, std::optional<ScalarType> out_dtype) {
+void linear_op(StableIValue* stack, std::uint64_t inputs, std::uint64_t /*outputs*/) {
+  LayerOperands given({stack, inputs});
   Arguments arguments("linear");
-  LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
-                                ids, residual, kernel);
-  Tensor out = add_output(arguments, args, out_dtype);
+  LinearArgs args = linear_args(arguments, given);
+  const Tensor out = add_output(arguments, args, given.out_dtype);
   run(Plan(args), args.x.device);
-  return out;
+  stack[0] = from(out);
 }
 
-void linear_out_op(const Tensor& x, const std::vector<Tensor>& weight, const Ints& weight_spec,
-                   const Optional& bias, std::int64_t activation, const Optional& table,
-                   const Ints& pool, const Optional& ids, const Optional& residual,
-                   const KernelName& kernel, const Tensor& out) {
+void linear_out_op(StableIValue* stack, std::uint64_t inputs, std::uint64_t /*outputs*/) {
+  const auto out = to<Tensor>(stack[0]);
+  LayerOperands given({stack + 1, inputs - 1});
   Arguments arguments("linear");
-  LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
-                                ids, residual, kernel);
+  LinearArgs args = linear_args(arguments, given);
   const Output output(arguments, "out", out);
   args.out = output.view();
   run(Plan(args), args.x.device);
@@ -65,8 +117,11 @@ Tensor adapted_linear_op(const Tensor& x, const std::vector<Tensor>& weight,
                          const std::vector<Tensor>& b, const std::vector<double>& scales,
                          const Optional& residual, ScalarType out_dtype) {
   Arguments arguments("linear");
-  AdaptedLinearArgs args{
-      linear_args(arguments, x, weight, weight_spec, bias, activation, {}, {}, {}, residual, {})};
+  AdaptedLinearArgs args{{.x = arguments.row_major("x", x),
+                          .weight = arguments.weight(weight, weight_spec),
+                          .bias = arguments.row_major("bias", bias),
+                          .activation = static_cast<Activation>(activation),
+                          .residual = arguments.row_major("residual", residual)}};
   for (const TensorView& part : std::span(args.layer.weight.parts).first(weight.size())) {
     args.slices.push_back({part.sizes[0]});
   }
@@ -81,13 +136,14 @@ Tensor adapted_linear_op(const Tensor& x, const std::vector<Tensor>& weight,
   return out;
 }
 
-void add_lora_op(const Tensor& y, const Tensor& x, const Tensor& table, const Ints& pool,
+void add_lora_op(const Tensor& y, const Tensor& x, const Tensor& table, StringHandle pool,
                  const Tensor& ids, const KernelName& kernel) {
+  Spec spec(pool);
   Arguments arguments("add_lora");
   const Output output(arguments, "y", y);
   const AddLoraArgs args{.y = output.view(),
                          .x = arguments.row_major("x", x),
-                         .adapters = arguments.pool(table, pool),
+                         .adapters = arguments.pool(table, spec.take(kPoolSpecSize)),
                          .adapter_ids = arguments.ids(ids),
                          .kernel = forced_kernel(kernel)};
   run(Plan(args), args.x.device);
@@ -95,14 +151,11 @@ void add_lora_op(const Tensor& y, const Tensor& x, const Tensor& table, const In
 }
 
 /// The kernel, its tiling and its scratch bytes, then a name and a reason for each other kernel.
-std::vector<std::string> explain_op(const Tensor& x, const std::vector<Tensor>& weight,
-                                    const Ints& weight_spec, const Optional& bias,
-                                    std::int64_t activation, const Optional& table,
-                                    const Ints& pool, const Optional& ids, const Optional& residual,
-                                    const KernelName& kernel, const Tensor& out) {
+void explain_op(StableIValue* stack, std::uint64_t inputs, std::uint64_t /*outputs*/) {
+  const auto out = to<Tensor>(stack[0]);
+  LayerOperands given({stack + 1, inputs - 1});
   Arguments arguments("linear");
-  LinearArgs args = linear_args(arguments, x, weight, weight_spec, bias, activation, table, pool,
-                                ids, residual, kernel);
+  LinearArgs args = linear_args(arguments, given);
   args.out = arguments.row_major("out", out);
   const Explanation explanation = explain(args);
   std::vector<std::string> fields{explanation.kernel, explanation.tiling,
@@ -110,7 +163,7 @@ std::vector<std::string> explain_op(const Tensor& x, const std::vector<Tensor>& 
   for (const auto& [name, reason] : explanation.rejected) {
     fields.insert(fields.end(), {name, reason});
   }
-  return fields;
+  stack[0] = from(fields);
 }
 
 std::vector<std::string> kernel_names_op() {
@@ -127,16 +180,13 @@ std::vector<std::string> build_info_op() {
 
 }  // namespace
 
-#define LINFUSE_LAYER_ARGUMENTS                                                                 \
-  "Tensor x, Tensor[] weight, int[] weight_spec, Tensor? bias, int activation, Tensor? table, " \
-  "int[] pool_spec, Tensor? adapter_ids, Tensor? residual, str? kernel"
-
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
-  m.def("linear(" LINFUSE_LAYER_ARGUMENTS ", ScalarType? out_dtype) -> Tensor");
-  m.def("linear_out(" LINFUSE_LAYER_ARGUMENTS ", Tensor(a!) out) -> ()");
-  m.def("explain(" LINFUSE_LAYER_ARGUMENTS ", Tensor out) -> str[]");
+  m.def("linear(" LINFUSE_LAYER_OPERANDS ") -> Tensor");
+  m.def("linear.lean(" LINFUSE_LEAN_OPERANDS ") -> Tensor");
+  m.def("linear_out(Tensor(a!) out, " LINFUSE_LAYER_OPERANDS ") -> ()");
+  m.def("explain(Tensor out, " LINFUSE_LAYER_OPERANDS ") -> str[]");
   m.def(
-      "add_lora(Tensor(a!) y, Tensor x, Tensor table, int[] pool_spec, Tensor adapter_ids, "
+      "add_lora(Tensor(a!) y, Tensor x, Tensor table, str pool_spec, Tensor adapter_ids, "
       "str? kernel) -> ()");
   m.def(
       "adapted_linear(Tensor x, Tensor[] weight, int[] weight_spec, Tensor? bias, int activation, "
@@ -147,9 +197,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
-  m.impl("linear", TORCH_BOX(&linear_op));
-  m.impl("linear_out", TORCH_BOX(&linear_out_op));
-  m.impl("explain", TORCH_BOX(&explain_op));
+  m.impl("linear", &linear_op);
+  m.impl("linear.lean", &linear_op);
+  m.impl("linear_out", &linear_out_op);
+  m.impl("explain", &explain_op);
   m.impl("adapted_linear", TORCH_BOX(&adapted_linear_op));
   m.impl("add_lora", TORCH_BOX(&add_lora_op));
   m.impl("kernel_names", TORCH_BOX(&kernel_names_op));

@@ -1,6 +1,7 @@
 """What the public operations share around a compiled op: checks, and autograd's bookkeeping."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -27,9 +28,10 @@ def check_out(operation: str, out: torch.Tensor | None, out_dtype: object) -> No
         raise ValueError(f"{operation}: out is {out.dtype}, expected out_dtype {out_dtype}")
 
 
-def refuse_gradients(operation: str, *tensors: torch.Tensor | None) -> None:
-    _refuse_forward_mode(operation)
-    if _tracked(tensors):
+def refuse_gradients(operation: str, *operands: Any) -> None:
+    if forward_ad._current_level >= 0:
+        _refuse_forward_mode(operation)
+    if torch.is_grad_enabled() and _tracked(operands):
         raise RuntimeError(f"{operation}: {_NO_GRADIENTS}; call it under torch.no_grad()")
 
 
@@ -40,28 +42,28 @@ def mark_written(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def without_backward(
-    operation: str, compute: Callable[[], Any], inputs: Iterable[torch.Tensor | None]
-) -> torch.Tensor:
-    """Lets `compute` run outside torch.no_grad(), and fails when gradients are asked for."""
-    _refuse_forward_mode(operation)
-    tracked = _tracked(inputs)
-    result: torch.Tensor = (
-        _WithoutBackward.apply(operation, compute, *tracked) if tracked else compute()
-    )
-    return result
-
-
-def _refuse_forward_mode(operation: str) -> None:
-    # PyTorch would give an op without a rule a tangent of zero.
+def without_backward(operation: str, op: Any, operands: tuple[Any, ...]) -> Any:
+    """Lets `op` run outside torch.no_grad(), and fails when gradients are asked for."""
     if forward_ad._current_level >= 0:
-        raise RuntimeError(f"{operation}: {_NO_GRADIENTS}, in forward mode either")
+        _refuse_forward_mode(operation)
+    if torch.is_grad_enabled() and (tracked := _tracked(operands)):
+        return _WithoutBackward.apply(operation, partial(_native.apply, op, operands), *tracked)
+    return _native.apply(op, operands)
 
 
-def _tracked(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
-    if not torch.is_grad_enabled():
-        return []
-    return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+def _refuse_forward_mode(operation: str) -> NoReturn:
+    # PyTorch would give an op without a rule a tangent of zero.
+    raise RuntimeError(f"{operation}: {_NO_GRADIENTS}, in forward mode either")
+
+
+def _tracked(operands: Iterable[Any]) -> list[torch.Tensor]:
+    tracked = []
+    for operand in operands:
+        if type(operand) is list:
+            tracked += _tracked(operand)
+        elif getattr(operand, "requires_grad", False):
+            tracked.append(operand)
+    return tracked
 
 
 class _WithoutBackward(torch.autograd.Function):

@@ -51,9 +51,8 @@ def matmul(
     act = enum_value(name, "activation", activation, ACTIVATIONS)
     options = bool(fast_accum), bool(allow_tf32), _calls.kernel_name(name, kernel)
     arguments = a, b, bias, act, scale_a, scale_b, *options
-    inputs = a, b, bias, scale_a, scale_b
     if out is not None:
-        _calls.refuse_gradients(name, out, *inputs)
+        _calls.refuse_gradients(name, out, *arguments)
         _native.call(_matmul_out, *arguments, out)
         return _calls.mark_written(out)
 
@@ -62,9 +61,8 @@ def matmul(
         exact = exact and activation in (None, "relu")
         exact = exact and (bias is None or bias.dtype == torch.int32)
         out_dtype = a.dtype if a.dtype in FLOAT_DTYPES else torch.int32 if exact else torch.float32
-    return _calls.without_backward(
-        name, lambda: _native.call(_matmul, *arguments, out_dtype), inputs
-    )
+    result: torch.Tensor = _calls.without_backward(name, _matmul, (*arguments, out_dtype))
+    return result
 
 
 def _fake_matmul(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:

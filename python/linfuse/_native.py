@@ -3,12 +3,13 @@
 import operator
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 _LIBRARY = Path(__file__).with_name("liblinfuse_torch.so")
 if not _LIBRARY.exists():
@@ -36,10 +37,15 @@ _REFUSAL = re.compile(
 )
 
 
-def call(op: Callable[..., Any], *arguments: Any) -> Any:
+def call(op: Any, *arguments: Any) -> Any:
+    return apply(op, arguments)
+
+
+def apply(op: Any, arguments: tuple[Any, ...]) -> Any:
     """Calls a compiled op, and gives its errors the types that PyTorch's stable ABI drops."""
     try:
-        return op(*arguments)
+        # Calling `op` only passes the arguments on to `_op`, in half a microsecond.
+        return op(*arguments) if is_dynamo_compiling() else op._op(*arguments)
     except (RuntimeError, MemoryError) as error:
         if _REFUSAL.match(str(error)):
             raise ValueError(str(error)) from None
@@ -48,6 +54,11 @@ def call(op: Callable[..., Any], *arguments: Any) -> Any:
         if str(error) == "std::bad_alloc":
             raise torch.OutOfMemoryError("linfuse is out of memory on the CPU") from None
         raise
+
+
+def spec_text(values: Iterable[int]) -> str:
+    """Integers as the ops of a layer take them, since PyTorch is slow to pass on a list."""
+    return "".join(f"{value} " for value in values)
 
 
 def enum_value(operation: str, argument: str, value: object, choices: Mapping[Any, int]) -> int:
@@ -121,11 +132,6 @@ def reachable_from(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.device == device else tensor.cpu()
 
 
-def output_shape(x: torch.Tensor, weight: list[torch.Tensor], spec: list[int]) -> list[int]:
-    rows = sum(part.shape[0] for part in (weight if spec[0] == FORMATS["dense"] else weight[:1]))
-    return [*x.shape[:-1], rows if spec[1] == GATES[None] else rows // 2]
-
-
 def kernel_names() -> list[str]:
     return list(ops.kernel_names())
 
@@ -144,16 +150,43 @@ def refuse_some_meta(operation: str, *arguments: Any) -> None:
         )
 
 
-def _fake_linear(
+def _empty_output(
+    x: torch.Tensor, weight: list[torch.Tensor], spec: list[int], dtype: torch.dtype | None
+) -> torch.Tensor:
+    rows = sum(part.shape[0] for part in (weight if spec[0] == FORMATS["dense"] else weight[:1]))
+    columns = rows if spec[1] == GATES[None] else rows // 2
+    return x.new_empty([*x.shape[:-1], columns], dtype=dtype)
+
+
+def empty_linear_output(
+    x: torch.Tensor,
+    spec: str,
+    weight: torch.Tensor,
+    weight_second: torch.Tensor | None = None,
+    table: torch.Tensor | None = None,
+    adapter_ids: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    weight_rest: list[torch.Tensor] | None = None,
+    kernel_name: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Takes the operands of the `linear` op."""
+    arrays = [weight] if weight_second is None else [weight, weight_second, *(weight_rest or [])]
+    refuse_some_meta("linear", x, arrays, table, adapter_ids, bias, residual)
+    return _empty_output(x, arrays, [int(value) for value in spec.split()], out_dtype)
+
+
+def _fake_adapted_linear(
     x: torch.Tensor, weight: list[torch.Tensor], spec: list[int], *rest: Any
 ) -> torch.Tensor:
     refuse_some_meta("linear", x, weight, *rest)
-    out_dtype = rest[-1]
-    return x.new_empty(output_shape(x, weight, spec), dtype=out_dtype or x.dtype)
+    return _empty_output(x, weight, spec, rest[-1])
 
 
-torch.library.register_fake("linfuse::linear", _fake_linear)
-torch.library.register_fake("linfuse::adapted_linear", _fake_linear)
+torch.library.register_fake("linfuse::linear", empty_linear_output)
+torch.library.register_fake("linfuse::linear.lean", empty_linear_output)
+torch.library.register_fake("linfuse::adapted_linear", _fake_adapted_linear)
 torch.library.register_fake("linfuse::linear_out", partial(refuse_some_meta, "linear"))
 torch.library.register_fake("linfuse::add_lora", partial(refuse_some_meta, "add_lora"))
 torch.library.register_fake("linfuse::dequantize", partial(refuse_some_meta, "dequantize"))

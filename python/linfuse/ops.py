@@ -5,17 +5,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from linfuse import _calls, _native
-from linfuse._native import ACTIVATIONS, FORMATS, GATES, check_tensor, enum_value
+from linfuse._native import ACTIVATIONS, GATES, check_tensor, enum_value
+from linfuse._scheme import Scheme
 from linfuse.pool import AdapterPool
-from linfuse.weight import Weight
+from linfuse.weight import Weight, weight_operands
 
 WeightLike = Weight | torch.Tensor | Sequence[torch.Tensor]
 
 _linear = _native.ops.linear.default
+_linear_lean = _native.ops.linear.lean
 _linear_out = _native.ops.linear_out.default
 _add_lora = _native.ops.add_lora.default
+
+_LEAN_OPERANDS = len(_linear_lean._schema.arguments)
+_MAX_PARTS = 8  # WeightView::kMaxParts
+_ACTIVATION_SPECS = {name: _native.spec_text([value]) for name, value in ACTIVATIONS.items()}
+_DENSE_SPECS = {gate: _native.spec_text(Scheme("dense", gate, k=0).spec()) for gate in GATES}
 
 
 def linear(
@@ -45,16 +54,17 @@ def linear(
         out: where to write the result. It may be `residual`, and no other input.
         kernel: forces a kernel by name; `explain` lists them.
     """
-    arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
-    _calls.check_out("linear", out, out_dtype)
-    inputs = x, *arguments[1], bias, residual
-    if out is not None:
-        _calls.refuse_gradients("linear", out, *inputs)
-        _native.call(_linear_out, *arguments, out)
-        return _calls.mark_written(out)
-    return _calls.without_backward(
-        "linear", lambda: _native.call(_linear, *arguments, out_dtype), inputs
+    operands = _operands(
+        x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel, out_dtype
     )
+    if out is None:
+        op = _linear_lean if len(operands) <= _LEAN_OPERANDS else _linear
+        y: torch.Tensor = _calls.without_backward("linear", op, operands)
+        return y
+    _calls.check_out("linear", out, out_dtype)
+    _calls.refuse_gradients("linear", out, *operands)
+    _native.call(_linear_out, out, *operands)
+    return _calls.mark_written(out)
 
 
 def add_lora(
@@ -76,7 +86,7 @@ def add_lora(
     _check_pool(name, adapters)
     _calls.refuse_gradients(name, y, x)
     kernel = _calls.kernel_name(name, kernel)
-    _native.call(_add_lora, y, x, adapters._table, adapters._spec, adapter_ids, kernel)
+    _native.call(_add_lora, y, x, adapters._table, adapters._spec_text, adapter_ids, kernel)
     return _calls.mark_written(y)
 
 
@@ -110,17 +120,19 @@ def explain(
     kernel: str | None = None,
 ) -> Explanation:
     """Plans the call that `linear` would make of the same arguments, and runs nothing."""
-    arguments = _arguments(x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel)
+    operands = _operands(
+        x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel, out_dtype
+    )
     _calls.check_out("linear", out, out_dtype)
     if out is None:
-        out = x.new_empty(_native.output_shape(*arguments[:3]), dtype=out_dtype)
+        out = _native.empty_linear_output(*operands)
     with torch.no_grad():
-        chosen, tiling, scratch_bytes, *rest = _native.call(_native.ops.explain, *arguments, out)
+        chosen, tiling, scratch_bytes, *rest = _native.call(_native.ops.explain, out, *operands)
     rejected = dict(zip(rest[::2], rest[1::2], strict=True))
     return Explanation(chosen, tiling, int(scratch_bytes), rejected)
 
 
-def _arguments(
+def _operands(
     x: torch.Tensor,
     w: WeightLike,
     bias: torch.Tensor | None,
@@ -130,36 +142,70 @@ def _arguments(
     residual: torch.Tensor | None,
     gate: str | None,
     kernel: str | None,
+    out_dtype: torch.dtype | None,
 ) -> tuple[Any, ...]:
-    """Checks what only Python can see, and returns the arguments that the layer ops share."""
-    name = "linear"
-    check_tensor(name, "x", x)
-    for argument, value in ("bias", bias), ("adapter_ids", adapter_ids), ("residual", residual):
-        if value is not None:
-            check_tensor(name, argument, value)
-    arrays, spec = _weight_arguments(w, gate)
-    table, pool_spec = None, []
+    """Checks what only Python can see, and returns the operands that the layer ops share.
+
+    Every eager call pays for this, so the usual arguments pass without a call to a helper.
+    """
+    if not (
+        isinstance(x, Tensor)
+        and (bias is None or isinstance(bias, Tensor))
+        and (adapter_ids is None or isinstance(adapter_ids, Tensor))
+        and (residual is None or isinstance(residual, Tensor))
+    ):
+        _check_tensors(x, bias=bias, adapter_ids=adapter_ids, residual=residual)
+    if isinstance(w, Weight) and gate is None:
+        spec, first, second, rest = w._operands
+    else:
+        spec, first, second, rest = _weight_operands(w, gate)
+    if activation is not None:
+        enum_value("linear", "activation", activation, ACTIVATIONS)
+    spec += _ACTIVATION_SPECS[activation]
+    table = None
     if adapters is not None:
-        _check_pool(name, adapters)
-        table, pool_spec = adapters._table, adapters._spec
-    act = enum_value(name, "activation", activation, ACTIVATIONS)
-    kernel = _calls.kernel_name(name, kernel)
-    return x, arrays, spec, bias, act, table, pool_spec, adapter_ids, residual, kernel
+        _check_pool("linear", adapters)
+        table = adapters._table
+        spec += adapters._spec_text
+
+    # An operand that is left out takes less time than a None.
+    if rest is None and kernel is None and out_dtype is None:
+        if bias is not None or residual is not None:
+            return x, spec, first, second, table, adapter_ids, bias, residual
+        if table is not None or adapter_ids is not None:
+            return x, spec, first, second, table, adapter_ids
+        return x, spec, first, second
+    kernel = _calls.kernel_name("linear", kernel)
+    _calls.check_out("linear", None, out_dtype)
+    return x, spec, first, second, table, adapter_ids, bias, residual, rest, kernel, out_dtype
 
 
-def _weight_arguments(w: WeightLike, gate: str | None) -> tuple[list[torch.Tensor], list[int]]:
+def _check_tensors(x: object, **optional: object) -> None:
+    check_tensor("linear", "x", x)
+    for argument, value in optional.items():
+        if value is not None:
+            check_tensor("linear", argument, value)
+
+
+def _weight_operands(w: WeightLike, gate: str | None) -> tuple[Any, ...]:
     if isinstance(w, Weight):
-        if gate is not None and gate != w.gate:
+        if gate != w.gate:
             raise ValueError(f"linear: gate is {gate!r}, expected the Weight's own {w.gate!r}")
-        return w._arrays, w._spec
-    parts: list[Any] = list(w) if isinstance(w, list | tuple) else [w]
+        return w._operands
+    if gate is not None:
+        enum_value("linear", "gate", gate, GATES)
+    if isinstance(w, Tensor):
+        return _DENSE_SPECS[gate], w, None, None
+    parts: Sequence[Any] = w if isinstance(w, list | tuple) else [w]
+    if not parts:
+        raise ValueError(f"linear: weight has 0 matrices, expected 1 to {_MAX_PARTS}")
     for part in parts:
-        if not isinstance(part, torch.Tensor):
+        if not isinstance(part, Tensor):
             raise TypeError(
                 f"linear: w holds a {type(part).__name__}, expected a Weight, a tensor or a list "
                 "of tensors"
             )
-    return parts, [FORMATS["dense"], enum_value("linear", "gate", gate, GATES)]
+    return weight_operands(parts, _DENSE_SPECS[gate])
 
 
 def _check_pool(operation: str, adapters: object) -> None:
@@ -168,7 +214,7 @@ def _check_pool(operation: str, adapters: object) -> None:
             f"{operation}: adapters is a {type(adapters).__name__}, expected an AdapterPool"
         )
     # Some PyTorch versions claim to be exporting whenever Dynamo traces.
-    if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+    if is_exporting() and not is_dynamo_compiling():
         raise RuntimeError(
             f"{operation}: a call with adapters can't be exported, as the program would keep "
             "addresses of memory that only the AdapterPool owns"

@@ -1,6 +1,6 @@
 """Packed weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,13 @@ _BLOCK = 128
 _TABLE_STEP = 8  # the library pads the rows of scales and zeros to a multiple of this
 
 
+def weight_operands(
+    arrays: Sequence[torch.Tensor], spec: str
+) -> tuple[str, torch.Tensor, torch.Tensor | None, list[torch.Tensor] | None]:
+    """A weight as the `linear` op takes it: its spec, first and second arrays, and any others."""
+    return spec, arrays[0], arrays[1] if len(arrays) > 1 else None, list(arrays[2:]) or None
+
+
 class Weight:
     """A layer's matrix W [N, K], ready for `linear`. `pack` and `pack_quantized` make one."""
 
@@ -23,6 +30,7 @@ class Weight:
         self._arrays = arrays  # the matrix; or packed codes, scales, any zeros and any places
         self._scheme = scheme
         self._spec = scheme.spec()
+        self._operands = weight_operands(arrays, _native.spec_text(self._spec))
         self._dtype = dtype
 
     @property

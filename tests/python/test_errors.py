@@ -22,6 +22,8 @@ WRONG_VALUES = {
     "linear: weight has shape [8], expected 2 axes": lambda: linear(X, W[0]),
     "linear: weight has 0 matrices, expected 1 to 8": lambda: linear(X, []),
     "linear: weight has 9 matrices, expected 1 to 8": lambda: linear(X, [W] * 9),
+    "linear: gate is 'up', expected one of None, ": lambda: linear(X, W, gate="up"),
+    "linear: got only adapters, expected both": lambda: linear(X, W, adapters=POOL),
     "linear: weight has 3 rows, expected an even": lambda: linear(X, W[:3], gate="stacked"),
     "linear: bias has shape [2, 4], expected [4]": lambda: linear(X, W, Y),
     "linear: activation is 'tanh', expected one of None, ": lambda: linear(X, W, activation="tanh"),

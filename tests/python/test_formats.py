@@ -178,8 +178,10 @@ def test_a_modules_state_has_the_order_and_the_static_scale(device):
 def test_the_op_passes_opcheck(device, options):
     w = linfuse.pack(torch.randn(6, 70, device=device), **options)
     x = torch.randn(3, 70, device=device)
-    arguments = x, w._arrays, w._spec, None, 0, None, [], None, None, "", None
-    torch.library.opcheck(torch.ops.linfuse.linear, arguments, test_utils=("test_faketensor",))
+    operands = linfuse.ops._operands(x, w, *[None] * 8)
+    torch.library.opcheck(
+        torch.ops.linfuse.linear.default, operands, test_utils=("test_faketensor",)
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@ import pytest
 import torch
 from exact_layer import ExactLayer, assert_equal
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import linfuse
 from linfuse import _native, ops
@@ -21,17 +23,45 @@ def test_opcheck_of_linear(device, whole):
         given = layer.packed("stacked"), layer.bias, "silu", layer.pool, ids, out.clone(), None
     else:
         given = list(layer.matrix.chunk(2)), None, None, None, None, None, "stacked"
-    arguments = ops._arguments(x, *given, None)
-    torch.library.opcheck(
-        _native.ops.linear.default, (*arguments, torch.float32 if whole else None)
-    )
-    torch.library.opcheck(_native.ops.linear_out.default, (*arguments, out))
+    operands = ops._operands(x, *given, None, torch.float32 if whole else None)
+    torch.library.opcheck(_native.ops.linear.default, operands)
+    torch.library.opcheck(_native.ops.linear_out.default, (out, *operands))
+
+
+def test_opcheck_of_the_lean_overload(device):
+    layer = ExactLayer(device)
+    x, ids = layer.inputs(2, 3)
+    operands = ops._operands(x, layer.packed("stacked"), None, "silu", layer.pool, ids, *[None] * 4)
+    torch.library.opcheck(_native.ops.linear.lean, operands)
+
+
+@pytest.mark.parametrize("spec", ["", "0 0 ", "0 0 0 0 0 -1 0", "dense ", "0 " * 17])
+def test_the_op_refuses_a_spec_that_it_cannot_read(spec):
+    with pytest.raises((RuntimeError, ValueError), match=r"linfuse: spec .*, expected"):
+        _native.ops.linear.default(torch.ones(2, 8), spec, torch.ones(4, 8))
+
+
+@pytest.mark.parametrize("kind", [TorchFunctionMode, TorchDispatchMode])
+def test_a_mode_sees_an_eager_call_as_one_op(device, kind):
+    layer = ExactLayer(device)
+    x, ids = layer.inputs(3)
+    seen = []
+
+    def record(_mode, function, _types, arguments=(), options=None):
+        seen.append(function)
+        return function(*arguments, **(options or {}))
+
+    hook = "__torch_function__" if kind is TorchFunctionMode else "__torch_dispatch__"
+    with torch.no_grad(), type("Recorder", (kind,), {hook: record})():
+        y = layer.call(x, ids)
+    assert seen == [_native.ops.linear.default]
+    assert_equal(y, layer.expected(x, ids))
 
 
 def test_opcheck_of_add_lora(device):
     layer = ExactLayer(device)
     x, ids = layer.inputs(5)
-    arguments = layer.integers(5, layer.n), x, layer.pool._table, layer.pool._spec, ids, None
+    arguments = layer.integers(5, layer.n), x, layer.pool._table, layer.pool._spec_text, ids, None
     torch.library.opcheck(_native.ops.add_lora.default, arguments)
 
 
@@ -61,3 +91,18 @@ def test_a_compiled_module_with_parameters_runs_under_no_grad(device):
     with torch.no_grad():
         y = torch.compile(layer.call, backend="aot_eager", fullgraph=True)(x, ids)
     assert_equal(y, layer.expected(x, ids))
+
+
+def test_inductor_compiles_every_form_of_the_op(device):
+    layer = ExactLayer(device)
+    x, ids = layer.inputs(4)
+    out = x.new_empty(4, layer.n)
+
+    def function(x, ids, out):
+        lean = linfuse.linear(x, layer.weight, adapters=layer.pool, adapter_ids=ids)
+        whole = linfuse.linear(x, layer.matrix.chunk(3), layer.bias, out_dtype=torch.float32)
+        return lean, whole, linfuse.linear(x, layer.weight, out=out)
+
+    expected = function(x, ids, torch.empty_like(out))
+    results = torch.compile(function, fullgraph=True)(x, ids, out)
+    assert all(map(torch.equal, (*results, out), (*expected, expected[-1])))

@@ -20,6 +20,15 @@ namespace linfuse::cpu::HWY_NAMESPACE {
 
 inline constexpr int kDotRows = kVectorsPerToken;
 
+/// Each row's group keeps registers of its own. With six tokens, int4 took twice as long.
+template <RowFormat Row>
+inline constexpr int kMaxDotTokens = ReadByGroup<Row> ? std::min(kMaxTokensInRegisters, 4)
+                                                      : kMaxTokensInRegisters;
+
+/// Except that fp8 costs more to convert again than to spill.
+template <>
+inline constexpr int kMaxDotTokens<GroupedRow<Fp8Group>> = kMaxTokensInRegisters;
+
 template <class Element>
 struct DotToken {
   DenseRow<Element> inputs;  ///< in the order of the rows' format
@@ -74,40 +83,65 @@ HWY_INLINE void add_products(const DotRows<Row>& group, const DotToken<Element>*
   }
 }
 
-template <int kTokens, ReadByGroup Row, class Element>
-HWY_INLINE void add_group(const DotRows<Row>& group, const typename Row::Group (&scaled)[kDotRows],
-                          Range positions, const DotToken<Element>* tokens,
+/// Adds the block at position `k`. `kInner` says that the rows go on after it.
+template <int kTokens, bool kInner, ReadByGroup Row, class Element>
+HWY_INLINE void add_block(const DotRows<Row>& group, const typename Row::Group (&scaled)[kDotRows],
+                          std::int64_t k, const DotToken<Element>* tokens,
                           RegisterTile<kTokens, kDotRows>& sums) {
-  for (std::int64_t k = positions.begin; k < positions.end; k += kBlockInputs) {
-    if (k % Row::kInputsPerLine == 0) {
-      LINFUSE_UNROLL
-      for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
-    }
+  if (Row::kInputsPerBlock == Row::kInputsPerLine || k % Row::kInputsPerLine == 0) {
     LINFUSE_UNROLL
-    for (std::int64_t v = 0; v < kBlockVectors; ++v) {
-      dot_step<kTokens>([&](int r) HWY_ATTR { return scaled[r].at(group.rows[r].block(k), v); },
-                        [&](int t) HWY_ATTR { return tokens[t].inputs.at(k + v * kLanes); }, sums);
-    }
+    for (const Row& row : group.rows) prefetch_to_l1(row.address(k), kStreamAheadBytes);
+  }
+  LINFUSE_UNROLL
+  for (std::int64_t v = 0; v < Row::kInputsPerBlock / kLanes; ++v) {
+    const auto of_row = [&](int r) HWY_ATTR {
+      if constexpr (kInner) return scaled[r].inner(group.rows[r].block(k), v);
+      return scaled[r].at(group.rows[r].block(k), v);
+    };
+    const auto of_token = [&](int t) HWY_ATTR {
+      return DenseRow<Element>(tokens[t].inputs.address(k)).at(v * kLanes);
+    };
+    dot_step<kTokens>(of_row, of_token, sums);
   }
 }
 
+/// One loop over the blocks, as a loop for each group costs too much where groups are short.
 template <int kTokens, ReadByGroup Row, class Element>
 HWY_INLINE void add_products(const DotRows<Row>& group, const DotToken<Element>* tokens,
                              RegisterTile<kTokens, kDotRows>& sums) {
-  const Range positions{0, group.positions};
+  using Group = typename Row::Group;
+  constexpr bool kHasInner = requires { &Group::inner; };
   const std::int64_t group_size = group.rows[0].group_size();
-  const Range all_groups{0, ceil_div(positions.end, group_size)};
+  const Range all_groups{0, ceil_div(group.positions, group_size)};
   for (std::int64_t first = 0; first < all_groups.end; first += WidenedGroups::kGroups) {
     const Range groups = all_groups.piece(first, WidenedGroups::kGroups);
     WidenedGroups tables[kDotRows];
     for (int r = 0; r < kDotRows; ++r) group.rows[r].read_groups(groups, tables[r]);
-    for (std::int64_t index = 0; index < groups.size(); ++index) {
-      typename Row::Group scaled[kDotRows];
+
+    Group scaled[kDotRows];
+    std::int64_t k = first * group_size;
+    std::int64_t group_end = k;
+    std::int64_t index = 0;
+    const auto next_group = [&]() HWY_ATTR {
       LINFUSE_UNROLL
-      for (int r = 0; r < kDotRows; ++r)
-        scaled[r] = tables[r].template at<typename Row::Group>(index);
-      add_group<kTokens>(group, scaled, positions.piece((first + index) * group_size, group_size),
-                         tokens, sums);
+      for (int r = 0; r < kDotRows; ++r) scaled[r] = tables[r].template at<Group>(index);
+      ++index;
+      group_end += group_size;
+    };
+    next_group();
+    const std::int64_t end = std::min(groups.end * group_size, group.positions);
+    if constexpr (kHasInner) {
+      while (k + Row::kInputsPerBlock < end) {
+        add_block<kTokens, true>(group, scaled, k, tokens, sums);
+        k += Row::kInputsPerBlock;
+        if (k == group_end) next_group();
+      }
+      add_block<kTokens, false>(group, scaled, k, tokens, sums);
+    } else {
+      for (; k < end; k += Row::kInputsPerBlock) {
+        if (k == group_end) next_group();
+        add_block<kTokens, false>(group, scaled, k, tokens, sums);
+      }
     }
   }
 }
@@ -138,9 +172,9 @@ void dot_rows(const WeightData& weight, Range rows, std::int64_t k,
         .positions = Row::positions(k),
         .first_sum = index,
         .sum_step = groups};
-    for_token_groups(static_cast<int>(tokens.size()), [&]<int kTokens>(int first) HWY_ATTR {
-      dot_tile<kTokens>(group, &tokens[first]);
-    });
+    for_token_groups<kMaxDotTokens<Row>>(
+        static_cast<int>(tokens.size()),
+        [&]<int kTokens>(int first) HWY_ATTR { dot_tile<kTokens>(group, &tokens[first]); });
   }
 }
 

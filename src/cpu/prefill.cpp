@@ -94,9 +94,10 @@ HWY_INLINE void convert_row(const Row row, Range positions, float* to) {
   for (std::int64_t k = positions.begin, index = groups.begin; index < groups.end; ++index) {
     const auto group = table.at<typename Row::Group>(index - groups.begin);
     for (const std::int64_t end = std::min((index + 1) * group_size, positions.end); k < end;
-         k += kBlockInputs) {
+         k += Row::kInputsPerBlock) {
       LINFUSE_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v, to += kLanes) store(group.at(row.block(k), v), to);
+      for (int v = 0; v < Row::kInputsPerBlock / kLanes; ++v, to += kLanes)
+        store(group.at(row.block(k), v), to);
     }
   }
 }

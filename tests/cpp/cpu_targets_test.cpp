@@ -5,11 +5,14 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 #include <omp.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <new>
 #include <numbers>
 #include <string>
 #include <vector>
@@ -66,6 +69,17 @@ std::vector<Out> pass_through(const std::vector<In>& values, DType in, DType out
   return results;
 }
 
+/// Memory that ends where a page begins that may not be read.
+Buffer allocate_before_a_wall(std::size_t bytes, Device /*device*/) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  const std::size_t room = round_up(bytes, page);
+  void* start = mmap(nullptr, room + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED || mprotect(start, room, PROT_READ | PROT_WRITE) != 0)
+    throw std::bad_alloc();
+  return {static_cast<std::byte*>(start) + room - bytes,
+          [=](void* /*memory*/) { munmap(start, room + page); }};
+}
+
 float widened(std::uint16_t bits, DType dtype) {
   return dtype == DType::kFloat16 ? float16_to_float(bits) : bfloat16_to_float(bits);
 }
@@ -107,6 +121,53 @@ TEST_P(CpuTargets, EveryFormatOfCodes) {
     suite.vary([&](Case& c) { c.k += suite.random().between(-9, 9); }, kOtherFormats);
   }
   suite.check();
+}
+
+// AVX-512 has readers of their own for these. The longest rows have over 32 groups, and a row of
+// 384 ends inside a group of 256.
+TEST_P(CpuTargets, RowsOfWholeCacheLines) {
+  Suite suite(backend());
+  for (const int tokens : {1, 2, 3, 4, 7, 17}) {
+    for (const int k : {128, 192, 384, 4352}) {
+      for (const int group_size : {0, 128, 256}) {
+        Case c = suite.draw(Batch::kFew, Form::kInt4);
+        c.tokens = tokens;
+        c.k = k;
+        c.columns = suite.random().pick({1, 5, 17});
+        c.group_size = group_size;
+        if (group_size == 0) c.order = Order::kPlain;
+        c.bare_inputs = suite.random().one_in(2);
+        suite.add(c);
+        if (group_size > 0) continue;
+        c.format = Format::kInt8;
+        suite.add(c);
+      }
+    }
+  }
+  suite.check();
+}
+
+TEST_P(CpuTargets, ReadsNothingPastTheLastCode) {
+  constexpr std::int64_t kInputs = 256;
+  constexpr std::int64_t kRows = 4;
+  const std::vector<std::int8_t> codes(kRows * kInputs, 3);
+  const std::vector<float> ones(kInputs, 1.0F);
+  for (const Format format : {Format::kInt8, Format::kInt4}) {
+    const Weight weight =
+        pack_quantized(TensorView(codes.data(), DType::kInt8, {}, {kRows, kInputs}),
+                       TensorView(ones.data(), DType::kFloat32, {}, {kRows, 1}), std::nullopt,
+                       {.format = format, .allocator = allocate_before_a_wall});
+    for (const char* kernel : {"cpu_decode", "cpu_prefill"}) {
+      std::vector<float> sums(kRows);
+      const Plan plan(LinearArgs{.x = TensorView(ones.data(), DType::kFloat32, {}, {1, kInputs}),
+                                 .weight = weight.view(),
+                                 .out = TensorView(sums.data(), DType::kFloat32, {}, {1, kRows}),
+                                 .kernel = kernel});
+      std::vector<std::byte> scratch(plan.scratch_bytes());
+      plan.run({scratch.data(), scratch.size()});
+      EXPECT_EQ(sums, std::vector<float>(kRows, 3 * kInputs)) << kernel;
+    }
+  }
 }
 
 TEST_P(CpuTargets, Int8InputsBesideEveryStepAndBlock) {

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "core/code_layout.h"
 #include "core/problem.h"
 #include "cpu/vectors-inl.h"
 
@@ -17,6 +18,7 @@ namespace linfuse::cpu::HWY_NAMESPACE {
 template <class Element>
 class DenseRow {
  public:
+  static constexpr int kInputsPerBlock = kBlockInputs;
   static constexpr int kInputsPerLine = kCacheLineBytes / sizeof(Element);
 
   static bool reads(const Problem& problem) {

@@ -10,11 +10,13 @@
 #include <array>
 #include <concepts>
 #include <cstdint>
+#include <tuple>
 
 #include "core/problem.h"
 #include "cpu/formats/dense-inl.h"
 #include "cpu/formats/grouped-inl.h"
 #include "cpu/formats/int8-inl.h"
+#include "cpu/formats/lines-inl.h"
 #include "cpu/pipeline.h"
 #include "cpu/vectors-inl.h"
 
@@ -28,7 +30,8 @@ concept ReadByVector = requires(const Row row, std::int64_t index) {
   { row.last(index, index) } -> std::same_as<Vec>;
 };
 
-/// A row whose groups give the vectors of their blocks.
+/// A row whose groups give the vectors of their blocks. A group may also have `inner`, a quicker
+/// `at` for a block that is not its row's last.
 template <class Row>
 concept ReadByGroup = requires(const Row row, std::int64_t index, WidenedGroups table) {
   { row.group_size() } -> std::same_as<std::int64_t>;
@@ -37,7 +40,7 @@ concept ReadByGroup = requires(const Row row, std::int64_t index, WidenedGroups 
 };
 
 /// Reads one row of W in the order in which it is stored, which may differ from the inputs' within
-/// each block of kBlockInputs. x is staged in the same order.
+/// each block of kInputsPerBlock. x is staged in the same order.
 template <class Row>
 concept RowFormat = std::constructible_from<Row, const WeightData&, std::int64_t> &&
     (ReadByVector<Row> || ReadByGroup<Row>)&&requires(const Row row, const Problem& problem,
@@ -47,6 +50,7 @@ concept RowFormat = std::constructible_from<Row, const WeightData&, std::int64_t
   // How many positions hold K inputs, padding included, and which of them holds an input.
   { Row::positions(index) } -> std::same_as<std::int64_t>;
   { Row::position_of(index) } -> std::same_as<std::int64_t>;
+  { Row::kInputsPerBlock } -> std::convertible_to<int>;
   // What the vectors lack.
   { row.scale() } -> std::same_as<float>;
   // What to prefetch for a position, and how many positions that covers.
@@ -56,16 +60,21 @@ concept RowFormat = std::constructible_from<Row, const WeightData&, std::int64_t
 
 template <RowFormat... Row>
 struct FormatList {
-  /// Calls `visit.operator()<Row>()` with the format of the problem's weight.
+  /// Calls `visit.operator()<Row>()` with the first format that reads the problem's weight.
   template <class Visit>
   static HWY_INLINE void with_format_of(const Problem& problem, const Visit& visit) {
-    ((Row::reads(problem) ? visit.template operator()<Row>() : void()), ...);
+    std::ignore = ((Row::reads(problem) && (visit.template operator()<Row>(), true)) || ...);
   }
 };
 
-using Formats = FormatList<DenseRow<float>,        //
-                           DenseRow<Float16>,      //
-                           DenseRow<BFloat16>,     //
+/// The more particular ones come first.
+using Formats = FormatList<DenseRow<float>,     //
+                           DenseRow<Float16>,   //
+                           DenseRow<BFloat16>,  //
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+                           GroupedRow<Int8Line>,  //
+                           GroupedRow<Int4Line>,  //
+#endif
                            Int8Row,                //
                            GroupedRow<Int8Group>,  //
                            GroupedRow<Int4Group>,  //
@@ -78,10 +87,10 @@ void stage_token(const StagedInputs& staged, std::int64_t token, Range inputs, f
   const Range present{inputs.begin, std::clamp(staged.inputs, inputs.begin, inputs.end)};
   widen(staged.source, token - staged.tokens.begin, present, to);
   std::fill(to + present.size(), to + inputs.size(), 0.0F);
-  for (float* block = to; block < to + present.size(); block += kBlockInputs) {
-    std::array<float, kBlockInputs> ordered;
-#pragma GCC unroll 32
-    for (int input = 0; input < kBlockInputs; ++input)
+  for (float* block = to; block < to + present.size(); block += Row::kInputsPerBlock) {
+    std::array<float, Row::kInputsPerBlock> ordered;
+#pragma GCC unroll 128
+    for (int input = 0; input < Row::kInputsPerBlock; ++input)
       ordered[Row::position_of(input)] = block[input];
     std::copy(ordered.begin(), ordered.end(), block);
   }

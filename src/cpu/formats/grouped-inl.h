@@ -16,8 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {
 
-inline constexpr int kBlockVectors = kBlockInputs / kLanes;
-
 HWY_INLINE auto load_bytes(const std::uint8_t* bytes) {
   return hn::PromoteTo(Ints(), hn::LoadU(hn::Rebind<std::uint8_t, Floats>(), bytes));
 }
@@ -38,12 +36,14 @@ class Affine {
   Vec offset_;
 };
 
-// Each kind of group gives one of the vectors of a block of kBlockInputs codes.
+// Each kind of group gives one of the vectors of a block of kInputs codes, which take kBytes.
 
 class Int8Group {
  public:
   static constexpr Format kFormat = Format::kInt8;
-  static constexpr int kBlockBytes = kBlockInputs;
+  static constexpr int kInputs = kBlockInputs;
+  static constexpr int kBytes = kInputs;
+  static bool reads(const Problem& problem) { return problem.weight.format == kFormat; }
   static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
 
   Int8Group() = default;
@@ -61,7 +61,9 @@ class Int8Group {
 class Int4Group {
  public:
   static constexpr Format kFormat = Format::kInt4;
-  static constexpr int kBlockBytes = kBlockInputs / 2;
+  static constexpr int kInputs = kBlockInputs;
+  static constexpr int kBytes = kInputs / 2;
+  static bool reads(const Problem& problem) { return problem.weight.format == kFormat; }
   static constexpr std::int64_t position_of(std::int64_t input) {
     const std::int64_t byte = nibble_position(input) / 2;
     return (byte / kLanes * 2 + nibble_position(input) % 2) * kLanes + byte % kLanes;
@@ -76,7 +78,9 @@ class Int4Group {
 
   [[nodiscard]] HWY_INLINE Vec at(const std::uint8_t* block, std::int64_t vector) const {
     const auto bytes = load_bytes(block);
-    const auto stored = vector == 0 ? bytes : hn::ShiftRight<4>(bytes);
+    return look_up(vector == 0 ? bytes : hn::ShiftRight<4>(bytes));
+  }
+  [[nodiscard]] HWY_INLINE Vec look_up(hn::Vec<Ints> stored) const {
     return hn::TableLookupLanes(values_, hn::Indices512<float>{stored.raw});
   }
 
@@ -100,7 +104,9 @@ class Int4Group {
 class Fp8Group {
  public:
   static constexpr Format kFormat = Format::kFp8;
-  static constexpr int kBlockBytes = kBlockInputs;
+  static constexpr int kInputs = kBlockInputs;
+  static constexpr int kBytes = kInputs;
+  static bool reads(const Problem& problem) { return problem.weight.format == kFormat; }
   static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
 
   Fp8Group() = default;
@@ -138,12 +144,11 @@ template <class GroupOfCodes>
 class GroupedRow {
  public:
   using Group = GroupOfCodes;
-  static constexpr int kInputsPerLine = kCacheLineBytes / Group::kBlockBytes * kBlockInputs;
+  static constexpr int kInputsPerBlock = Group::kInputs;
+  static constexpr int kInputsPerLine = kCacheLineBytes / Group::kBytes * Group::kInputs;
 
-  static bool reads(const Problem& problem) {
-    return problem.weight.format == Group::kFormat && !problem.weight.is_int8_by_row();
-  }
-  static constexpr std::int64_t positions(std::int64_t k) { return round_up(k, kBlockInputs); }
+  static bool reads(const Problem& problem) { return Group::reads(problem); }
+  static constexpr std::int64_t positions(std::int64_t k) { return round_up(k, Group::kInputs); }
   static constexpr std::int64_t position_of(std::int64_t input) {
     return Group::position_of(input);
   }
@@ -164,15 +169,15 @@ class GroupedRow {
       table.zero_points[0] = weight_->zero(row_);
       return;
     }
-    widen(weight_->scales, row_, groups, table.scales);
+    read_table(weight_->scales, groups, table.scales);
     if (weight_->zeros.data != nullptr)
-      return widen(weight_->zeros, row_, groups, table.zero_points);
+      return read_table(weight_->zeros, groups, table.zero_points);
     for (std::int64_t i = 0; i < WidenedGroups::kGroups; i += kLanes)
       store(zeros(), table.zero_points + i);
   }
   /// Of the block that starts at `position`.
   [[nodiscard]] const std::uint8_t* block(std::int64_t position) const {
-    return codes_ + static_cast<std::uint64_t>(position) / (kBlockInputs / Group::kBlockBytes);
+    return codes_ + static_cast<std::uint64_t>(position) / (Group::kInputs / Group::kBytes);
   }
   [[nodiscard]] const void* address(std::int64_t position) const { return block(position); }
   [[nodiscard]] float scale() const {
@@ -180,6 +185,14 @@ class GroupedRow {
   }
 
  private:
+  /// Also fetches the next row's, which would otherwise hold up the start of that row.
+  HWY_INLINE void read_table(const Rows& table, Range groups, float* to) const {
+    const std::byte* first = table.row(row_) + groups.begin * size_of(table.dtype);
+    prefetch_to_l1(first, table.stride_bytes());
+    prefetch_to_l1(first, table.stride_bytes() + groups.size() * size_of(table.dtype) - 1);
+    widen(table, row_, groups, to);
+  }
+
   const WeightData* weight_ = nullptr;
   const std::uint8_t* codes_ = nullptr;
   std::int64_t row_ = 0;

@@ -17,6 +17,7 @@ namespace linfuse::cpu::HWY_NAMESPACE {
 
 class Int8Row {
  public:
+  static constexpr int kInputsPerBlock = kBlockInputs;
   static constexpr int kInputsPerLine = kCacheLineBytes;
 
   static bool reads(const Problem& problem) { return problem.weight.is_int8_by_row(); }

@@ -84,9 +84,9 @@ typedef struct linfuse_pool_options {
 
 typedef struct linfuse_adapter_slice {
   size_t struct_size;
-  const DLTensor* a; /* [rank, K] */
-  const DLTensor* b; /* [width, rank] */
-  double scale;
+  const DLTensor* a;    /* [rank, K] */
+  const DLTensor* b;    /* [width, rank] */
+  double scale;         /* required: at 0 the adapter adds nothing */
   const DLTensor* gain; /* optional [width]: DoRA's factor on the product with its adapter */
   const DLTensor* bias; /* optional [width] */
 } linfuse_adapter_slice;

@@ -8,21 +8,14 @@ import torch
 from transformers import LlamaConfig
 
 import linfuse
-from linfuse.bench import (
-    OPS,
-    Case,
-    Measurement,
-    Workbench,
-    charts,
-    peer_comparison,
-    recorded_peers,
-    sweep,
-)
+from linfuse.bench import charts, peer_comparison, sweep
 from linfuse.bench import workload as workload_module
-from linfuse.bench.cases import ROUTINGS, Layer, decoder_layers
+from linfuse.bench.cases import OPS, ROUTINGS, Case, Layer, decoder_layers
 from linfuse.bench.model_layers import layers_of
 from linfuse.bench.operands import MOST_COPIES
+from linfuse.bench.recorded import recorded_peers
 from linfuse.bench.timing import SpacedTimer, Timing
+from linfuse.bench.workbench import Measurement, Workbench
 from linfuse.bench.workload import Rotation, WrongResult
 from linfuse.cli import bench as command
 

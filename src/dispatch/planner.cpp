@@ -1,7 +1,10 @@
 #include "dispatch/planner.h"
 
+#include <type_traits>
+
 #include "core/scratch.h"
 #include "dispatch/kernel_list.h"
+#include "dispatch/recent_choices.h"
 
 namespace linfuse {
 namespace {
@@ -38,6 +41,16 @@ const KernelOf<P>& find_kernel(const Check& check, std::string_view name) {
   check.fail("kernel is '", name, "', expected one of ", names);
 }
 
+template <class P>
+ChoiceOf<P> first_taker(const Check& check, const P& problem, const DeviceInfo& device) {
+  for (const auto* kernel : kernel_list<P>()) {
+    const Offer offer = ask(*kernel, problem, device);
+    if (objection(offer) == nullptr) return accept(*kernel, offer);
+  }
+  check.fail("the input is on ", problem.device,
+             ", expected a device that this build has kernels for");
+}
+
 }  // namespace
 
 std::string tiling_text(const Tiling& tiling) {
@@ -63,12 +76,15 @@ ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& devic
     }
     return accept(kernel, offer);
   }
-  for (const auto* kernel : kernel_list<P>()) {
-    const Offer offer = ask(*kernel, problem, device);
-    if (objection(offer) == nullptr) return accept(*kernel, offer);
+  const auto search = [&] { return first_taker(check, problem, device); };
+  if constexpr (std::is_same_v<P, Problem>) {
+    // The CPU's offers take less time than a look-up.
+    if (device.type == DeviceType::kCuda) {
+      thread_local RecentChoices recent;
+      return recent.get(problem, device, search);
+    }
   }
-  check.fail("the input is on ", problem.device,
-             ", expected a device that this build has kernels for");
+  return search();
 }
 
 template <class P>

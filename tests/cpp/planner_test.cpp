@@ -9,6 +9,7 @@
 #include "core/describe.h"
 #include "cuda/decode/sizes.h"
 #include "dispatch/kernel_list.h"
+#include "dispatch/recent_choices.h"
 #include "linfuse/info.h"
 #include "support/refusal.h"
 
@@ -129,6 +130,36 @@ TEST(Planner, RefusesAnUnknownKernelAndOneOfAnotherDevice) {
             "linear: kernel 'cpu_reference' cannot run this call: runs on the CPU");
 }
 
+TEST(RecentChoices, AreReusedOnlyWhereNothingButAddressesChanged) {
+  RecentChoices recent;
+  std::size_t searches = 0;
+  const auto number_of = [&](const Problem& problem, const DeviceInfo& device = kDevices[2]) {
+    return recent.get(problem, device, [&] { return Choice{.scratch_bytes = ++searches}; })
+        .scratch_bytes;
+  };
+  const auto layer = [](int x_offset = 0) {
+    Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 8, 64, 64, true);
+    problem.x.data = problem.x.row(0) + x_offset;
+    return problem;
+  };
+  EXPECT_EQ(number_of(layer()), 1U);
+  EXPECT_EQ(number_of(layer(), kDevices[3]), 2U);
+  EXPECT_EQ(number_of(layer(2)), 3U);
+  Problem other = layer();
+  other.adapters.max_rank = 8;
+  EXPECT_EQ(number_of(other), 4U);
+  other.residual = other.out;
+  EXPECT_EQ(number_of(other), 5U);
+  other.residual = other.x;
+  EXPECT_EQ(number_of(other), 6U);
+  other.residual.data = nullptr;
+  EXPECT_EQ(number_of(other), 7U);
+#if __has_builtin(__builtin_clear_padding)
+  EXPECT_EQ(number_of(layer(4096)), 1U);
+  EXPECT_EQ(number_of(layer(4096 + 2)), 3U);
+#endif
+}
+
 #ifdef LINFUSE_WITH_CUDA
 
 constexpr std::array kGpus{kDevices[2], kDevices[3], kDevices[4]};
@@ -164,6 +195,15 @@ TEST(CudaPlanner, DecodeSizesGetADecodeKernelWhoseRingFits) {
         }
       }
     }
+  }
+}
+
+TEST(CudaPlanner, AChoiceForAlignedRowsIsNotReusedForOthers) {
+  Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 1, 4096, 4096, false);
+  for (const bool aligned : {true, false, true, false}) {
+    EXPECT_EQ(choose(kCheckLinear, problem, kGpus[0]).kernel->name,
+              aligned ? "cuda_decode_deep" : "cuda_cublaslt");
+    problem.weight.parts[0].data += aligned ? 2 : 254;
   }
 }
 

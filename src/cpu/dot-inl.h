@@ -20,14 +20,13 @@ namespace linfuse::cpu::HWY_NAMESPACE {
 
 inline constexpr int kDotRows = kVectorsPerToken;
 
-/// Each row's group keeps registers of its own. With six tokens, int4 took twice as long.
 template <RowFormat Row>
-inline constexpr int kMaxDotTokens = ReadByGroup<Row> ? std::min(kMaxTokensInRegisters, 4)
-                                                      : kMaxTokensInRegisters;
+inline constexpr int kMaxDotTokens = kMaxTokensInRegisters;
 
-/// Except that fp8 costs more to convert again than to spill.
-template <>
-inline constexpr int kMaxDotTokens<GroupedRow<Fp8Group>> = kMaxTokensInRegisters;
+/// Each row's group keeps registers of its own, and int4 takes twice as long once they spill.
+template <class Group>
+inline constexpr int kMaxDotTokens<GroupedRow<Group>> = std::min(kMaxTokensInRegisters,
+                                                                 Group::kMaxTokens);
 
 template <class Element>
 struct DotToken {

@@ -37,12 +37,14 @@ class Affine {
 };
 
 // Each kind of group gives one of the vectors of a block of kInputs codes, which take kBytes.
+// kMaxTokens is the most that it pays to multiply at once, as measured with 32 registers.
 
 class Int8Group {
  public:
   static constexpr Format kFormat = Format::kInt8;
   static constexpr int kInputs = kBlockInputs;
   static constexpr int kBytes = kInputs;
+  static constexpr int kMaxTokens = 4;
   static bool reads(const Problem& problem) { return problem.weight.format == kFormat; }
   static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
 
@@ -63,6 +65,7 @@ class Int4Group {
   static constexpr Format kFormat = Format::kInt4;
   static constexpr int kInputs = kBlockInputs;
   static constexpr int kBytes = kInputs / 2;
+  static constexpr int kMaxTokens = 5;
   static bool reads(const Problem& problem) { return problem.weight.format == kFormat; }
   static constexpr std::int64_t position_of(std::int64_t input) {
     const std::int64_t byte = nibble_position(input) / 2;
@@ -106,6 +109,7 @@ class Fp8Group {
   static constexpr Format kFormat = Format::kFp8;
   static constexpr int kInputs = kBlockInputs;
   static constexpr int kBytes = kInputs;
+  static constexpr int kMaxTokens = 6;
   static bool reads(const Problem& problem) { return problem.weight.format == kFormat; }
   static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
 

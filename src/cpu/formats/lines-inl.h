@@ -37,6 +37,7 @@ class Int8Line {
  public:
   static constexpr int kInputs = kCacheLineBytes;
   static constexpr int kBytes = kCacheLineBytes;
+  static constexpr int kMaxTokens = 5;
   static bool reads(const Problem& problem) {
     return problem.weight.is_int8_by_row() && has_whole_blocks(problem, kInputs);
   }
@@ -77,6 +78,7 @@ class Int4Line {
  public:
   static constexpr int kInputs = 2 * kCacheLineBytes;
   static constexpr int kBytes = kCacheLineBytes;
+  static constexpr int kMaxTokens = 4;
   static bool reads(const Problem& problem) {
     return problem.weight.format == Format::kInt4 && has_whole_blocks(problem, kInputs);
   }

@@ -164,12 +164,15 @@ def _operands(
     spec += _ACTIVATION_SPECS[activation]
     table = None
     if adapters is not None:
-        _check_pool("linear", adapters)
+        if not isinstance(adapters, AdapterPool) or is_exporting():
+            _check_pool("linear", adapters)
         table = adapters._table
         spec += adapters._spec_text
 
     # An operand that is left out takes less time than a None.
-    if rest is None and kernel is None and out_dtype is None:
+    if kernel is None and out_dtype is None:
+        if rest is not None:
+            return x, spec, first, second, table, adapter_ids, bias, residual, rest
         if bias is not None or residual is not None:
             return x, spec, first, second, table, adapter_ids, bias, residual
         if table is not None or adapter_ids is not None:

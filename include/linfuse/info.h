@@ -10,7 +10,7 @@
 
 namespace linfuse {
 
-/// Every kernel, in the order in which the planner asks them.
+/// The kernels of `linear` and `add_lora`, in the order in which the planner asks them.
 LINFUSE_API std::vector<std::string_view> kernel_names();
 
 /// Names and values for people to read: the version, the CUDA targets, the CPU's vector target.

@@ -34,7 +34,8 @@ template <class P>
 struct KernelOf {
   std::string_view name;
   DeviceType device;
-  /// A pure function of its arguments.
+  /// A pure function of its arguments, whose answers the planner keeps. Of an address it may use
+  /// only whether it is null, its alignment, and whether the residual is the output.
   Offer (*offer)(const P&, const DeviceInfo&);
   /// `scratch` is aligned to ScratchCarver::kAlignment and holds garbage.
   void (*run)(const P&, const DeviceInfo&, const Tiling&, void* scratch, Stream);

@@ -78,11 +78,14 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
   set(LINFUSE_WITH_HOPPER ON)
   linfuse_add_cuda_objects(linfuse_hopper src/cuda/prefill/gemm_of_format.cu.in
     src/cuda/prefill/add_lora.cpp
+    src/cuda/prefill/cost.cpp
     src/cuda/prefill/expand.cu
     src/cuda/prefill/gemm.cu
+    src/cuda/prefill/go_signal.cu
     src/cuda/prefill/inputs.cpp
     src/cuda/prefill/plan.cpp
     src/cuda/prefill/run.cpp
+    src/cuda/prefill/schedule.cpp
     src/cuda/prefill/shrink.cu
     src/cuda/prefill/tensor_map.cpp)
   set_property(TARGET linfuse_hopper PROPERTY CUDA_ARCHITECTURES 90a-real)

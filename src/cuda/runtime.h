@@ -43,7 +43,7 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
   /// Lets the kernel start while its predecessor runs (PDL), if the device can. Such a kernel must
-  /// call `wait_for_predecessor` before it touches memory that linfuse does not own.
+  /// wait, or learn that an earlier one of its call has, before it touches the caller's memory.
   bool overlap = false;
   int cluster = 0;  ///< blocks along x, or 0 for no clusters, which need compute capability 9.0
 };

@@ -167,7 +167,7 @@ constexpr std::array kGpus{kDevices[2], kDevices[3], kDevices[4]};
 void expect_a_decode_kernel_whose_ring_fits(const Problem& problem, const DeviceInfo& gpu) {
   SCOPED_TRACE(concat("sm_", gpu.capability, ' ', problem.tokens, 'x', problem.k, 'x', problem.n));
   const auto [kernel, tiling, scratch_bytes] = choose(kCheckLinear, problem, gpu);
-  if (kernel->name == "cuda_wgmma" && problem.tokens > cuda::decode::kMaxDeepTokens) return;
+  if (kernel->name == "cuda_wgmma" && problem.tokens > 8) return;
   ASSERT_TRUE(kernel->name.starts_with("cuda_decode")) << kernel->name;
   const auto geometry = kernel->name.ends_with("wide")
                             ? cuda::decode::kWide

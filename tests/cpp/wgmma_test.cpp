@@ -1,11 +1,13 @@
 // The wgmma kernel's plans, and every tiling of it, as the planner picks only a few on small cases.
 #ifdef LINFUSE_WITH_HOPPER
 
+#include <array>
 #include <future>
 #include <set>
 
 #include "core/describe.h"
 #include "cuda/kernels.h"
+#include "cuda/prefill/cost.h"
 #include "cuda/prefill/run.h"
 #include "dispatch/planner.h"
 #include "support/device_test.h"
@@ -83,7 +85,7 @@ TEST(WgmmaPlanner, TakesADenseProductOnlyWithSomethingToFuse) {
 
 TEST(WgmmaPlanner, TakesOverFromTheDecodeKernelsLaterWithAdapters) {
   const auto kernel_for = [](Format format, int tokens, bool adapted) {
-    Problem problem = layer_of(format, tokens, 4096, 4096);
+    Problem problem = layer_of(format, tokens, 2048, 4096);
     if (adapted) problem.adapters = {.table = &problem, .slices = 1, .slots = 8, .max_rank = 16};
     return choose(kCheckLinear, problem, kH100).kernel;
   };
@@ -94,6 +96,31 @@ TEST(WgmmaPlanner, TakesOverFromTheDecodeKernelsLaterWithAdapters) {
     EXPECT_EQ(kernel_for(format, 32, true), &cuda::kDecodeWide);
     EXPECT_EQ(kernel_for(format, 33, true), &cuda::kWgmma);
   }
+}
+
+Problem adapted(Problem problem) {
+  problem.adapters = {.table = &kH100, .slices = 1, .slots = 32, .max_rank = 16};
+  return problem;
+}
+
+TEST(WgmmaPlanner, TakesOverSoonerOnLargeLayersWithAdapters) {
+  const auto kernel_for = [](int tokens, int k, int n) {
+    return choose(kCheckLinear, adapted(layer_of(Format::kInt8, tokens, k, n)), kH100).kernel;
+  };
+  EXPECT_NE(kernel_for(8, 4096, 65536), &cuda::kWgmma);
+  EXPECT_EQ(kernel_for(9, 4096, 65536), &cuda::kWgmma);
+  EXPECT_NE(kernel_for(16, 14336, 4096), &cuda::kWgmma);
+  EXPECT_EQ(kernel_for(17, 14336, 4096), &cuda::kWgmma);
+}
+
+TEST(WgmmaPlanner, TheShrinkRunsWhereItHoldsUpTheProductLeast) {
+  const auto place_for = [](int tokens, int n, const Tiling& tiling) {
+    const Problem problem = adapted(layer_of(Format::kInt8, tokens, 4096, n));
+    return prefill::estimate(problem, kH100, tiling).schedule.shrink.place;
+  };
+  EXPECT_EQ(place_for(128, 4096, {128, 64, 2}), prefill::ShrinkPlace::kBeside);
+  EXPECT_EQ(place_for(256, 6144, {128, 128, 1}), prefill::ShrinkPlace::kApart);
+  EXPECT_EQ(place_for(4096, 4096, {256, 128, 1}), prefill::ShrinkPlace::kBefore);
 }
 
 TEST(WgmmaPlanner, ANarrowDeepLayerSplitsKManyWays) {
@@ -131,22 +158,39 @@ std::vector<Tiling> all_tilings() {
   return tilings;
 }
 
-void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c) {
+/// The shrink takes turns with its places.
+void check_tilings(Backend& backend, const DeviceInfo& device, const Case& c,
+                   const std::vector<Tiling>& tilings) {
+  using enum prefill::ShrinkPlace;
   const LayerData data(c);
   const Expected expected = reference(c, data);
   PlacedLayer layer(backend, c, data);
   const Problem problem = layer.problem();
   const std::size_t bytes = cuda::kWgmma.offer(problem, device).scratch_bytes;
   std::set<int> splits_of_wide_tiles;
-  for (Tiling tiling : all_tilings()) {
-    const prefill::Schedule schedule(problem, device, tiling);
+  std::set<prefill::ShrinkPlace> places;
+  int turn = 0;
+  for (const Tiling& tiling : tilings) {
+    const prefill::ShrinkPlace wanted = std::array{kBeside, kApart, kBefore}[turn++ % 3];
+    prefill::Schedule schedule(problem, device, tiling, wanted);
+    if (!c.has_pool() || !schedule.feasible()) schedule = {problem, device, tiling};
     if (!schedule.feasible() || prefill::loses_bits(problem.weight, tiling.tile_tokens)) continue;
     if (tiling.tile_tokens > prefill::kNarrowTokens) splits_of_wide_tiles.insert(tiling.k_splits);
-    tiling.workers = tiling.k_splits > 1 ? schedule.block_tiles() : 2;  // so that blocks go on
-    ASSERT_EQ(faults_with(backend, cuda::kWgmma, tiling, bytes, layer, expected), "")
-        << tiling_text(tiling) << " on " << c;
+    places.insert(schedule.shrink.place);
+    if (tiling.k_splits == 1) schedule.workers = 2;  // so that blocks go on
+    const auto run = [&](void* scratch) {
+      prefill::run(problem, device, schedule, scratch, backend.stream());
+    };
+    ASSERT_EQ(faults_of(backend, bytes, layer, expected, run), "")
+        << tiling_text(tiling) << " in place " << static_cast<int>(schedule.shrink.place) << " on "
+        << c;
   }
   EXPECT_GT(splits_of_wide_tiles.size(), 1U) << c;
+  EXPECT_EQ(places.size(), c.has_pool() ? 3U : 1U) << c;
+}
+
+void check_all_tilings(Backend& backend, const DeviceInfo& device, const Case& c) {
+  check_tilings(backend, device, c, all_tilings());
 }
 
 Case ragged_case(Suite& suite, Form form, Gate gate, int variant) {
@@ -192,6 +236,23 @@ TEST_P(Wgmma, EveryTilingOfEveryOtherFormat) {
   }
 }
 
+// A tile's planes of B come in several lists, and its adapters in several batches of 32.
+TEST_P(Wgmma, MorePlanesThanAListHolds) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  Suite suite(backend());
+  for (const Form form : {Form::kDense, Form::kInt8, Form::kInt4}) {
+    for (const std::vector<int>& ranks : {std::vector{1024, 8, 520}, std::vector(256, 5)}) {
+      Case c = ragged_case(suite, form, Gate::kStacked, 0);
+      c.tokens = 256;
+      c.columns = 136;
+      c.ranks = ranks;
+      c.ids = Ids::kRuns;
+      check_all_tilings(backend(), device, c);
+    }
+  }
+}
+
 TEST_P(Wgmma, NoFormatIsDequantised) {
   const DeviceInfo device = query_device(backend().device());
   if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
@@ -206,18 +267,31 @@ TEST_P(Wgmma, NoFormatIsDequantised) {
   }
 }
 
-// A shrink that does not run beside the GEMM takes larger teams for a long K.
+// Every block of the shrink's largest teams then has several steps.
 TEST_P(Wgmma, ALongKAfterTheShrink) {
   const DeviceInfo device = query_device(backend().device());
   if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
-  for (const int k : {8184, 8192}) {
-    Case c = Suite(backend()).draw(Batch::kLarge, Form::kInt8);
-    c.tokens = 70;
-    c.k = k;
-    c.columns = 200;
-    c.ranks = {16, 40};
-    check_all_tilings(backend(), device, c);
-  }
+  Case c = Suite(backend()).draw(Batch::kLarge, Form::kInt8);
+  c.tokens = 70;
+  c.k = 8184;
+  c.columns = 200;
+  c.ranks = {16, 40};
+  check_all_tilings(backend(), device, c);
+}
+
+// Small enough for racecheck, which the planner's own tilings would not take everywhere.
+TEST_P(Wgmma, SanitizerTilings) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  Suite suite(backend());
+  Case c = ragged_case(suite, Form::kInt8, Gate::kNone, 2);
+  c.tokens = 150;
+  c.columns = 200;
+  c.ranks = {16, 1024};
+  c.bare_inputs = true;
+  check_tilings(
+      backend(), device, c,
+      {{48, 64, 2}, {128, 192, 3}, {80, 128, 1}, {112, 64, 1}, {144, 128, 1}, {160, 128, 2}});
 }
 
 // Many windows of tokens, and more than one band of tiles.

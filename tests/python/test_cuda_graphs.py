@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,6 +57,47 @@ def test_a_graph_outlives_its_thread_and_other_graphs(gpu, tokens):
     x.neg_()
     graph.replay()
     assert_equal(y, layer.expected(x, ids))
+
+
+def test_the_first_call_of_a_process_can_be_captured(gpu):
+    script = """
+import torch
+from exact_layer import ExactLayer, assert_equal
+layer = ExactLayer("cuda")
+x, ids = layer.inputs(100)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    y = layer.call(x, ids)
+graph.replay()
+assert_equal(y, layer.expected(x, ids))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+
+
+def test_a_call_waits_for_its_input_while_another_stream_makes_thousands(gpu):
+    """Calls take turns with the words that tell a GEMM when its input is ready."""
+    layer = ExactLayer(gpu)
+    source, ids = layer.inputs(100)
+    expected = layer.expected(source, ids).to(source)
+    x, wrong = torch.empty_like(source), source.new_zeros((), dtype=torch.int64)
+    deep_x, deep_w = source.new_zeros(100, 2**18), source.new_zeros(layer.k, 2**18)
+
+    def after_a_slow_layer():
+        x.fill_(torch.nan)
+        linfuse.linear(deep_x, deep_w, residual=source, out=x)
+        wrong.add_((layer.call(x, ids) != expected).sum())
+
+    waiting, _ = capture(after_a_slow_layer)
+    busy, others = capture(lambda: [layer.call(source, ids) for _ in range(1500)])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(10):
+            busy.replay()
+    for _ in range(300):
+        waiting.replay()
+    torch.cuda.synchronize()
+    assert wrong == 0
+    assert (torch.stack(others) == expected).all()
 
 
 def test_calls_are_ordered_on_the_current_stream(gpu):

@@ -166,3 +166,11 @@ def test_a_kernel_can_be_forced_by_name(device):
     assert linfuse.explain(x, layer.weight).kernel != kernel
     assert linfuse.explain(x, layer.weight, kernel=kernel).kernel == kernel
     assert_equal(layer.call(x, ids, kernel=kernel), layer.expected(x, ids))
+
+
+@pytest.mark.parametrize("tokens", [48, 128])
+def test_equal_tokens_get_equal_bits_however_k_is_split(gpu, tokens):
+    w = linfuse.pack(torch.randn(512, 8192, device=gpu, dtype=torch.bfloat16), "int8")
+    x = torch.randn(1, 8192, device=gpu, dtype=torch.bfloat16).repeat(tokens, 1)
+    y = linfuse.linear(x, w, out_dtype=torch.float32)
+    assert (y == y[0]).all()

@@ -131,16 +131,24 @@ const char* refusal(const Problem& problem, const DeviceInfo& device) {
   return unsupported(problem, device);
 }
 
-/// Without adapters, it measures up to 30% faster than wide tiles, and at most 3% slower.
+/// Without adapters, it measures up to 30% faster than wide tiles. With them, it gains where the
+/// finish kernel would have many outputs, and on large weights; on small ones its shrink ends last.
 bool suits_wgmma([[maybe_unused]] const Problem& problem,
                  [[maybe_unused]] const DeviceInfo& device) {
 #ifdef LINFUSE_WITH_HOPPER
-  return !problem.has_adapters() && problem.tokens > kMaxDeepTokens &&
-         prefill::refusal(problem, device) == nullptr;
+  constexpr std::int64_t kManyOutputs = 400'000;
+  constexpr std::int64_t kLargeWeightBytes = 24'000'000;
+  if (prefill::refusal(problem, device) != nullptr) return false;
+  const bool is_wide = problem.tokens > kMaxDeepTokens;
+  if (!problem.has_adapters()) return is_wide;
+  return (problem.tokens > kMaxDeepTokens / 2 && problem.tokens * problem.n >= kManyOutputs) ||
+         (is_wide && problem.n * weight_row_bytes(problem) >= kLargeWeightBytes);
 #else
   return false;
 #endif
 }
+
+constexpr const char* kLeftToWgmma = "leaves a call of this size to wgmma";
 
 Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
   if (const char* reason = refusal(problem, device)) return refuse(reason);
@@ -149,9 +157,10 @@ Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
   const bool slower = best_tiling(problem, device, kWide).microseconds < mine.microseconds;
   const bool serial =
       plan_shared(problem, device, geometry_of(mine.tiling), mine.tiling).stages < 2;
-  return {.deferral = serial   ? "has the shared memory for only one stage"
-                      : slower ? "wide tiles are estimated to be faster"
-                               : nullptr,
+  return {.deferral = serial                         ? "has the shared memory for only one stage"
+                      : suits_wgmma(problem, device) ? kLeftToWgmma
+                      : slower                       ? "wide tiles are estimated to be faster"
+                                                     : nullptr,
           .tiling = mine.tiling,
           .scratch_bytes = scratch_bytes(problem, device, mine.tiling)};
 }
@@ -159,9 +168,7 @@ Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
 Offer offer_wide(const Problem& problem, const DeviceInfo& device) {
   if (const char* reason = refusal(problem, device)) return refuse(reason);
   const Tiling tiling = best_tiling(problem, device, kWide).tiling;
-  return {.deferral = suits_wgmma(problem, device)
-                          ? "leaves more than 16 tokens without adapters to wgmma"
-                          : nullptr,
+  return {.deferral = suits_wgmma(problem, device) ? kLeftToWgmma : nullptr,
           .tiling = tiling,
           .scratch_bytes = scratch_bytes(problem, device, tiling)};
 }

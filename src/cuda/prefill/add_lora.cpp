@@ -23,8 +23,10 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& /*tilin
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
   const prefill::Inputs inputs(problem, carver);
-  prefill::launch_expand(inputs.prepare(problem, /*beside_gemm=*/false, device, stream),
-                         inputs.shrunk(), device, stream);
+  const Problem prepared = inputs.prepare(problem, stream);
+  prefill::launch_shrink(prepared, inputs.shrunk(), {.processors = device.processors}, {}, device,
+                         stream);
+  prefill::launch_expand(prepared, inputs.shrunk(), device, stream);
 }
 
 }  // namespace

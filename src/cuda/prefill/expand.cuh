@@ -7,6 +7,7 @@
 
 #include "cuda/prefill/routing.cuh"
 #include "cuda/prefill/shrunk.h"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/opaque.cuh"
 #include "cuda/ptx/overlap.cuh"
@@ -217,9 +218,8 @@ class ExpandRun {
     const bool has_plane = lane_index() % 4 / 2 * kPlaneRanks < entry_.rank;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint2 ranks = has_plane
-                              ? reinterpret_cast<const uint2*>(shrunk_at(half, 0))[lane_index() % 4]
-                              : uint2{};
+      const auto* four = reinterpret_cast<const uint2*>(shrunk_at(half, lane_index() % 4 * 4));
+      const uint2 ranks = has_plane ? *four : uint2{};
       a[half] = ranks.x;
       a[half + 2] = ranks.y;
     }

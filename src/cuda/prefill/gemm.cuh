@@ -65,7 +65,8 @@ __device__ __forceinline__ bool multiply_tile(Sums<kTokens>& sums, const GemmPar
   const TokenScales<kTokens> token_scales(params.problem, tile);
   Sums<kTokens, typename F::Operand> products = {};
   pin(products);
-  mainloop.multiply_base(products, rows.format, groups, tile.end_stage - tile.first_stage);
+  mainloop.multiply_base(products, rows.format, groups, tile.end_stage - tile.first_stage,
+                         params.problem.weight.fast_accum);
   pin(products);
   // The adapters' products are not scaled, so this comes between.
   const float scales[] = {rows.scales[0] * F::kUnit, rows.scales[1] * F::kUnit};
@@ -92,14 +93,9 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
   Output<typename F::Element, kMaxTokens> output(params, header, warp);
   GroupCursor<F> groups(params, header, warp);
   groups.prepare(cluster_index());
+  wait_for_set_up(params.geometry);
   // Only the bias and 8-bit operands' scales are read before a stage of x has landed.
-  if (params.problem.bias.data != nullptr || kIsEightBit<F>) {
-    if (params.problem.has_adapters()) {
-      __threadfence();  // the shrink has waited, but L1 may hold what was there before
-    } else {
-      wait_for_predecessor();
-    }
-  }
+  if (params.problem.bias.data != nullptr || kIsEightBit<F>) wait_for_inputs(params, header);
 
   for (int index = cluster_index(); index < params.tiles(); index += cluster_count()) {
     const Tile tile(params, index);
@@ -118,33 +114,6 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
     output.write(sums, tile);
   }
   output.drain();
-}
-
-__device__ __forceinline__ void set_up(const GemmParams& params, Header& header, int warp) {
-  const Geometry& geometry = params.geometry;
-  // A warp sets up barriers one after another, so all share the work.
-  if (elect_one()) {
-    if (warp == 0) {
-      prefetch_map(params.weights[0]);
-      prefetch_map(params.last_x);
-      prefetch_map(params.x);
-      if (params.boxed_output) prefetch_map(params.out);
-    } else if (warp <= geometry.groups) {
-      Barrier(header.residual_landed[warp - 1]).init(1);
-      Barrier(header.sums_landed[warp - 1]).init(1);
-    }
-    const int warp_arrivals = geometry.sharers() + (params.problem.has_adapters() ? 32 : 0);
-#pragma unroll 1
-    for (int stage = warp; stage < params.stages; stage += blockDim.x / 32) {
-      Barrier(header.full[stage]).init(1 + (params.problem.has_adapters() ? kCopyingLanes : 0));
-      Barrier(header.empty[stage]).init(4 * geometry.groups * warp_arrivals);
-    }
-    fence_async_proxy();  // the copy engine counts on these barriers
-  }
-  if (geometry.blocks() > 1) cluster_arrive();
-  __syncthreads();  // all wait for the barriers of this block
-  // Blocks that split K need each other's only at the end.
-  if (geometry.shared_inputs) cluster_wait();
 }
 
 struct Registers {
@@ -173,7 +142,7 @@ __global__ void __launch_bounds__(registers_for(kMaxTokens).bound, 1)
     release_successor();
     if (warp < 4) {
       shrink_registers_to<kRegisters.loader>();
-      load_all<F>(params, header, warp);
+      load_all<kMaxTokens>(params, header, warp);
     } else {
       grow_registers_to<kRegisters.math>();
       multiply_all<F, kMaxTokens>(params, header, warp - 4);

@@ -36,9 +36,10 @@ inline constexpr int kWideTokens = 256;
 /// Larger clusters spend on joining their sums what they gain.
 inline constexpr int kMaxSplits = 4;
 
-/// Int4 takes two where they fit, so that a stage has enough work for its barriers and copies.
+/// Quantised weights take two where they fit. That gives a stage enough work for its barriers and
+/// copies, and DRAM longer pieces of each row.
 LINFUSE_SHARED constexpr int panels_for(int steps, int tokens) {
-  return steps == 4 && tokens <= 96 ? 2 : 1;
+  return steps > 1 && tokens <= (steps == 4 ? 96 : 80) ? 2 : 1;
 }
 
 /// The widths with registers for the second set of sums that fp8 needs, unless it may do without.
@@ -46,9 +47,43 @@ LINFUSE_SHARED constexpr bool promotes_at(int tokens) {
   return tokens <= 64 || (tokens > kNarrowTokens && tokens <= 160);
 }
 
-/// The second is for a tile in which some adapter has a gain or a bias.
-inline constexpr int kTileEnds = 0;
-inline constexpr int kTileEndsAdjusted = -1;
+/// 8 ranks of one adapter and slice, as a tile sees them.
+struct alignas(16) Plane {
+  const std::byte* b;  ///< where W's row 0 would lie
+  std::uint16_t shrunk_plane;
+  std::uint16_t leader;
+  /// The slice's rows in each of the tile's boxes.
+  std::uint8_t first_rows[2];
+  std::uint8_t row_counts[2];
+};
+
+/// A tile with more takes several lists.
+inline constexpr int kListedPlanes = 128;
+/// The math warps multiply so many, or a whole stage if that has fewer.
+inline constexpr int kPlanesAtOnce = 4;
+
+/// A tile's first token with some id is the leader of all that have it.
+struct AdapterList {
+  struct Ids {
+    int of_token[kWideTokens];
+    int of_leader[kWideTokens];
+  };
+
+  union {
+    Ids ids;  ///< until the leaders are known
+    Plane planes[kListedPlanes];
+  };
+  std::uint8_t leader_of[32][kWideTokens / 32];  ///< as [token % 32][token / 32]
+  std::uint8_t leaders[kWideTokens];
+  int plane_count;  ///< of all lists, with planes of zeros up to a whole product
+  bool adjusted;    ///< whether some adapter has a gain or a bias
+};
+
+struct alignas(4) AdapterStage {
+  std::int16_t planes;
+  bool ends_tile;
+  bool adjusted;
+};
 
 struct alignas(1024) Header {
   std::uint64_t full[kMaxStages];
@@ -56,12 +91,14 @@ struct alignas(1024) Header {
   /// By warpgroup: the residual, and the other parts of a split K, have landed in its staging area.
   std::uint64_t residual_landed[kMaxGroups];
   std::uint64_t sums_landed[kMaxGroups];
-  /// By stage of the ring: its planes of B, if it holds adapters, or else how the tile ends.
-  int adapter_planes[kMaxStages];
-  int token_ids[kWideTokens];
-  int distinct_ids[kWideTokens];
-  int distinct_count;
+  std::uint64_t inputs_ready;
+  AdapterStage contents[kMaxStages];  ///< of the stages that hold adapters
+  AdapterList adapters;
 };
+static_assert(sizeof(Header) == 3 << 10, "any more would cost wide dense tiles their fourth stage");
+
+/// The fp32 sums of a warpgroup and a step of tokens.
+inline constexpr int kStepSumBytes = kGroupRows * kTokenStep * 4;
 
 /// Shared memory holds the header, the ring's stages (W's box, then x's panels), the staging areas,
 /// and any windows of scales.
@@ -88,15 +125,19 @@ struct Geometry {
   [[nodiscard]] LINFUSE_SHARED int stage_bytes() const {
     return weight_bytes() + panels * tokens * kPanelBytes;
   }
-  /// One warpgroup's results on their way out. With a split K, the blocks take turns to finish a
-  /// warpgroup, whose area first receives the other blocks' fp32 sums.
-  [[nodiscard]] LINFUSE_SHARED int staging_bytes() const {
-    return kGroupRows *
-           (splits_k() ? 4 * tokens * (k_splits - 1) : 2 * std::min(tokens, int{kNarrowTokens}));
+  /// Blocks that split K finish so many steps of tokens each, as long as there are any.
+  [[nodiscard]] int finished_steps() const { return ceil_div(tokens / kTokenStep, k_splits); }
+  /// One warpgroup's results on their way out. With a split K, it first receives the other blocks'
+  /// sums for its tokens.
+  [[nodiscard]] int staging_bytes() const {
+    return splits_k() ? (k_splits - 1) * finished_steps() * kStepSumBytes
+                      : kGroupRows * 2 * std::min(tokens, kNarrowTokens);
+  }
+  [[nodiscard]] int staging_offset(int stages) const {
+    return static_cast<int>(sizeof(Header)) + stages * stage_bytes();
   }
   [[nodiscard]] int tables_offset(int stages) const {
-    const int areas = ceil_div(groups, k_splits);
-    return static_cast<int>(sizeof(Header)) + stages * stage_bytes() + areas * staging_bytes();
+    return staging_offset(stages) + groups * staging_bytes();
   }
   [[nodiscard]] int shared_bytes(int stages) const {
     return tables_offset(stages) + (has_tables ? 4 * groups * kWarpTableBytes : 0);
@@ -126,10 +167,15 @@ struct GemmParams {
   CUtensorMap weights[WeightView::kMaxParts];
   Problem problem;
   Shrunk shrunk;
+  GoSignal go;  ///< only with adapters
   Geometry geometry;
   /// The geometry's, worked out so that a loop finds them in uniform registers.
   int stage_bytes = 0;
   int weight_bytes = 0;
+  int stage_planes = 0;
+  int finished_steps = 0;
+  int staging_offset = 0;
+  int staging_bytes = 0;
   GroupTables tables;
   int tables_offset = 0;
   int stages = 0;

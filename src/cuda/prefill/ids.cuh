@@ -2,14 +2,12 @@
 #pragma once
 
 #include "cuda/load_id.cuh"
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/prefill/shrunk.h"
 #include "lora/pool_table.h"
 
 namespace linfuse::cuda::prefill {
 
 inline constexpr int kNoAdapter = -1;
-/// The ranks in one plane of B, which are 16 bytes.
-inline constexpr int kPlaneRanks = kFactorPadding;
 
 /// Every id past the pool becomes the first of them.
 __device__ __forceinline__ int id_of(const Problem& problem, std::int64_t token) {
@@ -43,13 +41,5 @@ struct SliceRows {
     return b + 2 * (plane * layout.rank_stride + std::int64_t{row - begin} * kPlaneRanks);
   }
 };
-
-/// Each thread of a block takes one line of the pool's table.
-__device__ __forceinline__ void prefetch_table(const AdapterData& adapters) {
-  const std::size_t offset = 128 * threadIdx.x;
-  if (offset < table_bytes(adapters.slices, adapters.slots)) {
-    prefetch_to_l2(static_cast<const std::byte*>(adapters.table) + offset);
-  }
-}
 
 }  // namespace linfuse::cuda::prefill

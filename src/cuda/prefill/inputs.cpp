@@ -11,7 +11,7 @@ namespace {
 constexpr int kHopper = 90;
 /// Byte offsets within a row, row numbers and tile numbers are 32-bit.
 constexpr std::int64_t kMaxExtent = 1 << 29;
-constexpr std::int64_t kMaxOutputs = std::int64_t{1} << 40;
+constexpr std::int64_t kMaxOutputs = std::int64_t{1} << 39;
 /// A grid has at most 65535 rows, one for each window of tokens.
 constexpr std::int64_t kMaxTokens = 1 << 23;
 
@@ -23,7 +23,7 @@ const char* unsupported(const Problem& problem, const DeviceInfo& device) {
   if (problem.k == 0) return "needs at least one input";
   if (problem.tokens > kMaxTokens || std::max(problem.k, problem.n) > kMaxExtent ||
       problem.tokens * problem.n > kMaxOutputs) {
-    return "needs at most 2^23 tokens, 2^29 inputs or rows, and 2^40 outputs";
+    return "needs at most 2^23 tokens, 2^29 inputs or rows, and 2^39 outputs";
   }
   return nullptr;
 }
@@ -35,20 +35,18 @@ Inputs::Inputs(const Problem& problem, ScratchCarver& carver) : base_(problem, c
     aligned_x_ = {carver.take<std::uint16_t>(problem.tokens * stride), stride, problem.x.dtype};
   }
   if (!problem.has_adapters()) return;
-  shrunk_.slice_stride = round_up(problem.adapters.max_rank, kFactorPadding);
-  shrunk_.token_stride = problem.adapters.slices * shrunk_.slice_stride;
-  shrunk_.data = carver.take<std::uint16_t>(problem.tokens * shrunk_.token_stride);
+  shrunk_.slice_planes = ceil_div(problem.adapters.max_rank, kPlaneRanks);
+  shrunk_.tokens = static_cast<int>(problem.tokens);
+  shrunk_.data = carver.take<std::uint16_t>(problem.tokens * problem.adapters.slices *
+                                            shrunk_.slice_planes * kPlaneRanks);
 }
 
-Problem Inputs::prepare(Problem problem, bool beside_gemm, const DeviceInfo& device,
-                        Stream stream) const {
+Problem Inputs::prepare(Problem problem, Stream stream) const {
   if (aligned_x_.data != nullptr) {
     copy_padded(problem.x, aligned_x_, problem.tokens, problem.k, stream);
     problem.x = aligned_x_;
   }
-  problem = base_.fill(problem, stream);
-  if (problem.has_adapters()) launch_shrink(problem, shrunk_, beside_gemm, device, stream);
-  return problem;
+  return base_.fill(problem, stream);
 }
 
 }  // namespace linfuse::cuda::prefill

@@ -1,4 +1,4 @@
-// What comes before the GEMM or the expand: the copies of x that it needs, and the shrink.
+// The scratch of the GEMM or the expand: the copies of x that it needs, and the shrunk tokens.
 #pragma once
 
 #include "core/scratch.h"
@@ -14,9 +14,8 @@ class Inputs {
  public:
   Inputs(const Problem& problem, ScratchCarver& carver);
 
-  /// Launches the copies and the shrink, and returns the problem with x where they read it.
-  [[nodiscard]] Problem prepare(Problem problem, bool beside_gemm, const DeviceInfo& device,
-                                Stream stream) const;
+  /// Launches the copies, and returns the problem with x where the kernels read it.
+  [[nodiscard]] Problem prepare(Problem problem, Stream stream) const;
 
   [[nodiscard]] const Shrunk& shrunk() const { return shrunk_; }
 

@@ -1,11 +1,10 @@
-// The loader warpgroup. Its first warp streams W and x, its second meanwhile lists the tile's
-// adapters, and then all four copy those.
+// The loader warpgroup. One warp streams W and one x, a third meanwhile lists the tile's adapters,
+// and then all four copy those.
 #pragma once
 
-#include "cuda/formats/format.cuh"
 #include "cuda/prefill/adapter_stages.cuh"
-#include "cuda/ptx/overlap.cuh"
-#include "cuda/ptx/tensor_copy.cuh"
+#include "cuda/prefill/start.cuh"
+#include "cuda/ptx/opaque.cuh"
 
 namespace linfuse::cuda::prefill {
 
@@ -28,95 +27,100 @@ struct WeightBox {
   }
 };
 
-/// If `waits`, x may not be read before the predecessor has ended.
-template <WeightFormat F>
-__device__ __forceinline__ void load_base(const GemmParams& params, const Tile& tile,
-                                          Stages& stages, bool waits) {
+/// The tile's boxes of x. Blocks that share them load half of each.
+struct InputBox {
+  const CUtensorMap* map;
+  int tokens;
+
+  __device__ __forceinline__ InputBox(const GemmParams& params, const Tile& tile) {
+    const bool is_last =
+        tile.first_token + params.geometry.tokens >= static_cast<int>(params.problem.tokens);
+    map = is_last ? &params.last_x : &params.x;
+    tokens = is_last ? params.last_box_tokens : params.geometry.box_tokens();
+  }
+};
+
+/// It also tells each stage's barrier how many bytes of x to expect. `start()` waits for the block.
+template <class Start>
+__device__ __forceinline__ void load_weights(const GemmParams& params, const Tile& tile,
+                                             Stages& stages, const Start& start) {
   const Geometry& geometry = params.geometry;
   const WeightBox boxes[2] = {{params, tile.first_row(0)}, {params, tile.first_row(1)}};
-  const bool is_last =
-      tile.first_token + geometry.tokens >= static_cast<int>(params.problem.tokens);
-  const CUtensorMap& x = is_last ? params.last_x : params.x;
-  const int box_tokens = is_last ? params.last_box_tokens : geometry.box_tokens();
-  const int panels = panels_for(F::kSteps, geometry.tokens);
-  const int row_bytes = panels * kPanelBytes / F::kSteps;
-  const int bytes =
-      kept(geometry.weight_bytes() + panels * box_tokens * geometry.sharers() * kPanelBytes);
-  const auto load_weights = [&](const Stages& at, int stage) {
-    arrive_expecting(at.full(), bytes);
-#pragma unroll
-    for (int box = 0; box < 2; ++box) {
-      load_box(at.address() + box * (geometry.weight_bytes() / 2), *boxes[box].map, boxes[box].row,
-               stage * row_bytes, at.full());
-    }
-  };
-
-  int weights_loaded = tile.first_stage;
-  if (waits) {
-    // Any more would hold up x in the blocks that start last.
-    const int early =
-        params.problem.weight.owned() ? min(tile.first_stage + kMinStages, tile.end_stage) : 0;
-#pragma unroll 1
-    for (Stages ahead = stages; weights_loaded < early; ++weights_loaded, ahead.advance()) {
-      if (elect_one()) load_weights(ahead, weights_loaded);
-    }
-    wait_for_predecessor();
-  }
-
-  const int my_tokens = geometry.shared_inputs ? rank_in_cluster() * box_tokens : 0;
+  const int input_rows = geometry.panels * InputBox(params, tile).tokens * geometry.sharers();
+  const int bytes = kept_uniform(params.weight_bytes + input_rows * kPanelBytes);
+  start();
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, stages.advance()) {
-    const SharedAddress inputs =
-        stages.wait_until_empty() + geometry.weight_bytes() + my_tokens * kPanelBytes;
-    if (elect_one()) {
-      if (stage >= weights_loaded) load_weights(stages, stage);
-      const int token = tile.first_token + my_tokens;
-      const int byte = stage * panels * kPanelBytes;
-      if (geometry.shared_inputs) {
-        load_box_for_pair(inputs, x, token, byte, stages.full());
-      } else {
-        load_box(inputs, x, token, byte, stages.full());
-      }
-      if (panels == 2) {
-        load_box(inputs + geometry.tokens * kPanelBytes, x, token, byte + kPanelBytes,
-                 stages.full());
-      }
-      arrive_for(stages.full(), kCopyingLanes, params.problem.has_adapters());
+    const SharedAddress weights = stages.wait_until_empty();
+    if (!elect_one()) continue;
+    arrive_expecting(stages.full(), bytes);
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      load_box(weights + box * (params.weight_bytes >> 1), *boxes[box].map, boxes[box].row,
+               stage * geometry.weight_row_bytes, stages.full());
     }
   }
 }
 
-/// With adapters the predecessor is the shrink, which has done the waiting for the caller's
-/// tensors.
-template <WeightFormat F>
+template <class Start>
+__device__ __forceinline__ void load_inputs(const GemmParams& params, const Tile& tile,
+                                            Stages& stages, const Start& start) {
+  const Geometry& geometry = params.geometry;
+  const InputBox box(params, tile);
+  const int skipped = geometry.shared_inputs ? rank_in_cluster() * box.tokens : 0;
+  const int token = opaque(tile.first_token + skipped);
+  start();
+#pragma unroll 1
+  for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, stages.advance()) {
+    const SharedAddress inputs =
+        stages.wait_until_empty() + params.weight_bytes + skipped * kPanelBytes;
+    if (!elect_one()) continue;
+    const int byte = stage * geometry.panels * kPanelBytes;
+    if (geometry.shared_inputs) {
+      load_box_for_pair(inputs, *box.map, token, byte, stages.full());
+    } else {
+      load_box(inputs, *box.map, token, byte, stages.full());
+    }
+    if (geometry.panels == 2) {
+      load_box(inputs + geometry.tokens * kPanelBytes, *box.map, token, byte + kPanelBytes,
+               stages.full());
+    }
+    // In the place of the threads that copy adapters.
+    arrive_for(stages.full(), kGroupThreads, params.problem.has_adapters());
+  }
+}
+
+template <int kMaxTokens>
 __device__ __forceinline__ void load_all(const GemmParams& params, Header& header, int warp) {
   const bool adapted = params.problem.has_adapters();
-  if (warp != 0 && !adapted) return;
   Stages stages(params, header);
-  bool waits = !adapted;
-  for (int index = cluster_index(); index < params.tiles(); index += cluster_count()) {
+  int index = cluster_index();
+  const auto start = [&] {
+    if (index >= cluster_count()) return;
+    wait_for_set_up(params.geometry);
+    if (warp == kWeightWarp && params.problem.weight.owned()) return;
+    wait_for_inputs(params, header, warp == kInputWarp);
+  };
+  if (warp > kInputWarp && !adapted) return wait_for_set_up(params.geometry);
+
+  do {
     const Tile tile(params, index);
-    if (warp == 0) {
-      load_base<F>(params, tile, stages, waits);
-      waits = false;
+    if (warp == kWeightWarp) {
+      load_weights(params, tile, stages, start);
+    } else if (warp == kInputWarp) {
+      load_inputs(params, tile, stages, start);
     } else {
+      start();
       stages.skip(tile.end_stage - tile.first_stage);
     }
-    if (!adapted) continue;
-    if (warp == 1) list_ids(params, tile, header);
-    sync_loaders();  // all wait for the list, and for the first warp to reach this stage
-    wait_for_predecessor();
-    constexpr int kRowBytes = kPanelBytes / F::kSteps;
-    if (panels_for(F::kSteps, params.geometry.tokens) == 1) {
-      AdapterLoader<kRowBytes>(params, tile, header, stages, warp).load();
-    } else if constexpr (panels_for(F::kSteps, kMinTokens) == 2) {
-      AdapterLoader<2 * kRowBytes>(params, tile, header, stages, warp).load();
-    }
-    sync_loaders();  // the next list, and the next stages, wait for every warp's copies
-  }
+    if (adapted) AdapterLoader<kMaxTokens>(params, tile, header.adapters, stages, warp).load();
+  } while ((index += cluster_count()) < params.tiles());
 
+  if (warp != kWeightWarp) return;
+  wait_for_predecessor();  // even if no token has an adapter, or the call could end before its
+                           // shrink
   // The other block's math warps arrive on this one's barriers, which must outlive that.
-  if (warp != 0 || !params.geometry.shared_inputs) return;
+  if (!params.geometry.shared_inputs) return;
   for (int stage = 0; stage < params.stages; ++stage, stages.advance()) stages.wait_until_empty();
 }
 

@@ -2,6 +2,8 @@
 // tensor cores work on the ones before; x stays in shared memory.
 #pragma once
 
+#include <bit>
+
 #include "cuda/formats/format.cuh"
 #include "cuda/prefill/groups.cuh"
 #include "cuda/prefill/stages.cuh"
@@ -40,7 +42,8 @@ class Mainloop {
   static constexpr int kPairs = 2 * kPanels;
   /// Conversion frees the loaded registers, so the next stage's can be read while products run.
   static constexpr bool kReadsAhead = F::kSteps > 1;
-  static constexpr bool kPromotes = std::is_same_v<Operand, E4M3> && promotes_at(kTokens);
+  /// Narrow tiles have the registers for a whole stage's fragments, and so wait less often.
+  static constexpr int kBuffers = kTokens <= 64 ? kPairs : 2;
 
  public:
   __device__ __forceinline__ Mainloop(const GemmParams& params, Stages& stages, int place)
@@ -50,75 +53,27 @@ class Mainloop {
         weight_bytes_(params.weight_bytes) {}
 
   __device__ __forceinline__ void multiply_base(Sums<kTokens, Operand>& sums, F format,
-                                                GroupCursor<F>& groups, int count) {
-    Sums<kTokens, Operand> of_stage;
-    auto& running = kPromotes ? of_stage : sums;
-    std::uint32_t packed[kLoads][4];
-    std::uint32_t a[2][2][4];
-    SharedAddress stage = 0;
-    const auto read_next_stage = [&] {
-      stage = stages_.wait_until_full();
-      if constexpr (kReadsAhead) read(packed, stage, 0, kLoads);
-    };
-    const auto convert = [&](int pair) {
-      if constexpr (!kReadsAhead) read(packed, stage, 2 * pair, 2);
-#pragma unroll
-      for (int step = 2 * pair; step < 2 * pair + 2; ++step) {
-        format.fragment(a[pair % 2][step % 2], packed[step / F::kSteps], step % F::kSteps);
-      }
-    };
-    const auto multiply = [&](int pair) {
-      wgmma_fence();
-      if (pair == 0) {
-        wgmma<Operand, !kPromotes>(running, a[0][0], inputs(stage, 0));
-      } else {
-        wgmma<Operand>(running, a[pair % 2][0], inputs(stage, 2 * pair));
-      }
-      wgmma<Operand>(running, a[pair % 2][1], inputs(stage, 2 * pair + 1));
-      wgmma_commit();
-      groups.template advance<32 * kPairs>(format, 32 * (pair + 1));
-    };
-
-    // No product is in flight from one round to the next, or ptxas would keep its registers
-    // throughout the kernel, once for each width.
-    groups.begin(format);
-    read_next_stage();
-    convert(0);
-#pragma unroll 1
-    do {
-      multiply(0);
-#pragma unroll
-      for (int pair = 1; pair < kPairs; ++pair) {
-        if (pair > 1) wgmma_wait<1>();
-        convert(pair);
-        multiply(pair);
-      }
-      const int previous = stages_.index();
-      stages_.advance();
-      if (count > 1) read_next_stage();
-      wgmma_wait<1>();
-      convert(0);
-      wgmma_wait<0>();
-      stages_.release(previous);
-      if constexpr (kPromotes) {
-        pin(of_stage);
-        add_to(sums, of_stage);
-      }
-    } while (--count > 0);
+                                                GroupCursor<F>& groups, int count,
+                                                bool fast_accum) {
+    if constexpr (std::is_same_v<Operand, E4M3> && promotes_at(kTokens)) {
+      if (!fast_accum) return multiply_stages<true>(sums, format, groups, count);
+    }
+    multiply_stages<false>(sums, format, groups, count);
   }
 
-  /// Up to four planes of B at a time. Returns whether any of the adapters has a gain or a bias.
+  /// Returns whether any of the adapters has a gain or a bias.
   __device__ __forceinline__ bool multiply_adapters(Sums<kTokens>& sums, int rows) {
-    constexpr int kAtOnce = kLoads < 2 ? 1 : 2;
-    int planes;
+    constexpr int kAtOnce = std::min(kLoads, kPlanesAtOnce / 2);
+    AdapterStage contents;
 #pragma unroll 1
     do {
       const SharedAddress stage = stages_.wait_until_full();
-      planes = __shfl_sync(kAllLanes, stages_.adapter_planes(), 0);
-      fence_async_proxy();
+      contents = std::bit_cast<AdapterStage>(
+          kept_uniform(std::bit_cast<std::uint32_t>(stages_.contents())));
+      if (contents.planes > 0) fence_async_proxy();
 #pragma unroll
       for (int first = 0; first < kLoads; first += kAtOnce) {
-        if (2 * first >= planes) break;
+        if (2 * first >= contents.planes) break;
         std::uint32_t b[kAtOnce][4];
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
@@ -134,11 +89,71 @@ class Mainloop {
       }
       stages_.release(stages_.index());
       stages_.advance();
-    } while (planes > 0);
-    return planes == kTileEndsAdjusted;
+    } while (!contents.ends_tile);
+    return contents.adjusted;
   }
 
  private:
+  /// If `kPromotes`, each stage's sums start afresh and are added up in fp32.
+  template <bool kPromotes>
+  __device__ __forceinline__ void multiply_stages(Sums<kTokens, Operand>& sums, F format,
+                                                  GroupCursor<F>& groups, int count) {
+    Sums<kTokens, Operand> of_stage;
+    auto& running = kPromotes ? of_stage : sums;
+    std::uint32_t packed[kLoads][4];
+    std::uint32_t a[kBuffers][2][4];
+    SharedAddress stage = 0;
+    const auto read_next_stage = [&] {
+      stage = stages_.wait_until_full();
+      if constexpr (kReadsAhead) read(packed, stage, 0, kLoads);
+    };
+    const auto convert = [&](int pair) {
+      if constexpr (!kReadsAhead) read(packed, stage, 2 * pair, 2);
+#pragma unroll
+      for (int step = 2 * pair; step < 2 * pair + 2; ++step) {
+        format.fragment(a[pair % kBuffers][step % 2], packed[step / F::kSteps], step % F::kSteps);
+      }
+    };
+    const auto multiply = [&](int pair) {
+      wgmma_fence();
+      if (pair == 0) {
+        wgmma<Operand, !kPromotes>(running, a[0][0], inputs(stage, 0));
+      } else {
+        wgmma<Operand>(running, a[pair % kBuffers][0], inputs(stage, 2 * pair));
+      }
+      wgmma<Operand>(running, a[pair % kBuffers][1], inputs(stage, 2 * pair + 1));
+      wgmma_commit();
+      groups.template advance<32 * kPairs>(format, 32 * (pair + 1));
+    };
+
+    // No product is in flight from one round to the next, or ptxas would keep its registers
+    // throughout the kernel, once for each width.
+    groups.begin(format);
+    read_next_stage();
+    convert(0);
+#pragma unroll 1
+    do {
+      multiply(0);
+#pragma unroll
+      for (int pair = 1; pair < kPairs; ++pair) {
+        if (pair >= kBuffers) wgmma_wait<kBuffers - 1>();
+        convert(pair);
+        multiply(pair);
+      }
+      const int previous = stages_.index();
+      stages_.advance();
+      if (count > 1) read_next_stage();
+      wgmma_wait<kBuffers - 1>();
+      convert(0);
+      wgmma_wait<0>();
+      stages_.release(previous);
+      if constexpr (kPromotes) {
+        pin(of_stage);
+        add_to(sums, of_stage);
+      }
+    } while (--count > 0);
+  }
+
   __device__ __forceinline__ void read(std::uint32_t (&packed)[kLoads][4], SharedAddress stage,
                                        int first, int count) const {
 #pragma unroll

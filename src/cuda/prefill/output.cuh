@@ -20,7 +20,11 @@ class Output {
       : params_(params), header_(header), warp_(warp) {}
 
   __device__ __forceinline__ void write(Sums<kMaxTokens>& sums, const Tile& tile) {
-    if (params_.geometry.splits_k() && !join_splits(sums)) return;
+    if (params_.geometry.splits_k()) {
+      send_others_sums(sums);
+      if (first_step() >= end_step()) return;
+      add_received_sums(sums);
+    }
     activate_all(sums);
     if (!params_.boxed_output) {
       write_elements(sums, tile);
@@ -33,41 +37,68 @@ class Output {
 
   /// The staging area must outlive the copies out of it.
   __device__ __forceinline__ void drain() const {
-    if (leads()) wait_for_stored_boxes();
+    if (elect_one()) wait_for_stored_boxes();
   }
 
  private:
-  /// Returns whether this block finishes the warpgroup's rows. Such a cluster has only one tile.
-  __device__ __forceinline__ bool join_splits(Sums<kMaxTokens>& sums) const {
-    const Geometry& geometry = params_.geometry;
-    const Barrier landed(header_.sums_landed[group()]);
-    const SharedAddress mine = staging() + threadIdx.x % kGroupThreads * 16;
-    const int part_bytes = kGroupRows * 4 * geometry.tokens;
-    const int owner = group() - area() * geometry.k_splits;
+  /// Each block of the cluster finishes some of the tokens. Such a cluster has only one tile.
+  __device__ __forceinline__ void send_others_sums(const Sums<kMaxTokens>& sums) const {
     const int rank = rank_in_cluster();
+    const SharedAddress barrier = shared_address(&header_.sums_landed[group()]);
     cluster_wait();  // for the other blocks to have set up their barriers
-    if (owner != rank) {
-      const SharedAddress there =
-          in_block(owner, mine + (rank < owner ? rank : rank - 1) * part_bytes);
-      const SharedAddress barrier = in_block(owner, landed.address());
-      for_each_eight([&](int i) { send(there + i * 16 * kGroupThreads, sums[i], barrier); });
-      return false;
-    }
-    if (leads()) arrive_expecting(landed, geometry.staging_bytes());
-    landed.wait(0);  // for the same warpgroup of the other blocks
 #pragma unroll 1
-    for (int part = 0; part < geometry.k_splits - 1; ++part) {
-      const auto* theirs =
-          static_cast<const float*>(__cvta_shared_to_generic(mine + part * part_bytes));
-      for_each_eight([&](int i) {
-        const Float4 other = Float4::at(theirs + i * 4 * kGroupThreads);
+    for (int next = rank + 1; next < rank + params_.geometry.k_splits; ++next) {
+      // In a circle, so that no two blocks send to the same one at a time.
+      const int owner = next < params_.geometry.k_splits ? next : next - params_.geometry.k_splits;
+      const int first = owner * params_.finished_steps;
+      const SharedAddress there = in_block(owner, received(rank < owner ? rank : rank - 1, first));
+      const SharedAddress landed = in_block(owner, barrier);
+      for_each_eight(first, end_of(first),
+                     [&](int i) { send(there + i * kStepSumBytes / 2, sums[i], landed); });
+    }
+  }
+
+  __device__ __forceinline__ void add_received_sums(Sums<kMaxTokens>& sums) const {
+    const int parts = params_.geometry.k_splits - 1;
+    const Barrier landed(header_.sums_landed[group()]);
+    if (warp_ % 4 == 0 && elect_one()) {
+      arrive_expecting(landed, parts * (end_step() - first_step()) * kStepSumBytes);
+    }
+    landed.wait(0);  // for the same warpgroup of the other blocks
+    const int before = fold_earlier_parts();
+#pragma unroll 1
+    for (int part = before; part < parts; ++part) {
+      const SharedAddress theirs = received(part, first_step());
+      for_each_eight(first_step(), end_step(), [&](int i) {
+        const Float4 other = Float4::at(&shared_at<float>(theirs + i * kStepSumBytes / 2));
 #pragma unroll
         for (int j = 0; j < 4; ++j) sums[i][j] += other[j];
       });
     }
-    fence_async_proxy();
+    if (params_.problem.residual.data != nullptr) fence_async_proxy();
     sync_group();  // no warp still reads what the residual or the results will replace
-    return true;
+  }
+
+  /// Adds up the parts of K before this block's into the last of them, and returns which that is.
+  /// Every block then sums in the same order, so equal tokens get equal bits.
+  __device__ __forceinline__ int fold_earlier_parts() const {
+    const int last = max(rank_in_cluster() - 1, 0);
+    const int part_bytes = params_.finished_steps * kStepSumBytes;
+#pragma unroll 1
+    for (int eight = 0; eight < 2 * params_.finished_steps * last; ++eight) {
+      const SharedAddress earlier = received(0, 0) + eight * kStepSumBytes / 2;
+      auto* later = static_cast<float*>(__cvta_shared_to_generic(earlier + part_bytes));
+      Float4 sum = Float4::at(&shared_at<float>(earlier));
+      sum += Float4::at(later);
+      sum.store(later);
+    }
+    return last;
+  }
+
+  /// Where this thread's sums of step 0 would lie, in a block that finishes those from `first` on.
+  [[nodiscard]] __device__ __forceinline__ SharedAddress received(int part, int first) const {
+    return staging() + (part * params_.finished_steps - first) * kStepSumBytes +
+           threadIdx.x % kGroupThreads * 16;
   }
 
   /// A gated result takes the place of its gate.
@@ -106,49 +137,52 @@ class Output {
     constexpr int kBoxBytes = kTokenStep * kRowBytes;
     constexpr int kPassSteps = kNarrowTokens / kTokenStep * 2 / kRows;
     const int lane = lane_index();
-    const SharedAddress mine =
-        staging() + swizzled<kRowBytes>(lane % 16, warp_ % 4 * kRows + lane / 16 % kRows);
+    const int mine = swizzled<kRowBytes>(lane % 16, warp_ % 4 * kRows + lane / 16 % kRows);
     const int column = tile.first_column(4 * group());
     const bool has_residual = params_.problem.residual.data != nullptr;
+    const Barrier landed(header_.residual_landed[group()]);
 
 #pragma unroll
-    for (int first = 0; first < kSteps; first += kPassSteps) {
-      const int steps = min(params_.geometry.tokens / kTokenStep - first, kPassSteps);
-      const auto for_each_box = [&](const auto& visit) {
+    for (int pass = 0; pass < kSteps; pass += kPassSteps) {
+      const int first = max(first_step(), pass);
+      const int end = min(end_step(), pass + kPassSteps);
+      if (first >= end) continue;
+      const SharedAddress boxes = staging() - first * kBoxBytes;
+      // A copy is slow to start, so each warp has every fourth box.
+      const auto for_own_boxes = [&](const auto& visit) {
 #pragma unroll 1
-        for (int i = 0; i < steps; ++i) {
-          visit(tile.first_token + (first + i) * kTokenStep, staging() + i * kBoxBytes);
+        for (int step = first + warp_ % 4; step < end; step += 4) {
+          visit(tile.first_token + step * kTokenStep, boxes + step * kBoxBytes);
         }
       };
-      const Barrier landed(header_.residual_landed[group()]);
-      if (leads()) {
-        wait_for_stored_boxes();
-        if (has_residual) {
-          arrive_expecting(landed, steps * kBoxBytes);
-          for_each_box([&](int token, SharedAddress box) {
-            load_box(box, params_.residual, token, column, landed);
-          });
+      const auto for_each_step = [&](const auto& visit) {
+#pragma unroll
+        for (int step = pass; step < pass + kPassSteps && step < kSteps; ++step) {
+          if (step >= first && step < end) visit(step, boxes + step * kBoxBytes + mine);
         }
+      };
+
+      if (has_stored_ && elect_one()) wait_for_stored_boxes();
+      if (has_residual && elect_one()) {
+        arrive_expecting(landed, (end - first + 3 - warp_ % 4) / 4 * kBoxBytes);
+        for_own_boxes([&](int token, SharedAddress box) {
+          load_box(box, params_.residual, token, column, landed);
+        });
       }
-      sync_group();  // all wait for the leader to see the last boxes leave
+      if (has_stored_) sync_group();  // all wait for the last boxes to leave
       if (has_residual) {
         landed.wait(residual_parity_);
         residual_parity_ ^= 1;
-#pragma unroll
-        for (int i = 0; i < kPassSteps && first + i < kSteps; ++i) {
-          if (i < steps) add_box<kRows>(sums, first + i, mine + i * kBoxBytes);
-        }
+        for_each_step([&](int step, SharedAddress row) { add_box<kRows>(sums, step, row); });
       }
-#pragma unroll
-      for (int i = 0; i < kPassSteps && first + i < kSteps; ++i) {
-        if (i < steps) fill_box<kRows>(sums, first + i, mine + i * kBoxBytes);
-      }
+      for_each_step([&](int step, SharedAddress row) { fill_box<kRows>(sums, step, row); });
       fence_async_proxy();
-      sync_group();  // the leader waits for every warp's results
-      if (leads()) {
-        for_each_box(
+      sync_group();  // each box waits for every warp's results
+      if (elect_one()) {
+        for_own_boxes(
             [&](int token, SharedAddress box) { store_box(params_.out, token, column, box); });
       }
+      has_stored_ = true;
     }
   }
 
@@ -186,7 +220,7 @@ class Output {
         static_cast<float*>(__cvta_shared_to_generic(staging())) + threadIdx.x % kGroupThreads;
     const int first_column = tile.first_column(warp_) + lane_index() / 4;
 #pragma unroll 1
-    for (int step = 0; step < params_.geometry.tokens / kTokenStep; ++step) {
+    for (int step = first_step(); step < end_step(); ++step) {
 #pragma unroll
       for (int i = 0; i < 8 * kSteps; ++i) {
         if (i / 8 == step) parked[i % 8 * kGroupThreads] = sums[i / 4][i % 4];
@@ -208,37 +242,36 @@ class Output {
   }
 
   template <class Visit>
-  __device__ __forceinline__ void for_each_eight(const Visit& visit) const {
+  __device__ __forceinline__ static void for_each_eight(int first, int end, const Visit& visit) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if (step * kTokenStep >= params_.geometry.tokens) break;
+      if (step < first || step >= end) continue;
       visit(2 * step);
       visit(2 * step + 1);
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ SharedAddress staging() const {
-    const Geometry& geometry = params_.geometry;
-    return shared_address(&header_ + 1) + params_.stages * geometry.stage_bytes() +
-           area() * geometry.staging_bytes();
+  /// The steps of tokens that this block finishes.
+  [[nodiscard]] __device__ __forceinline__ int first_step() const {
+    return split_index(params_.geometry) * params_.finished_steps;
+  }
+  [[nodiscard]] __device__ __forceinline__ int end_step() const { return end_of(first_step()); }
+  [[nodiscard]] __device__ __forceinline__ int end_of(int first) const {
+    return min(first + params_.finished_steps, params_.geometry.tokens / kTokenStep);
   }
 
-  [[nodiscard]] __device__ __forceinline__ int group() const { return warp_ / 4; }
-  /// group() / k_splits, without a division.
-  [[nodiscard]] __device__ __forceinline__ int area() const {
-    static_assert(kMaxGroups <= 4);
-    const int splits = params_.geometry.k_splits;
-    return splits == 1 ? group() : group() >= splits ? 1 : 0;
+  [[nodiscard]] __device__ __forceinline__ SharedAddress staging() const {
+    return shared_address(&header_) + params_.staging_offset + group() * params_.staging_bytes;
   }
-  [[nodiscard]] __device__ __forceinline__ bool leads() const {
-    return warp_ % 4 == 0 && elect_one();
-  }
+
+  [[nodiscard]] __device__ __forceinline__ int group() const { return warp_ >> 2; }
   __device__ __forceinline__ void sync_group() const { sync_threads(2 + group(), kGroupThreads); }
 
   const GemmParams& params_;
   Header& header_;
   int warp_;
   std::uint32_t residual_parity_ = 0;
+  bool has_stored_ = false;
 };
 
 }  // namespace linfuse::cuda::prefill

@@ -1,11 +1,11 @@
 // The wgmma kernel's offer: the tiling that a model of its time likes best.
 #include "cuda/prefill/plan.h"
 
-#include <cmath>
 #include <limits>
 
 #include "cuda/formats/tuned.h"
 #include "cuda/kernels.h"
+#include "cuda/prefill/cost.h"
 #include "cuda/prefill/inputs.h"
 #include "cuda/prefill/run.h"
 #include "cuda/prefill/tensor_map.h"
@@ -24,52 +24,6 @@ bool fits_parts(const Problem& problem, int tile_rows) {
     first_row = problem.weight.parts[part].end_row;
   }
   return true;
-}
-
-/// A cluster that splits K has one tile. Other blocks stay, and take as few as their rounds need.
-int workers_of(const Schedule& schedule, const DeviceInfo& device) {
-  const int blocks = schedule.geometry.blocks();
-  if (schedule.geometry.splits_k()) return schedule.block_tiles();
-  const int clusters = schedule.block_tiles() / blocks;
-  return blocks * ceil_div(clusters, ceil_div(clusters, std::max(device.processors / blocks, 1)));
-}
-
-/// Limits that are close to each other cost more than either.
-double blend(double a, double b, double c) {
-  const auto sixth_power = [](double x) { return x * x * x * x * x * x; };
-  return std::cbrt(std::sqrt(sixth_power(a) + sixth_power(b) + sixth_power(c)));
-}
-
-/// Fitted to an H100, and good to about 10%. It only has to rank tilings.
-double microseconds(const Problem& problem, const DeviceInfo& device, const Schedule& schedule) {
-  constexpr double kCyclesPerUs = 1755;
-  constexpr double kMemoryBytesPerUs = 3.1e6;
-  constexpr double kL2BytesPerUs = 12e6;
-  const Geometry& geometry = schedule.geometry;
-  const double tokens = geometry.tokens;
-  // A last round that leaves multiprocessors idle runs at a higher clock.
-  const double load = static_cast<double>(schedule.block_tiles()) / device.processors;
-  const double rounds = 0.94 * std::ceil(load) + 0.06 * std::max(load, 1.0);
-  const double stages = schedule.split_stages;
-
-  // A panel takes one warpgroup's latency, the time to issue all their instructions, or the time
-  // that all hold the tensor cores.
-  const double latency = (problem.weight.format == Format::kInt4 ? 260 : 230) + 0.73 * tokens;
-  const double cycles = geometry.panels * blend(latency, geometry.groups * (150 + 0.8 * tokens),
-                                                geometry.groups * 2 * tokens);
-  // Weights stream more slowly when several blocks want them.
-  const double weight_bytes = static_cast<double>(problem.n) * weight_row_bytes(problem) *
-                              (schedule.token_tiles > 1 ? 1.2 : 1);
-  const double mainloops =
-      blend(rounds * stages * cycles / kCyclesPerUs, weight_bytes / kMemoryBytesPerUs,
-            schedule.block_tiles() * stages * geometry.stage_bytes() / kL2BytesPerUs);
-
-  const double area = geometry.groups * tokens / 256;
-  const double output = geometry.splits_k() ? 0.7 + 0.33 * geometry.k_splits + 2.7 * area
-                                            : (geometry.shared_inputs ? 1.37 : 0.7) + 1.6 * area;
-  if (!problem.has_adapters()) return mainloops + rounds * output;
-  const double expand = geometry.splits_k() ? 3.1 : 2.6;
-  return mainloops + rounds * (output + expand) + (schedule.beside_shrink ? 0 : 1.6);
 }
 
 bool is_plain_product(const Problem& problem) {
@@ -92,18 +46,16 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
-    const Schedule schedule(problem, device, tiling);
-    if (!schedule.feasible()) return;
+    const auto [schedule, time] = estimate(problem, device, tiling);
     if (tiling.k_splits > 2 && schedule.block_tiles() > processors_for_large_clusters(device))
       return;
     // Over several rounds, these measure up to 13% slower than whole tiles.
     const bool wide_split = tiling.k_splits > 1 && tiling.tile_tokens > kNarrowTokens;
     if (wide_split && schedule.block_tiles() > device.processors) return;
-    const double time = microseconds(problem, device, schedule);
     if (time >= least) return;
     least = time;
     best = tiling;
-    best.workers = workers_of(schedule, device);
+    best.workers = schedule.workers;
   };
   for (int rows = kGroupRows; rows <= kMaxGroups * kGroupRows; rows += kGroupRows) {
     if (!fits_parts(problem, rows)) continue;
@@ -129,6 +81,14 @@ Offer offer(const Problem& problem, const DeviceInfo& device) {
           .scratch_bytes = carver.bytes()};
 }
 
+void run_tiling(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
+                void* scratch, Stream stream) {
+  run(problem, device,
+      problem.has_adapters() ? estimate(problem, device, tiling).schedule
+                             : Schedule(problem, device, tiling),
+      scratch, stream);
+}
+
 }  // namespace
 
 const char* refusal(const Problem& problem, const DeviceInfo& device) {
@@ -145,6 +105,6 @@ const char* refusal(const Problem& problem, const DeviceInfo& device) {
 
 }  // namespace prefill
 
-const Kernel kWgmma{"cuda_wgmma", DeviceType::kCuda, prefill::offer, prefill::run};
+const Kernel kWgmma{"cuda_wgmma", DeviceType::kCuda, prefill::offer, prefill::run_tiling};
 
 }  // namespace linfuse::cuda

@@ -10,16 +10,6 @@ namespace {
 /// The tokens whose x stays in L2 while W goes by.
 constexpr int kBandTokens = 2048;
 
-Geometry geometry_of(const WeightData& weight, const Tiling& tiling) {
-  const int panels = panels_for(steps_of(weight), tiling.tile_tokens);
-  return {.tokens = tiling.tile_tokens,
-          .groups = tiling.tile_rows / kGroupRows,
-          .panels = panels,
-          .weight_row_bytes = panels * kPanelBytes / steps_of(weight),
-          .has_tables = weight.grouped(),
-          .k_splits = tiling.k_splits};
-}
-
 bool can_box(const Problem& problem, const Rows& rows) {
   return rows.dtype == problem.x.dtype && problem.columns() % 8 == 0 &&
          can_map(rows, problem.columns());
@@ -56,56 +46,46 @@ void map_operands(GemmParams& params) {
 
 }  // namespace
 
-Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling)
-    : geometry(geometry_of(problem.weight, tiling)),
-      k_stages(ceil_div(input_row_bytes(problem), geometry.panels * kPanelBytes)),
-      split_stages(ceil_div(k_stages, tiling.k_splits)),
-      token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
-  const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
-  // Sharing x saves L2 bandwidth, which only wide tiles lack, and makes a block slower to start.
-  geometry.shared_inputs = row_tiles > 1 && geometry.tokens > kNarrowTokens && !geometry.splits_k();
-  strips = ceil_div(row_tiles, geometry.sharers());
-
-  int room = device.max_shared_bytes - geometry.shared_bytes(0);
-  beside_shrink = problem.has_adapters() && problem.tokens <= kMaxModestTokens &&
-                  geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups &&
-                  block_tiles() <= device.processors;
-  if (beside_shrink) room -= kModestShrinkBytes + kReservedSharedBytes;
-  stages = std::min(room / geometry.stage_bytes(), kMaxStages);
-}
-
 Rows rows_of_part(const Problem& problem, int part) {
   const WeightData::Part& data = problem.weight.parts[part];
   return {const_cast<std::byte*>(data.data), data.stride_bytes, DType::kInt8};
 }
 
-void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling, void* scratch,
+void run(const Problem& problem, const DeviceInfo& device, const Schedule& schedule, void* scratch,
          Stream stream) {
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
   const Inputs inputs(problem, carver);
-  const Schedule schedule(problem, device, tiling);
   const Geometry& geometry = schedule.geometry;
   const int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
   const int band_tiles = ceil_div(schedule.token_tiles, bands);
-  GemmParams params{.problem = inputs.prepare(problem, schedule.beside_shrink, device, stream),
-                    .shrunk = inputs.shrunk(),
-                    .geometry = geometry,
-                    .stage_bytes = geometry.stage_bytes(),
-                    .weight_bytes = geometry.weight_bytes(),
-                    .tables = {problem.weight, 0, kWindowBytes},
-                    .tables_offset = geometry.tables_offset(schedule.stages),
-                    .stages = schedule.stages,
-                    .k_stages = schedule.k_stages,
-                    .split_stages = schedule.split_stages,
-                    .token_tiles = schedule.token_tiles,
-                    .strips = schedule.strips,
-                    .band_tiles = Divisor(band_tiles),
-                    .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
-                    .band_size = Divisor(band_tiles * schedule.strips)};
+  GemmParams params{
+      .problem = inputs.prepare(problem, stream),
+      .shrunk = inputs.shrunk(),
+      .go = problem.has_adapters() ? GoSignal::make(problem.device.index) : GoSignal{},
+      .geometry = geometry,
+      .stage_bytes = geometry.stage_bytes(),
+      .weight_bytes = geometry.weight_bytes(),
+      .stage_planes = geometry.weight_row_bytes / 16,
+      .finished_steps = geometry.finished_steps(),
+      .staging_offset = geometry.staging_offset(schedule.stages),
+      .staging_bytes = geometry.staging_bytes(),
+      .tables = {problem.weight, 0, kWindowBytes},
+      .tables_offset = geometry.tables_offset(schedule.stages),
+      .stages = schedule.stages,
+      .k_stages = schedule.k_stages,
+      .split_stages = schedule.split_stages,
+      .token_tiles = schedule.token_tiles,
+      .strips = schedule.strips,
+      .band_tiles = Divisor(band_tiles),
+      .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
+      .band_size = Divisor(band_tiles * schedule.strips)};
   map_operands(params);
+  if (problem.has_adapters()) {
+    launch_shrink(params.problem, params.shrunk, schedule.shrink, params.go, device, stream);
+  }
   launch_gemm(params,
-              {dim3(tiling.workers), (geometry.groups + 1) * kGroupThreads,
+              {dim3(schedule.workers), (geometry.groups + 1) * kGroupThreads,
                geometry.shared_bytes(schedule.stages), true, geometry.blocks()},
               stream);
 }

@@ -1,15 +1,15 @@
 // The segmented shrink. A row of clusters serves each window of tokens.
+#include "cuda/prefill/go_signal.cuh"
 #include "cuda/prefill/shrink.cuh"
-#include "cuda/ptx/overlap.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/runtime.h"
 
 namespace linfuse::cuda::prefill {
 namespace {
 
-/// From here, large teams gain more than they delay a GEMM that follows.
-constexpr int kLongK = 8192;
-/// Before the expand, two blocks can share a multiprocessor.
+/// Above this, a shrink that has the card to itself takes whole multiprocessors.
+constexpr int kMaxModestTokens = 512;
+/// Up to there, two blocks can share one.
 constexpr int kLoneShrinkBytes = 104 << 10;
 
 /// The modest kernel fits beside the narrow GEMM. The other reads x and A fewer times.
@@ -34,21 +34,67 @@ struct Division {
   int items;
 };
 
-/// The largest teams that can finish in one round, and then the smallest items.
+/// The largest teams that can finish in one round, and then the smallest items. Failing that,
+/// single blocks and the largest items. Each lane rates one choice.
 template <bool kModest>
 __device__ __forceinline__ Division divide(const ShrinkParams& params, int groups, int units) {
   constexpr ShrinkShape kShape = shape_of(kModest);
-  Division division{};
-#pragma unroll 1
-  for (int shift = params.cluster_shift; shift >= 0; --shift) {
+  const int shift = params.cluster_shift - lane_index() / 4;
+  const int item_units = lane_index() % 4 + 1;
+  const int items = groups * ceil_div<unsigned>(units, item_units);
+  const bool possible = shift >= 0 && item_units <= kShape.units &&
+                        2 * (2 * item_units + kShape.token_tiles()) <= params.slots;  // two steps
+  const unsigned in_one_round = __ballot_sync(kAllLanes, possible && items <= gridDim.x >> shift);
+  const unsigned all = __ballot_sync(kAllLanes, possible);
+  const int best = in_one_round != 0 ? __ffs(in_one_round) - 1 : 31 - __clz(all);
+  return {params.cluster_shift - best / 4, best % 4 + 1, __shfl_sync(kAllLanes, items, best)};
+}
+
+/// The pool owns its table, so a block fetches it ahead of the ids that will index it.
+class TableCopy {
+  static constexpr int kThreadWords = ceil_div(kCopiedTableWords, kWindowTokens);
+
+ public:
+  __device__ __forceinline__ explicit TableCopy(const AdapterData& adapters) : adapters_(adapters) {
+    const int words = table_bytes(adapters.slices, adapters.slots) / 8;
+    count_ = words <= kCopiedTableWords && !adapters.staged ? words : 0;
+    for_own([&](int i, int word) {
+      words_[i] = __ldcg(static_cast<const std::uint64_t*>(adapters.table) + word);
+    });
+  }
+
+  /// Returns the adapters with their table in `copy`, if it fits. A block-wide barrier must follow.
+  __device__ __forceinline__ AdapterData store(std::uint64_t* copy) const {
+    for_own([&](int i, int word) { copy[word] = words_[i]; });
+    AdapterData adapters = adapters_;
+    if (count_ > 0) adapters.table = copy;
+    return adapters;
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ void for_own(const Visit& visit) const {
 #pragma unroll
-    for (int item_units = 1; item_units <= kShape.units; ++item_units) {
-      if (2 * (2 * item_units + kShape.token_tiles()) > params.slots) break;  // two steps must fit
-      division = {shift, item_units, groups * ceil_div(units, item_units)};
-      if (division.items <= gridDim.x >> shift) return division;
+    for (int i = 0; i < kThreadWords; ++i) {
+      const int word = i * kWindowTokens + threadIdx.x;
+      if (word < count_) visit(i, word);
     }
   }
-  return division;
+
+  const AdapterData& adapters_;
+  int count_;
+  std::uint64_t words_[kThreadWords];
+};
+
+/// Waits for the kernel before, and lets the next one know when it may read the caller's tensors.
+__device__ __forceinline__ void hand_over(GoSignal go) {
+  const bool signals = go.word != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y) == 0;
+  if (signals) arm(go);
+  __syncwarp();
+  if (go.word != nullptr && threadIdx.x < 32) release_successor();
+  wait_for_predecessor();
+  if (signals) raise(go);
+  if (go.word == nullptr) release_successor();
 }
 
 template <class T, bool kModest>
@@ -61,21 +107,20 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     extern __shared__ __align__(1024) std::byte memory[];
     auto& header = *reinterpret_cast<typename Item::Header*>(memory);
     auto& router = *reinterpret_cast<Router*>(&header + 1);
-    const AdapterData& adapters = params.problem.adapters;
     Routing& routing = header.routing;
 
-    prefetch_table(adapters);
+    const TableCopy table(params.problem.adapters);
     router.clear();
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == kWindowTokens - 1) {
       header.largest_rank = 0;
       Barrier(header.landed).init(1);
     }
     cluster_arrive();
-    __syncthreads();  // all wait for the empty table
-    // In this order, the next kernel may read the caller's tensors as soon as it starts.
-    wait_for_predecessor();
-    release_successor();
+    hand_over(params.go);
     const int id = id_of_thread(params.problem, params.windows);
+    const AdapterData adapters = table.store(header.table);
+    // All wait for both tables.
+    if (__syncthreads_or(id != kNoAdapter) == 0) return cluster_wait();
     router.route(routing, id, shape_of(kModest).group_shift, [&](int used) {
       int rank = 0;
 #pragma unroll 4
@@ -92,10 +137,11 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     int turn = 0;
     for (unsigned item = blockIdx.x >> division.team_shift; item < division.items; item += teams) {
       const int first_unit = item / groups * division.item_units;
-      Item(params, header, routing.groups[item % groups], first_unit,
+      Item(params, adapters, header, routing.groups[item % groups], first_unit,
            min(division.item_units, units - first_unit), division.team_shift)
           .run(turn);
     }
+    if (turn == 0) cluster_wait();
   }
 }
 
@@ -113,20 +159,16 @@ void launch_as(ShrinkParams params, int blocks, int shared_bytes, Stream stream)
 
 }  // namespace
 
-void launch_shrink(const Problem& problem, const Shrunk& shrunk, bool beside_gemm,
+void launch_shrink(const Problem& problem, const Shrunk& shrunk, ShrinkLaunch how, GoSignal go,
                    const DeviceInfo& device, Stream stream) {
   const auto in_clusters = [&](int shift) {
-    return ShrinkParams{problem, shrunk, Windows(problem), shift};
+    return ShrinkParams{problem, shrunk, go, Windows(problem), shift};
   };
-  const int blocks = device.processors;
-  if (problem.tokens > kMaxModestTokens) {
+  const int blocks = how.processors;
+  if (how.place == ShrinkPlace::kBeside) {
+    launch_as<true>(in_clusters(2), blocks, kModestShrinkBytes, stream);
+  } else if (how.place == ShrinkPlace::kApart || problem.tokens > kMaxModestTokens) {
     launch_as<false>(in_clusters(1), blocks, device.max_shared_bytes, stream);
-  } else if (beside_gemm) {
-    // More blocks would double up on some multiprocessors, where the GEMM would have to wait.
-    launch_as<true>(in_clusters(2), processors_for_large_clusters(device), kModestShrinkBytes,
-                    stream);
-  } else if (problem.has_base() && problem.k < kLongK) {
-    launch_as<true>(in_clusters(1), blocks, kModestShrinkBytes, stream);
   } else {
     launch_as<true>(in_clusters(kMaxClusterShift), blocks, kLoneShrinkBytes, stream);
   }

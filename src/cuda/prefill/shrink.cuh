@@ -7,6 +7,7 @@
 #include "cuda/float4.cuh"
 #include "cuda/prefill/routing.cuh"
 #include "cuda/prefill/shrunk.h"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tensor_copy.cuh"
@@ -18,10 +19,13 @@ inline constexpr int kSlotRowBytes = 512;
 /// A slot holds one step of 8 rows.
 inline constexpr int kSlotBytes = 8 * kSlotRowBytes;
 inline constexpr int kMaxClusterShift = 3;
+/// Room for the table of a pool of 32 slots and 4 slices.
+inline constexpr int kCopiedTableWords = 400;
 
 struct ShrinkParams {
   Problem problem;
   Shrunk shrunk;
+  GoSignal go;
   Windows windows;
   int cluster_shift;
   int slots;
@@ -33,6 +37,7 @@ struct alignas(128) ShrinkHeader {
   Routing routing;
   int largest_rank;
   std::uint64_t landed;
+  std::uint64_t table[kCopiedTableWords];
   /// The sums of each block of the team, for the `mma` tiles that this one finishes.
   Float4 inbox[round_up(kTiles, 1 << kMaxClusterShift)][32];
 };
@@ -54,9 +59,11 @@ class ShrinkItem {
  public:
   using Header = ShrinkHeader<kTiles>;
 
-  __device__ __forceinline__ ShrinkItem(const ShrinkParams& params, Header& header, Group group,
-                                        int first_unit, int units, int team_shift)
+  __device__ __forceinline__ ShrinkItem(const ShrinkParams& params, const AdapterData& adapters,
+                                        Header& header, Group group, int first_unit, int units,
+                                        int team_shift)
       : params_(params),
+        adapters_(adapters),
         header_(header),
         group_(group),
         first_unit_(first_unit),
@@ -64,15 +71,15 @@ class ShrinkItem {
         team_shift_(team_shift),
         token_tiles_(ceil_div(int{group.count}, 8)) {}
 
-  /// `turn` counts the items that the team has run. One past its adapter's ranks is not run.
+  /// `turn` counts the items that the team has run; only a team of one block has several. An item
+  /// past its adapter's ranks is not run.
   __device__ __forceinline__ void run(int& turn) {
     if (!find_rows()) return;
     multiply();
-    cluster_wait();  // until every block has set up, or has read its inbox for the item before
+    if (turn == 0) cluster_wait();  // until every block has set up
     send_sums();
     finish(turn++);
-    __syncthreads();  // the next copies wait until the slots have been added up
-    cluster_arrive();
+    __syncthreads();  // the next copies wait until the slots and the inbox have been added up
   }
 
  private:
@@ -240,14 +247,13 @@ class ShrinkItem {
   }
 
   [[nodiscard]] __device__ __forceinline__ Unit unit_at(int index) const {
-    const AdapterData& adapters = params_.problem.adapters;
     const unsigned unit = first_unit_ + index;
-    const int slice = unit % adapters.slices;
-    return {slice, static_cast<int>(unit / adapters.slices * kUnitRanks),
-            entry_of(adapters, group_.id, slice)};
+    const int slice = unit % adapters_.slices;
+    return {slice, static_cast<int>(unit / adapters_.slices * kUnitRanks),
+            entry_of(adapters_, group_.id, slice)};
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::int64_t token_at(int member) const {
+  [[nodiscard]] __device__ __forceinline__ int token_at(int member) const {
     return first_token_of(params_.windows) +
            header_.routing.tokens[group_.first + min(member, group_.count - 1)];
   }
@@ -261,6 +267,7 @@ class ShrinkItem {
   }
 
   const ShrinkParams& params_;
+  const AdapterData& adapters_;
   Header& header_;
   Group group_;
   int first_unit_;

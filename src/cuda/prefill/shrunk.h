@@ -4,19 +4,27 @@
 #include <cstdint>
 
 #include "core/device.h"
+#include "cuda/prefill/go_signal.h"
 #include "lora/pool_table.h"
 
 namespace linfuse::cuda::prefill {
 
-/// scale · x · Aᵀ in x's type, as [token][slice][rank]. Only a token's own ranks are written, with
-/// zeros up to a whole plane of B. A bad id has one rank, a NaN, in every slice.
+/// The ranks in one plane of B, which are 16 bytes.
+inline constexpr int kPlaneRanks = kFactorPadding;
+
+/// scale · x · Aᵀ in x's type, in planes like B's: [slice][rank / 8][token][8]. Only a token's own
+/// planes are written, padded with zeros. A bad id has one rank, a NaN, in every slice.
 struct Shrunk {
   std::uint16_t* data = nullptr;
-  int slice_stride = 0;
-  int token_stride = 0;
+  int slice_planes = 0;
+  int tokens = 0;
 
-  [[nodiscard]] LINFUSE_SHARED std::uint16_t* at(std::int64_t token, int slice, int rank) const {
-    return data + token * token_stride + (slice * slice_stride + rank);
+  [[nodiscard]] LINFUSE_SHARED std::uint16_t* in_plane(int plane, int token) const {
+    return data + (std::int64_t{plane} * tokens + token) * kPlaneRanks;
+  }
+  [[nodiscard]] LINFUSE_SHARED std::uint16_t* at(int token, int slice, unsigned rank) const {
+    return in_plane(slice * slice_planes + static_cast<int>(rank / kPlaneRanks), token) +
+           rank % kPlaneRanks;
   }
 };
 
@@ -39,13 +47,22 @@ constexpr int processors_for_large_clusters(const DeviceInfo& device) {
 }
 
 /// What a block of the shrink takes of a multiprocessor, if it is to leave room for a GEMM.
-inline constexpr int kModestShrinkBytes = 56 << 10;
-/// Above this, the shrink takes whole multiprocessors.
-inline constexpr int kMaxModestTokens = 512;
+inline constexpr int kModestShrinkBytes = 58 << 10;
+
+enum class ShrinkPlace : std::uint8_t {
+  kBefore,  ///< on the whole card, ahead of the GEMM or the expand
+  kBeside,  ///< in the room that each block of the GEMM leaves
+  kApart,   ///< on multiprocessors that the GEMM does not use
+};
+
+struct ShrinkLaunch {
+  ShrinkPlace place = ShrinkPlace::kBefore;
+  int processors = 0;
+};
 
 /// x's rows must be aligned to 16 bytes, and padded with zeros to such a multiple. The next kernel
-/// may start, and read the caller's tensors, while this one runs.
-void launch_shrink(const Problem& problem, const Shrunk& shrunk, bool beside_gemm,
+/// may read the caller's tensors once `go` is raised; without one, as soon as it starts.
+void launch_shrink(const Problem& problem, const Shrunk& shrunk, ShrinkLaunch how, GoSignal go,
                    const DeviceInfo& device, Stream stream);
 
 /// out += shrunk · Bᵀ

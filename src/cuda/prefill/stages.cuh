@@ -2,6 +2,8 @@
 // released after the reader has moved on.
 #pragma once
 
+#include <concepts>
+
 #include "cuda/prefill/gemm.h"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/warp.cuh"
@@ -10,26 +12,29 @@ namespace linfuse::cuda::prefill {
 
 /// The compiler cannot see through a shuffle, so it keeps the value and does not work it out again
 /// in every round of a loop.
-__device__ __forceinline__ std::uint32_t kept(std::uint32_t uniform) {
-  return __shfl_sync(kAllLanes, uniform, 0);
+template <std::integral Word>
+__device__ __forceinline__ Word kept(Word value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
 }
 
-/// In a call with adapters, a `full` barrier also waits for the lanes of the warp that copies them.
-inline constexpr int kCopyingLanes = 32;
+/// Likewise, for a value that all lanes share, which can then stay in a uniform register.
+template <std::integral Word>
+__device__ __forceinline__ Word kept_uniform(Word value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
 
 /// One warp's place in the ring.
 class Stages {
  public:
   __device__ __forceinline__ Stages(const GemmParams& params, Header& header)
-      : header_(kept(shared_address(&header))),
+      : header_(kept_uniform(shared_address(&header))),
         stage_bytes_(params.stage_bytes),
         count_(params.stages),
         every_lane_(params.problem.has_adapters()) {
     const Geometry& geometry = params.geometry;
     const int loader = geometry.shared_inputs ? lane_index() % 2 : rank_in_cluster();
     const SharedAddress barriers = in_block(loader, header_ + kEmpty);
-    const SharedAddress mine = lane_index() < geometry.sharers() ? barriers : 0;
-    released_ = __shfl_sync(kAllLanes, mine, lane_index());  // as in `kept`
+    released_ = kept(lane_index() < geometry.sharers() ? barriers : 0);
   }
 
   /// The loader waits until the math warps of every block that it fills have released the stage.
@@ -66,8 +71,8 @@ class Stages {
   [[nodiscard]] __device__ __forceinline__ Barrier full() const {
     return Barrier::at(header_ + offsetof(Header, full) + 8 * index_);
   }
-  [[nodiscard]] __device__ __forceinline__ int& adapter_planes() const {
-    return static_cast<Header*>(__cvta_shared_to_generic(header_))->adapter_planes[index_];
+  [[nodiscard]] __device__ __forceinline__ AdapterStage& contents() const {
+    return static_cast<Header*>(__cvta_shared_to_generic(header_))->contents[index_];
   }
   [[nodiscard]] __device__ __forceinline__ SharedAddress address() const {
     return header_ + sizeof(Header) + index_ * stage_bytes_;

@@ -37,6 +37,12 @@ __device__ __forceinline__ void sync_threads(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
+/// For warps that come to it at different places in the code.
+template <int kBarrier>
+__device__ __forceinline__ void sync_from_anywhere(int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+
 /// Orders this thread's view of shared memory before what `wgmma` and the copy engine do there
 /// next.
 __device__ __forceinline__ void fence_async_proxy() {

@@ -1,0 +1,31 @@
+#include <atomic>
+#include <map>
+
+#include "cuda/prefill/go_signal.h"
+#include "cuda/runtime.h"
+
+namespace linfuse::cuda::prefill {
+namespace {
+
+constexpr int kWords = 1024;
+__device__ std::uint64_t words[kWords];
+
+std::uint64_t* words_on(int device) {
+  thread_local std::map<int, void*> known;
+  void*& address = known[device];
+  if (address == nullptr) {
+    const RelaxedCapture relaxed;  // the first look-up loads them
+    check(cudaGetSymbolAddress(&address, words), "finding the kernels' signals");
+  }
+  return static_cast<std::uint64_t*>(address);
+}
+
+}  // namespace
+
+GoSignal GoSignal::make(int device) {
+  static std::atomic<std::uint64_t> calls;
+  const std::uint64_t call = ++calls;
+  return {words_on(device) + call % kWords, 2 * call};
+}
+
+}  // namespace linfuse::cuda::prefill

@@ -1,0 +1,60 @@
+#include "cuda/prefill/schedule.h"
+
+#include "cuda/formats/tuned.h"
+
+namespace linfuse::cuda::prefill {
+namespace {
+
+Geometry geometry_of(const WeightData& weight, const Tiling& tiling) {
+  const int panels = panels_for(steps_of(weight), tiling.tile_tokens);
+  return {.tokens = tiling.tile_tokens,
+          .groups = tiling.tile_rows / kGroupRows,
+          .panels = panels,
+          .weight_row_bytes = panels * kPanelBytes / steps_of(weight),
+          .has_tables = weight.grouped(),
+          .k_splits = tiling.k_splits};
+}
+
+/// The multiprocessors that the shrink has in `place`, or 0. It needs a cluster for each window.
+int shrink_processors(const Problem& problem, const DeviceInfo& device, const Schedule& schedule,
+                      ShrinkPlace place) {
+  if (place == ShrinkPlace::kBefore) return device.processors;
+  const int windows = Windows(problem).count;
+  if (place == ShrinkPlace::kApart) {
+    const int spare = (device.processors - schedule.workers) / 2 * 2;
+    return spare >= std::max(2 * windows, device.processors / 8) ? spare : 0;
+  }
+  const Geometry& geometry = schedule.geometry;
+  const bool leaves_registers = geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups;
+  // More blocks would double up on some multiprocessors, where the GEMM would have to wait.
+  const int reached = processors_for_large_clusters(device);
+  return leaves_registers && schedule.block_tiles() <= device.processors && 4 * windows <= reached
+             ? reached
+             : 0;
+}
+
+}  // namespace
+
+Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
+                   ShrinkPlace place)
+    : geometry(geometry_of(problem.weight, tiling)),
+      k_stages(ceil_div(input_row_bytes(problem), geometry.panels * kPanelBytes)),
+      split_stages(ceil_div(k_stages, tiling.k_splits)),
+      token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
+  const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
+  // Sharing x saves L2 bandwidth, which only wide tiles lack, and makes a block slower to start.
+  geometry.shared_inputs = row_tiles > 1 && geometry.tokens > kNarrowTokens && !geometry.splits_k();
+  strips = ceil_div(row_tiles, geometry.sharers());
+
+  const int clusters = token_tiles * strips;
+  const int rounds = ceil_div(clusters, std::max(device.processors / geometry.blocks(), 1));
+  workers = geometry.splits_k() ? block_tiles() : geometry.blocks() * ceil_div(clusters, rounds);
+
+  shrink = {place, shrink_processors(problem, device, *this, place)};
+  if (shrink.processors == 0) return;
+  int room = device.max_shared_bytes - geometry.shared_bytes(0);
+  if (place == ShrinkPlace::kBeside) room -= kModestShrinkBytes + kReservedSharedBytes;
+  stages = std::min(room / geometry.stage_bytes(), kMaxStages);
+}
+
+}  // namespace linfuse::cuda::prefill

@@ -23,7 +23,10 @@ int ring_stages(const Problem& problem, const DeviceInfo& device, Geometry geome
   const int half = stages_in(both / 2);
   if (!problem.has_base()) return half;
   if (needs_finish(problem, tiling.k_splits)) {
-    return stages_in(both - finish_shared_bytes(device, geometry));
+    // The next call's first weights would hold up the finish kernel, if there were more.
+    constexpr int kMostEarlyBytes = 96 << 10;
+    return std::min(stages_in(both - finish_shared_bytes(device, geometry)),
+                    kMostEarlyBytes / (tiling.tile_rows * geometry.row_bytes()));
   }
   // Our own weights fill a whole ring while the previous launch drains. The caller's cannot be read
   // that early, and gain more from a block that is already in place. So does a short call.

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
     if (first_thread < kOutputThreads) {
       write_outputs<T, kGated>(params, header, group, first_token, shared_address(shrunk), ring);
     } else if (group.kind == GroupKind::kAdapter && routes) {
-      copy_b(problem, header, group, ring);
+      copy_b<kGated>(problem, header, group, ring);
     } else if (group.kind == GroupKind::kAdapter) {
       gather_shrunk<T>(params, header, group, first_token, shrunk);
     }

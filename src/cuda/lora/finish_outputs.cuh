@@ -227,7 +227,7 @@ __device__ __forceinline__ void write_outputs(const FinishParams& params, Finish
                                               SharedAddress shrunk, Ring ring) {
   const Share& share = header.share;
   const GroupKind kind = group.kind;
-  for_each_segment(params.problem, header, [&](const Segment& segment) {
+  for_each_segment<kGated>(params.problem, header, [&](const Segment& segment) {
     Outputs<T, kGated> outputs(params, share, group, segment, first_token);
     for_each_pass(share, segment, [&](int first, int columns) {
       outputs.load(first, columns);

@@ -23,6 +23,7 @@ struct Share {
   int group;
   int begin;
   int end;
+  int usual_width;
   int pass_columns;
   int pass_rows;
   int threads_per_token_log2;
@@ -55,9 +56,9 @@ LINFUSE_SHARED constexpr int column_bytes(int rank, bool gated) {
 }
 
 __device__ __forceinline__ Share plan_passes(const FinishParams& params, const Group& group,
-                                             int index, int begin, int end) {
+                                             int index, int begin, int end, int width) {
   const bool gated = params.problem.gated();
-  Share share{index, begin, end};
+  Share share{index, begin, end, width};
   share.threads_per_token_log2 = __clz(group.count - 1) - __clz(kOutputThreads - 1);
   share.shrunk_pitch = group.units * kUnitRanks + kShrunkSkew;
   share.ring_offset = ring_offset(group.units * kUnitRanks);
@@ -92,7 +93,7 @@ __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishP
     const int columns = static_cast<int>(problem.columns());
     const int width = round_up(ceil_div<unsigned>(columns, blocks), kColumnStep);
     const int begin = min(place * width, columns);
-    header.share = plan_passes(params, group, lane, begin, min(begin + width, columns));
+    header.share = plan_passes(params, group, lane, begin, min(begin + width, columns), width);
   }
   if (!__any_sync(kAllLanes, mine) && lane == 0) header.share = {};
 }
@@ -113,13 +114,30 @@ struct Segment {
   }
 };
 
-template <class Visit>
+/// A block starts or ends at a slice's bound if one is close to its share's `edge`, as a second
+/// segment would double its time.
+template <bool kGated>
+__device__ __forceinline__ int edge_near(const Problem& problem, const FinishHeader& header,
+                                         int edge) {
+  if (kGated || problem.adapters.slices < 2 || edge == 0 || edge == problem.n) return edge;
+  const int reach = header.share.usual_width / 2;
+  int near = edge;
+#pragma unroll
+  for (int slice = 1; slice < kMaxSlices; ++slice) {
+    const int bound = header.slice_bounds[slice];
+    if (slice < problem.adapters.slices && bound >= edge - reach && bound < edge + reach)
+      near = bound;
+  }
+  return near;
+}
+
+template <bool kGated, class Visit>
 __device__ __forceinline__ void for_each_segment(const Problem& problem, const FinishHeader& header,
                                                  const Visit& visit) {
   const bool interleaved = problem.gate == Gate::kInterleaved;
   const int second_row = interleaved ? 1 : problem.gated() ? static_cast<int>(problem.n) / 2 : 0;
-  const int end = header.share.end;
-  for (int begin = header.share.begin; begin < end;) {
+  const int end = edge_near<kGated>(problem, header, header.share.end);
+  for (int begin = edge_near<kGated>(problem, header, header.share.begin); begin < end;) {
     Segment segment{begin, end};
 #pragma unroll
     for (int run = 0; run < 2; ++run) {

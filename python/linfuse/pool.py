@@ -147,7 +147,8 @@ class AdapterPool:
                 raise ValueError(
                     f"{name}: slice {index} has a gain or a bias, expected a and b too"
                 )
-            if own and not isinstance(slice_scale, numbers.Real | torch.Tensor):
+            is_scalar = isinstance(slice_scale, torch.Tensor) and slice_scale.numel() == 1
+            if own and not (is_scalar or isinstance(slice_scale, numbers.Real)):
                 raise TypeError(f"{name}: scale is {slice_scale!r}, expected a number")
             given.append(sum(_GIVEN_BITS.get(key, 0) for key in own))
             tensors += [

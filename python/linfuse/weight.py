@@ -171,6 +171,8 @@ def pack(
         device: where the result lives; by default, with `weight`.
     """
     weight = check_tensor("pack", "weight", weight).detach()
+    if not isinstance(zero_point, bool):
+        raise TypeError(f"pack: zero_point is {zero_point!r}, expected True or False")
     scheme = checked_scheme("pack", weight, format, gate, group_size, activations)
     device = _native.resolve_device("pack", weight.device if device is None else device)
     if format == "dense":

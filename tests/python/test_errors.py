@@ -72,6 +72,10 @@ WRONG_TYPES = {
     "linear: kernel is 3, expected a kernel's name": lambda: linear(X, W, kernel=3),
     "add_lora: adapter_ids is a list, expected a tensor": lambda: add_lora(Y, X, POOL, [0, 0]),
     "pack: weight is a list, expected a tensor": lambda: pack([[1.0]]),
+    "pack: zero_point is 'no', expected True or False": lambda: pack(X, "int8", zero_point="no"),
+    "AdapterPool.load: scale is tensor([1., 1.]), expected a number": lambda: POOL.load(
+        0, A, B, torch.ones(2)
+    ),
     "AdapterPool: k is 8.0, expected an integer": lambda: AdapterPool(8.0, 4),
     "AdapterPool.load: scale is None, expected a number": lambda: POOL.load(0, A, B, None),
 }

@@ -11,7 +11,8 @@
 namespace linfuse::cuda::lora {
 namespace {
 
-template <class T, bool kGated>
+/// `kSliced` is for several slices and no gate. Even skipping its code costs other layers 0.2 µs.
+template <class T, bool kGated, bool kSliced>
 __global__ void __launch_bounds__(kFinishThreads, 2)
     finish_kernel(const __grid_constant__ FinishParams params) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -45,9 +46,10 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   auto* shrunk = reinterpret_cast<std::uint16_t*>(shared + sizeof(FinishHeader));
   if (share.begin < share.end) {
     if (first_thread < kOutputThreads) {
-      write_outputs<T, kGated>(params, header, group, first_token, shared_address(shrunk), ring);
+      write_outputs<T, kGated, kSliced>(params, header, group, first_token, shared_address(shrunk),
+                                        ring);
     } else if (group.kind == GroupKind::kAdapter && routes) {
-      copy_b<kGated>(problem, header, group, ring);
+      copy_b<kSliced>(problem, header, group, ring);
     } else if (group.kind == GroupKind::kAdapter) {
       gather_shrunk<T>(params, header, group, first_token, shrunk);
     }
@@ -59,7 +61,9 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
 
 template <class T>
 auto kernel_for(const Problem& problem) {
-  return problem.gated() ? finish_kernel<T, true> : finish_kernel<T, false>;
+  if (problem.gated()) return finish_kernel<T, true, false>;
+  return problem.adapters.slices > 1 ? finish_kernel<T, false, true>
+                                     : finish_kernel<T, false, false>;
 }
 
 bool holds_whole_quads(const Rows& rows, DType dtype) {

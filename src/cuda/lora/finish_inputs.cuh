@@ -12,11 +12,11 @@
 namespace linfuse::cuda::lora {
 
 /// The pool owns B, so this runs ahead while the stream kernel is still at work.
-template <bool kGated>
+template <bool kSliced>
 __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeader& header,
                                        const Group& group, Ring ring) {
   const Share& share = header.share;
-  for_each_segment<kGated>(problem, header, [&](const Segment& segment) {
+  for_each_segment<kSliced>(problem, header, [&](const Segment& segment) {
     for_each_pass(share, segment, [&](int first, int columns) {
       const SharedAddress stage = ring.wait_until_empty();
 #pragma unroll

@@ -221,13 +221,13 @@ class Outputs {
   uint2 residuals_[kThreadQuads];
 };
 
-template <class T, bool kGated>
+template <class T, bool kGated, bool kSliced>
 __device__ __forceinline__ void write_outputs(const FinishParams& params, FinishHeader& header,
                                               const Group& group, std::int64_t first_token,
                                               SharedAddress shrunk, Ring ring) {
   const Share& share = header.share;
   const GroupKind kind = group.kind;
-  for_each_segment<kGated>(params.problem, header, [&](const Segment& segment) {
+  for_each_segment<kSliced>(params.problem, header, [&](const Segment& segment) {
     Outputs<T, kGated> outputs(params, share, group, segment, first_token);
     for_each_pass(share, segment, [&](int first, int columns) {
       outputs.load(first, columns);

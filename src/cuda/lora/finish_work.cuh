@@ -116,10 +116,10 @@ struct Segment {
 
 /// A block starts or ends at a slice's bound if one is close to its share's `edge`, as a second
 /// segment would double its time.
-template <bool kGated>
+template <bool kSliced>
 __device__ __forceinline__ int edge_near(const Problem& problem, const FinishHeader& header,
                                          int edge) {
-  if (kGated || problem.adapters.slices < 2 || edge == 0 || edge == problem.n) return edge;
+  if (!kSliced || edge == 0 || edge == problem.n) return edge;
   const int reach = header.share.usual_width / 2;
   int near = edge;
 #pragma unroll
@@ -131,13 +131,13 @@ __device__ __forceinline__ int edge_near(const Problem& problem, const FinishHea
   return near;
 }
 
-template <bool kGated, class Visit>
+template <bool kSliced, class Visit>
 __device__ __forceinline__ void for_each_segment(const Problem& problem, const FinishHeader& header,
                                                  const Visit& visit) {
   const bool interleaved = problem.gate == Gate::kInterleaved;
   const int second_row = interleaved ? 1 : problem.gated() ? static_cast<int>(problem.n) / 2 : 0;
-  const int end = edge_near<kGated>(problem, header, header.share.end);
-  for (int begin = edge_near<kGated>(problem, header, header.share.begin); begin < end;) {
+  const int end = edge_near<kSliced>(problem, header, header.share.end);
+  for (int begin = edge_near<kSliced>(problem, header, header.share.begin); begin < end;) {
     Segment segment{begin, end};
 #pragma unroll
     for (int run = 0; run < 2; ++run) {

@@ -121,9 +121,9 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, const Tiling
     return Estimate{schedule, microseconds(problem, device, schedule)};
   };
   if (!problem.has_adapters()) return with(ShrinkPlace::kBefore);
-  return std::ranges::min(
-      {with(ShrinkPlace::kBefore), with(ShrinkPlace::kBeside), with(ShrinkPlace::kApart)}, {},
-      &Estimate::microseconds);
+  return std::min(
+      {with(ShrinkPlace::kBefore), with(ShrinkPlace::kBeside), with(ShrinkPlace::kApart)},
+      [](const auto& a, const auto& b) { return a.microseconds < b.microseconds; });
 }
 
 }  // namespace linfuse::cuda::prefill

@@ -8,7 +8,7 @@ execute_process(
 
 add_library(linfuse_torch MODULE
   compat_ops.cpp convert.cpp graph_ops.cpp linear_ops.cpp matmul_ops.cpp pool_ops.cpp
-  program_ops.cpp weight_ops.cpp)
+  program_ops.cpp streams.cpp weight_ops.cpp)
 target_include_directories(linfuse_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(linfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020A000000000000)
 target_link_libraries(linfuse_torch PRIVATE

@@ -1,6 +1,5 @@
 #include "convert.h"
 
-#include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
@@ -88,17 +87,6 @@ struct TensorOwner {
   Tensor tensor;
   void operator()(void* /*data*/) const {}
 };
-
-using GetStream = AOTITorchError (*)(std::int32_t device, void** stream);
-
-/// Looked up at run time, so that one binary loads under CPU-only and CUDA builds of PyTorch.
-GetStream find_stream_getter() {
-  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-  void* symbol =
-      library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-  if (symbol == nullptr) throw DeviceError("this build of PyTorch has no CUDA streams");
-  return reinterpret_cast<GetStream>(symbol);
-}
 
 }  // namespace
 
@@ -222,16 +210,6 @@ void Output::write_back() const {
 }
 
 Device device_of(const Tensor& like) { return known_device(like).value_or(Device{}); }
-
-Stream current_stream(Device device) {
-  if (device.type == DeviceType::kCpu) return nullptr;
-  static const GetStream get_stream = find_stream_getter();
-  Stream stream = nullptr;
-  if (get_stream(device.index, &stream) != AOTI_TORCH_SUCCESS) {
-    throw DeviceError("PyTorch has no current stream on cuda:" + std::to_string(device.index));
-  }
-  return stream;
-}
 
 Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device,
              bool pinned) {

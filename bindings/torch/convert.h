@@ -82,7 +82,6 @@ inline std::string_view forced_kernel(const KernelName& name) {
 }
 
 Device device_of(const Tensor& like);
-Stream current_stream(Device device);
 Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device device,
              bool pinned = false);
 
@@ -96,18 +95,5 @@ Buffer allocate_pinned_tensor(std::size_t bytes, Device device);
 
 /// An output for `x`: its leading axes, and `columns` values for each.
 Tensor empty_with_columns(const TensorView& x, std::int64_t columns, DType dtype);
-
-/// Calls `launch(scratch, stream)`. PyTorch reuses the scratch only for later work on that stream.
-template <class Launch>
-void with_scratch(std::size_t bytes, Device device, const Launch& launch) {
-  if (bytes == 0) return launch(Scratch{}, current_stream(device));
-  const Tensor scratch = empty({static_cast<std::int64_t>(bytes)}, DType::kInt8, device);
-  launch(Scratch{scratch.data_ptr(), bytes}, current_stream(device));
-}
-
-inline void run(const Plan& plan, Device device) {
-  with_scratch(plan.scratch_bytes(), device,
-               [&](Scratch scratch, Stream stream) { plan.run(scratch, stream); });
-}
 
 }  // namespace linfuse::binding

@@ -5,6 +5,7 @@
 
 #include "convert.h"
 #include "spec.h"
+#include "streams.h"
 
 namespace linfuse::binding {
 namespace {

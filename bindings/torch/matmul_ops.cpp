@@ -4,6 +4,7 @@
 #include <string>
 
 #include "convert.h"
+#include "streams.h"
 
 namespace linfuse::binding {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "convert.h"
 #include "handles.h"
+#include "streams.h"
 
 namespace linfuse::binding {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "convert.h"
 #include "handles.h"
+#include "streams.h"
 
 namespace linfuse::binding {
 namespace {

@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "convert.h"
+#include "streams.h"
 
 namespace linfuse::binding {
 namespace {

@@ -15,6 +15,7 @@ struct Tiling {
   int tile_rows = 0;
   int k_splits = 0;
   int workers = 0;  ///< CPU threads or CUDA blocks
+  int variant = 0;  ///< any further choice, in the kernel's own numbering
 };
 
 /// A kernel's answer to a problem.

@@ -179,7 +179,7 @@ void check_tilings(Backend& backend, const DeviceInfo& device, const Case& c,
     places.insert(schedule.shrink.place);
     if (tiling.k_splits == 1) schedule.workers = 2;  // so that blocks go on
     const auto run = [&](void* scratch) {
-      prefill::run(problem, device, schedule, scratch, backend.stream());
+      prefill::run(problem, schedule, scratch, backend.stream());
     };
     ASSERT_EQ(faults_of(backend, bytes, layer, expected, run), "")
         << tiling_text(tiling) << " in place " << static_cast<int>(schedule.shrink.place) << " on "

@@ -63,7 +63,7 @@ struct alignas(1024) Header {
   std::uint64_t routed;
   lora::Routing routing;
   lora::Chunks chunks;
-  std::uint64_t table[400];  ///< room for the table of a pool of 32 slots and 4 slices
+  std::uint64_t table[lora::kCopiedTableWords];
 };
 
 /// A stage holds only the rows that a call can fill, so that more stages fit.

@@ -6,6 +6,7 @@
 #include "cuda/decode/math_warps.cuh"
 #include "cuda/formats/formats.cuh"
 #include "cuda/lora/routing.cuh"
+#include "cuda/lora/table_copy.cuh"
 
 namespace linfuse::cuda::decode {
 
@@ -33,10 +34,8 @@ __global__ void __launch_bounds__(kThreads, kLaunchesOverlap ? 2 : 1)
   } else if (warp < (kMathThreads + kWeightThreads + kInputThreads) / 32) {
     copy_inputs<F, kGeometry>(params, header, ring);
   } else {
-    AdapterData adapters = params.problem.adapters;
-    if (params.problem.has_adapters() && !adapters.staged) {
-      adapters = lora::fetch_table(adapters, header.table);
-    }
+    const AdapterData adapters = lora::TableCopy<32>(params.problem.adapters).store(header.table);
+    __syncwarp();
     // In this order, the finish kernel may read the caller's tensors as soon as it starts.
     wait_for_predecessor();
     release_successor();

@@ -7,22 +7,6 @@
 
 namespace linfuse::cuda::lora {
 
-/// The pool owns its table, so a warp may fetch it ahead of the ids that will index it. Returns
-/// `adapters` with its table in `copy`, if it fits there.
-template <int kWords>
-__device__ __forceinline__ AdapterData fetch_table(AdapterData adapters,
-                                                   std::uint64_t (&copy)[kWords]) {
-  const int words = table_bytes(adapters.slices, adapters.slots) / 8;
-  if (words > kWords) return adapters;
-#pragma unroll 4
-  for (int i = lane_index(); i < words; i += 32) {
-    copy[i] = static_cast<const std::uint64_t*>(adapters.table)[i];
-  }
-  __syncwarp();
-  adapters.table = copy;
-  return adapters;
-}
-
 /// Starts the table's first lines toward L1, so that the ids and the entries that they name take
 /// one trip to L2 between them.
 __device__ __forceinline__ void touch_table(const AdapterData& adapters) {

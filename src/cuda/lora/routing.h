@@ -15,6 +15,8 @@ inline constexpr int kGroupTokens = 8;
 inline constexpr int kUnitRanks = 16;
 inline constexpr int kMaxSlices = 6;
 inline constexpr int kMaxChunks = 12;
+/// Room for the table of a pool of 32 slots and 4 slices.
+inline constexpr int kCopiedTableWords = 400;
 
 enum class GroupKind : std::uint8_t { kBase, kAdapter, kBadId };
 

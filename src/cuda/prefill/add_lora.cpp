@@ -24,8 +24,9 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& /*tilin
   ScratchCarver carver(scratch);
   const prefill::Inputs inputs(problem, carver);
   const Problem prepared = inputs.prepare(problem, stream);
-  prefill::launch_shrink(prepared, inputs.shrunk(), {.processors = device.processors}, {}, device,
-                         stream);
+  const prefill::ShrinkLaunch how =
+      prefill::plan_shrink(problem, device, prefill::ShrinkPlace::kBefore, device.processors);
+  prefill::launch_shrink(prepared, inputs.shrunk(), how, {}, stream);
   prefill::launch_expand(prepared, inputs.shrunk(), device, stream);
 }
 

@@ -67,12 +67,13 @@ double expand_us(const Problem& problem, const Geometry& geometry, int adapters)
 }
 
 /// After its routing.
-double shrink_us(const Problem& problem, ShrinkLaunch shrink, int adapters) {
-  const bool modest = shrink.place == ShrinkPlace::kBeside;
+double shrink_us(const Problem& problem, const ShrinkLaunch& shrink, int adapters) {
   const Windows windows(problem);
   const int blocks = std::max(shrink.processors / windows.count, 2);
-  const int groups = std::max(adapters, ceil_div(windows.tokens, modest ? 16 : 32));
-  const int team = std::clamp<int>(std::bit_floor<unsigned>(blocks / groups), 1, modest ? 4 : 2);
+  const int groups =
+      std::max(adapters, ceil_div(windows.tokens, 1 << shape_of(shrink.modest).group_shift));
+  const int team =
+      std::clamp<int>(std::bit_floor<unsigned>(blocks / groups), 1, 1 << shrink.cluster_shift);
   const int slices = problem.adapters.slices;
   const double rows = 16.0 * (groups * slices * team <= blocks ? 1 : slices) +
                       static_cast<double>(problem.tokens) / windows.count / groups;

@@ -56,6 +56,7 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
     least = time;
     best = tiling;
     best.workers = schedule.workers;
+    best.variant = static_cast<int>(schedule.shrink.place);
   };
   for (int rows = kGroupRows; rows <= kMaxGroups * kGroupRows; rows += kGroupRows) {
     if (!fits_parts(problem, rows)) continue;
@@ -83,10 +84,8 @@ Offer offer(const Problem& problem, const DeviceInfo& device) {
 
 void run_tiling(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
                 void* scratch, Stream stream) {
-  run(problem, device,
-      problem.has_adapters() ? estimate(problem, device, tiling).schedule
-                             : Schedule(problem, device, tiling),
-      scratch, stream);
+  const auto place = static_cast<ShrinkPlace>(tiling.variant);
+  run(problem, Schedule(problem, device, tiling, place), scratch, stream);
 }
 
 }  // namespace

@@ -51,8 +51,7 @@ Rows rows_of_part(const Problem& problem, int part) {
   return {const_cast<std::byte*>(data.data), data.stride_bytes, DType::kInt8};
 }
 
-void run(const Problem& problem, const DeviceInfo& device, const Schedule& schedule, void* scratch,
-         Stream stream) {
+void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream stream) {
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
   const Inputs inputs(problem, carver);
@@ -82,7 +81,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Schedule& sched
       .band_size = Divisor(band_tiles * schedule.strips)};
   map_operands(params);
   if (problem.has_adapters()) {
-    launch_shrink(params.problem, params.shrunk, schedule.shrink, params.go, device, stream);
+    launch_shrink(params.problem, params.shrunk, schedule.shrink, params.go, stream);
   }
   launch_gemm(params,
               {dim3(schedule.workers), (geometry.groups + 1) * kGroupThreads,

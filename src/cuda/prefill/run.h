@@ -8,7 +8,6 @@ namespace linfuse::cuda::prefill {
 /// A part of W as the copy engine reads it, in bytes.
 Rows rows_of_part(const Problem& problem, int part);
 
-void run(const Problem& problem, const DeviceInfo& device, const Schedule& schedule, void* scratch,
-         Stream stream);
+void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream stream);
 
 }  // namespace linfuse::cuda::prefill

@@ -50,10 +50,10 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
   const int rounds = ceil_div(clusters, std::max(device.processors / geometry.blocks(), 1));
   workers = geometry.splits_k() ? block_tiles() : geometry.blocks() * ceil_div(clusters, rounds);
 
-  shrink = {place, shrink_processors(problem, device, *this, place)};
+  shrink = plan_shrink(problem, device, place, shrink_processors(problem, device, *this, place));
   if (shrink.processors == 0) return;
   int room = device.max_shared_bytes - geometry.shared_bytes(0);
-  if (place == ShrinkPlace::kBeside) room -= kModestShrinkBytes + kReservedSharedBytes;
+  if (place == ShrinkPlace::kBeside) room -= shrink.shared_bytes + kReservedSharedBytes;
   stages = std::min(room / geometry.stage_bytes(), kMaxStages);
 }
 

@@ -1,4 +1,5 @@
 // The segmented shrink. A row of clusters serves each window of tokens.
+#include "cuda/lora/table_copy.cuh"
 #include "cuda/prefill/go_signal.cuh"
 #include "cuda/prefill/shrink.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -6,24 +7,6 @@
 
 namespace linfuse::cuda::prefill {
 namespace {
-
-/// Above this, a shrink that has the card to itself takes whole multiprocessors.
-constexpr int kMaxModestTokens = 512;
-/// Up to there, two blocks can share one.
-constexpr int kLoneShrinkBytes = 104 << 10;
-
-/// The modest kernel fits beside the narrow GEMM. The other reads x and A fewer times.
-struct ShrinkShape {
-  int units;
-  int group_shift;
-  int registers;
-
-  [[nodiscard]] constexpr int token_tiles() const { return (1 << group_shift) / 8; }
-};
-
-constexpr ShrinkShape shape_of(bool modest) {
-  return modest ? ShrinkShape{3, 4, 96} : ShrinkShape{4, 5, 168};
-}
 
 template <class T, bool kModest>
 using ItemOf = ShrinkItem<T, shape_of(kModest).units, shape_of(kModest).token_tiles()>;
@@ -50,42 +33,6 @@ __device__ __forceinline__ Division divide(const ShrinkParams& params, int group
   return {params.cluster_shift - best / 4, best % 4 + 1, __shfl_sync(kAllLanes, items, best)};
 }
 
-/// The pool owns its table, so a block fetches it ahead of the ids that will index it.
-class TableCopy {
-  static constexpr int kThreadWords = ceil_div(kCopiedTableWords, kWindowTokens);
-
- public:
-  __device__ __forceinline__ explicit TableCopy(const AdapterData& adapters) : adapters_(adapters) {
-    const int words = table_bytes(adapters.slices, adapters.slots) / 8;
-    count_ = words <= kCopiedTableWords && !adapters.staged ? words : 0;
-    for_own([&](int i, int word) {
-      words_[i] = __ldcg(static_cast<const std::uint64_t*>(adapters.table) + word);
-    });
-  }
-
-  /// Returns the adapters with their table in `copy`, if it fits. A block-wide barrier must follow.
-  __device__ __forceinline__ AdapterData store(std::uint64_t* copy) const {
-    for_own([&](int i, int word) { copy[word] = words_[i]; });
-    AdapterData adapters = adapters_;
-    if (count_ > 0) adapters.table = copy;
-    return adapters;
-  }
-
- private:
-  template <class Visit>
-  __device__ __forceinline__ void for_own(const Visit& visit) const {
-#pragma unroll
-    for (int i = 0; i < kThreadWords; ++i) {
-      const int word = i * kWindowTokens + threadIdx.x;
-      if (word < count_) visit(i, word);
-    }
-  }
-
-  const AdapterData& adapters_;
-  int count_;
-  std::uint64_t words_[kThreadWords];
-};
-
 /// Waits for the kernel before, and lets the next one know when it may read the caller's tensors.
 __device__ __forceinline__ void hand_over(GoSignal go) {
   const bool signals = go.word != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y) == 0;
@@ -109,7 +56,7 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     auto& router = *reinterpret_cast<Router*>(&header + 1);
     Routing& routing = header.routing;
 
-    const TableCopy table(params.problem.adapters);
+    const lora::TableCopy<kWindowTokens> table(params.problem.adapters);
     router.clear();
     if (threadIdx.x == kWindowTokens - 1) {
       header.largest_rank = 0;
@@ -146,32 +93,23 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
 }
 
 template <bool kModest>
-void launch_as(ShrinkParams params, int blocks, int shared_bytes, Stream stream) {
+void launch_as(ShrinkParams params, const ShrinkLaunch& how, Stream stream) {
   constexpr int kHeaderBytes = sizeof(typename ItemOf<Half, kModest>::Header);
-  params.slots = (shared_bytes - kHeaderBytes) / kSlotBytes;
-  const int cluster = 1 << params.cluster_shift;
+  params.slots = (how.shared_bytes - kHeaderBytes) / kSlotBytes;
+  const int cluster = 1 << how.cluster_shift;
   const int windows = params.windows.count;
-  const dim3 grid(std::max(blocks / cluster / windows, 1) * cluster, windows);
+  const dim3 grid(std::max(how.processors / cluster / windows, 1) * cluster, windows);
   const bool half = params.problem.x.dtype == DType::kFloat16;
   launch(half ? shrink_kernel<Half, kModest> : shrink_kernel<BFloat16, kModest>,
-         {grid, kWindowTokens, shared_bytes, true, cluster}, params, stream);
+         {grid, kWindowTokens, how.shared_bytes, true, cluster}, params, stream);
 }
 
 }  // namespace
 
-void launch_shrink(const Problem& problem, const Shrunk& shrunk, ShrinkLaunch how, GoSignal go,
-                   const DeviceInfo& device, Stream stream) {
-  const auto in_clusters = [&](int shift) {
-    return ShrinkParams{problem, shrunk, go, Windows(problem), shift};
-  };
-  const int blocks = how.processors;
-  if (how.place == ShrinkPlace::kBeside) {
-    launch_as<true>(in_clusters(2), blocks, kModestShrinkBytes, stream);
-  } else if (how.place == ShrinkPlace::kApart || problem.tokens > kMaxModestTokens) {
-    launch_as<false>(in_clusters(1), blocks, device.max_shared_bytes, stream);
-  } else {
-    launch_as<true>(in_clusters(kMaxClusterShift), blocks, kLoneShrinkBytes, stream);
-  }
+void launch_shrink(const Problem& problem, const Shrunk& shrunk, const ShrinkLaunch& how,
+                   GoSignal go, Stream stream) {
+  const ShrinkParams params{problem, shrunk, go, Windows(problem), how.cluster_shift};
+  (how.modest ? launch_as<true> : launch_as<false>)(params, how, stream);
 }
 
 }  // namespace linfuse::cuda::prefill

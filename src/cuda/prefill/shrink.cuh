@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/float4.cuh"
+#include "cuda/lora/routing.h"
 #include "cuda/prefill/routing.cuh"
 #include "cuda/prefill/shrunk.h"
 #include "cuda/ptx/async_copy.cuh"
@@ -14,13 +15,11 @@
 
 namespace linfuse::cuda::prefill {
 
-inline constexpr int kUnitRanks = 16;
+using lora::kUnitRanks;
+
 inline constexpr int kSlotRowBytes = 512;
 /// A slot holds one step of 8 rows.
 inline constexpr int kSlotBytes = 8 * kSlotRowBytes;
-inline constexpr int kMaxClusterShift = 3;
-/// Room for the table of a pool of 32 slots and 4 slices.
-inline constexpr int kCopiedTableWords = 400;
 
 struct ShrinkParams {
   Problem problem;
@@ -37,7 +36,7 @@ struct alignas(128) ShrinkHeader {
   Routing routing;
   int largest_rank;
   std::uint64_t landed;
-  std::uint64_t table[kCopiedTableWords];
+  std::uint64_t table[lora::kCopiedTableWords];
   /// The sums of each block of the team, for the `mma` tiles that this one finishes.
   Float4 inbox[round_up(kTiles, 1 << kMaxClusterShift)][32];
 };

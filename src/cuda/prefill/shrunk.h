@@ -46,24 +46,52 @@ constexpr int processors_for_large_clusters(const DeviceInfo& device) {
   return device.processors * 7 / 8;
 }
 
-/// What a block of the shrink takes of a multiprocessor, if it is to leave room for a GEMM.
-inline constexpr int kModestShrinkBytes = 58 << 10;
-
 enum class ShrinkPlace : std::uint8_t {
   kBefore,  ///< on the whole card, ahead of the GEMM or the expand
   kBeside,  ///< in the room that each block of the GEMM leaves
   kApart,   ///< on multiprocessors that the GEMM does not use
 };
 
+/// The modest kernel fits beside the narrow GEMM. The other reads x and A fewer times.
+struct ShrinkShape {
+  int units;
+  int group_shift;
+  int registers;
+
+  [[nodiscard]] constexpr int token_tiles() const { return (1 << group_shift) / 8; }
+};
+
+constexpr ShrinkShape shape_of(bool modest) {
+  return modest ? ShrinkShape{3, 4, 96} : ShrinkShape{4, 5, 168};
+}
+
+inline constexpr int kMaxClusterShift = 3;
+
 struct ShrinkLaunch {
   ShrinkPlace place = ShrinkPlace::kBefore;
   int processors = 0;
+  bool modest = false;
+  int cluster_shift = 1;
+  int shared_bytes = 0;
 };
+
+inline ShrinkLaunch plan_shrink(const Problem& problem, const DeviceInfo& device, ShrinkPlace place,
+                                int processors) {
+  constexpr int kBesideBytes = 58 << 10;
+  // Up to so many tokens, two blocks share a multiprocessor even with the card to themselves.
+  constexpr int kMaxModestTokens = 512;
+  constexpr int kHalfBytes = 104 << 10;
+  if (place == ShrinkPlace::kBeside) return {place, processors, true, 2, kBesideBytes};
+  if (place == ShrinkPlace::kBefore && problem.tokens <= kMaxModestTokens) {
+    return {place, processors, true, kMaxClusterShift, kHalfBytes};
+  }
+  return {place, processors, false, 1, device.max_shared_bytes};
+}
 
 /// x's rows must be aligned to 16 bytes, and padded with zeros to such a multiple. The next kernel
 /// may read the caller's tensors once `go` is raised; without one, as soon as it starts.
-void launch_shrink(const Problem& problem, const Shrunk& shrunk, ShrinkLaunch how, GoSignal go,
-                   const DeviceInfo& device, Stream stream);
+void launch_shrink(const Problem& problem, const Shrunk& shrunk, const ShrinkLaunch& how,
+                   GoSignal go, Stream stream);
 
 /// out += shrunk · Bᵀ
 void launch_expand(const Problem& problem, const Shrunk& shrunk, const DeviceInfo& device,

@@ -53,9 +53,8 @@ class Workload:
             return self._eight_bit_product(case.op.format, out, kernel)
         weights = self._weights()
         activation = "silu" if case.gate else None
-        # The weights push the adapters out of the cache, so those need no more copies than calls.
-        groups = min(self._cold_groups, self._least_calls) if case.adapters else 0
-        choices = self._routes(groups) if groups else [(None, None)]
+        # Streamed weights push nothing out of the cache, so the adapters need cold copies too.
+        choices = self._routes(self._cold_groups) if case.adapters else [(None, None)]
 
         def call(i: int) -> torch.Tensor:
             pool, ids = choices[i % len(choices)]
@@ -64,7 +63,7 @@ class Workload:
                 x, w, activation=activation, adapters=pool, adapter_ids=ids, out=out, kernel=kernel
             )
 
-        return Rotation(call, len(weights))
+        return Rotation(call, max(len(weights), len(choices)))
 
     def explain(self, kernel: str | None = None) -> Explanation | None:
         """The plan of `fused`. There is none to show for `add_lora` or `matmul`."""

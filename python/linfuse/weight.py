@@ -268,7 +268,10 @@ def _typed(
     room = groups * scheme.group_size // (2 if scheme.format == "int4" else 1)
     codes = codes.view(rows, codes.numel() // rows if rows else room)
     table_shape = rows, -(-groups // _TABLE_STEP) * _TABLE_STEP
-    arrays = [codes, rest.pop(0).view(scale_dtype).view(table_shape)]
+    scales = rest.pop(0)
+    if scales.numel() > rows * table_shape[1] * scale_dtype.itemsize:
+        scale_dtype = torch.float32  # as int4 keeps large scales
+    arrays = [codes, scales.view(scale_dtype).view(table_shape)]
     if has_zeros:
         arrays.append(rest.pop(0).view(torch.bfloat16).view(table_shape))
     return arrays + [places.view(torch.int32) for places in rest]

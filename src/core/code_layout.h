@@ -16,6 +16,9 @@
 
 namespace linfuse {
 
+/// An int4 weight keeps its groups' scales in bfloat16 only if all are smaller than this.
+inline constexpr float kInt4ScaleLimit = 512;
+
 inline constexpr int kRunBytes = 16;
 
 /// A group of scales is a whole number of these, which is a run of int4.

@@ -27,8 +27,8 @@ set(LINFUSE_WITH_CUDA ON)
 set_property(TARGET linfuse_core PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
 
 # The names in src/cuda/formats/formats.cuh.
-set(formats Dense Int8 Int4 Fp8 Int8Groups Int4Groups Int4ShortGroups Int4LongGroups Fp8Groups
-  Int8Inputs Fp8Inputs)
+set(formats Dense Int8 Int4 Fp8 Int8Groups Int4Groups Int4ShortGroups Int4LongGroups
+  SymmetricInt4 Fp8Groups Int8Inputs Fp8Inputs)
 
 # Builds that name the same folder share these sources' objects through ccache.
 if(NOT DEFINED LINFUSE_GENERATED_DIR)

@@ -11,9 +11,14 @@ namespace linfuse::cuda {
 namespace {
 
 /// With scales by row, cuBLASLt works in pairs of 128 × 128 tiles. Where those fill the card it
-/// measures up to 13% faster, and elsewhere up to twice as slow.
+/// measures up to 13% faster, and elsewhere up to twice as slow. With `fast_accum` it is also up
+/// to 6% slower on a long K, or on a large weight that few tokens read.
 bool suits_cublaslt(const MatmulProblem& p, const DeviceInfo& device) {
   constexpr int kTile = 128;
+  constexpr int kLargeSide = 8192;
+  if (p.fast_accum && (p.k() >= kLargeSide || (p.n() >= kLargeSide && p.m() <= 2 * kTile))) {
+    return false;
+  }
   const std::int64_t tiles = 2 * ceil_div(p.m(), 2 * kTile) * ceil_div(p.n(), kTile);
   const std::int64_t rounds = ceil_div(tiles, device.processors);
   const double fill = static_cast<double>(p.m()) * static_cast<double>(p.n()) /

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 
 #include "core/code_layout.h"
@@ -70,7 +71,10 @@ void WeightBuilder::add_codes(const VisitRow& to_codes, const Places& places) {
 }
 
 void WeightBuilder::add_scales(const GroupTable& scales, DType dtype) {
-  weight_.view_.scales = add(scales, dtype);
+  const auto is_large = [](float scale) { return std::abs(scale) >= kInt4ScaleLimit; };
+  const bool widens = options_.format == Format::kInt4 && dtype == DType::kBFloat16 &&
+                      std::ranges::any_of(scales.values, is_large);
+  weight_.view_.scales = add(scales, widens ? DType::kFloat32 : dtype);
 }
 
 void WeightBuilder::add_zeros(const GroupTable& zeros) {

@@ -41,7 +41,7 @@ class WeightBuilder {
   void add_dense();
   /// `to_codes` turns a row of the source into codes, in place.
   void add_codes(const VisitRow& to_codes, const Places& places = {});
-  /// Those of groups are stored in `dtype`, which must hold them exactly.
+  /// Those of groups are stored in `dtype`, which must hold them exactly, or in fp32.
   void add_scales(const GroupTable& scales, DType dtype);
   void add_zeros(const GroupTable& zeros);
   void add_places(const Places& places);

@@ -101,13 +101,15 @@ TEST(MatmulPlanner, OnlyWhatCublasLtWouldRefuseIsCopied) {
 #ifdef LINFUSE_WITH_HOPPER
 
 TEST(MatmulPlanner, Fp8GoesToCublasLtWhereItsTilesFillTheCard) {
-  const auto kernel_for = [](DType in, std::int64_t tokens) {
+  const auto kernel_for = [](DType in, std::int64_t tokens, std::int64_t k = 4096,
+                             bool fast_accum = false) {
     const Device gpu{DeviceType::kCuda, 0};
-    const MatmulArgs args{.a = unread(1, in, gpu, {tokens, 4096}),
-                          .b = transposed(unread(2, in, gpu, {4096, 4096})),
+    const MatmulArgs args{.a = unread(1, in, gpu, {tokens, k}),
+                          .b = transposed(unread(2, in, gpu, {4096, k})),
                           .out = unread(3, DType::kBFloat16, gpu, {tokens, 4096}),
                           .scale_a = unread(4, DType::kFloat32, gpu, {tokens, 1}),
-                          .scale_b = unread(5, DType::kFloat32, gpu, {1, 4096})};
+                          .scale_b = unread(5, DType::kFloat32, gpu, {1, 4096}),
+                          .fast_accum = fast_accum};
     return choose(kCheckMatmul, describe(args), {DeviceType::kCuda, 132, 90, 232448}).kernel->name;
   };
   EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 1), "cuda_scaled_layer");
@@ -115,6 +117,9 @@ TEST(MatmulPlanner, Fp8GoesToCublasLtWhereItsTilesFillTheCard) {
   EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 512), "cuda_cublaslt");
   EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 513), "cuda_scaled_layer");
   EXPECT_EQ(kernel_for(DType::kInt8, 512), "cuda_scaled_layer");
+  EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 512, 4096, true), "cuda_cublaslt");
+  EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 512, 8192, false), "cuda_cublaslt");
+  EXPECT_EQ(kernel_for(DType::kFloat8E4M3, 512, 8192, true), "cuda_scaled_layer");
 }
 
 #endif

@@ -123,6 +123,20 @@ TEST(WgmmaPlanner, TheShrinkRunsWhereItHoldsUpTheProductLeast) {
   EXPECT_EQ(place_for(4096, 4096, {256, 128, 1}), prefill::ShrinkPlace::kBefore);
 }
 
+TEST(WgmmaPlanner, OnlyWeightsToConvertGetAFourthWarpgroup) {
+  const auto rows_for = [](Format format) {
+    return choose(kCheckLinear, adapted(layer_of(format, 64, 4096, 28672)), kH100).tiling.tile_rows;
+  };
+  EXPECT_EQ(rows_for(Format::kInt4), 4 * prefill::kGroupRows);
+  EXPECT_LT(rows_for(Format::kDense), 4 * prefill::kGroupRows);
+}
+
+TEST(WgmmaPlanner, AWideLayerDecodesWithTwoBlocksAProcessorUnlessItHasAdapters) {
+  const Problem problem = layer_of(Format::kInt4, 1, 4096, 28672);
+  EXPECT_EQ(choose(kCheckLinear, problem, kH100).tiling.workers, 2 * kH100.processors);
+  EXPECT_EQ(choose(kCheckLinear, adapted(problem), kH100).tiling.workers, kH100.processors);
+}
+
 TEST(WgmmaPlanner, ANarrowDeepLayerSplitsKManyWays) {
   for (const Format format : {Format::kDense, Format::kInt8}) {
     const Choice choice = choose(kCheckLinear, layer_of(format, 33, 8192, 2048), kH100);
@@ -289,9 +303,14 @@ TEST_P(Wgmma, SanitizerTilings) {
   c.columns = 200;
   c.ranks = {16, 1024};
   c.bare_inputs = true;
-  check_tilings(
-      backend(), device, c,
-      {{48, 64, 2}, {128, 192, 3}, {80, 128, 1}, {112, 64, 1}, {144, 128, 1}, {160, 128, 2}});
+  check_tilings(backend(), device, c,
+                {{48, 64, 2},
+                 {128, 192, 3},
+                 {80, 128, 1},
+                 {112, 64, 1},
+                 {144, 128, 1},
+                 {160, 128, 2},
+                 {64, 256, 1}});
 }
 
 // Many windows of tokens, and more than one band of tiles.

@@ -48,6 +48,22 @@ def test_each_group_is_within_half_a_step_of_its_own_grid(device, format, steps,
         assert (error <= 0.5001 * step * (1 + torch.finfo(dtype).eps)).all()
 
 
+@pytest.mark.parametrize("tokens", [1, 16, 40, 200])
+@pytest.mark.parametrize("largest", [2.0**-90, 1.0, 510.0, 512.0, 2.0**100])
+def test_int4_takes_bfloat16_scales_of_any_size(device, largest, tokens):
+    codes = torch.randint(-8, 8, (72, 256), dtype=torch.int8, device=device)
+    scales = (largest * (2 * torch.rand(72, 2, device=device) - 1)).bfloat16()
+    scales[5, 1] = -largest
+    w = linfuse.pack_quantized(codes, scales, format="int4", group_size=128)
+    kept = w.unpack()[1]
+    assert kept.dtype == (torch.bfloat16 if largest < 512 else torch.float32)
+    assert_equal(kept.float(), scales.float())
+    inputs = 255 - torch.arange(tokens, device=device)
+    x = torch.eye(256, dtype=torch.bfloat16, device=device)[inputs]
+    matrix = codes.float() * scales.float().repeat_interleave(128, 1)
+    assert_equal(linfuse.linear(x, w), matrix.T[inputs].bfloat16())
+
+
 def test_fp8_rounds_as_pytorch_does(device):
     matrix = torch.randn(7, 300, device=device) * torch.logspace(-5, 0, 300, device=device)
     codes, scales, zeros = linfuse.pack(matrix, "fp8").unpack()

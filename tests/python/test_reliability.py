@@ -141,3 +141,15 @@ def test_running_out_of_memory_raises_and_changes_nothing(device):
             linfuse.linear(column, column)
     assert pool.nbytes == size
     assert serve() == 2 * k
+
+
+def test_running_out_of_memory_for_scratch_raises(gpu):
+    # Rows of an odd length are copied into scratch.
+    x = torch.ones(1 << 14, 8193, dtype=torch.bfloat16, device=gpu)
+    weight = linfuse.pack(x[:8], "int8")
+    assert linfuse.explain(x, weight).scratch_bytes > 64 << 20
+    with spare_memory(gpu, 32 << 20), pytest.raises(torch.OutOfMemoryError, match="memory"):
+        linfuse.linear(x, weight)
+    before = torch.cuda.memory_allocated()
+    assert linfuse.linear(x, weight).eq(8192).all()
+    assert torch.cuda.memory_allocated() == before

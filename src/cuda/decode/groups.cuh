@@ -55,18 +55,15 @@ struct GroupReading {
   static constexpr bool kZeros = kWithZeros;
 };
 
-/// Calls `visit(reading)` with the cheaper of a format's two that suits the weight.
+/// Calls `visit(reading)` with the cheapest that suits the weight.
 template <WeightFormat F, class Visit>
 __device__ __forceinline__ auto with_reading(const WeightData& weight, const Visit& visit) {
   if constexpr (kIsGrouped<F>) {
     if constexpr (F::kSpan < kLongGroup) {
       if (weight.group_size < kLongGroup) return visit(GroupReading<F::kSpan, true>{});
       return visit(GroupReading<kLongGroup, true>{});
-    } else if constexpr (F::Codes::kHasZeros) {
-      if (weight.zeros.data != nullptr) return visit(GroupReading<kLongGroup, true>{});
-      return visit(GroupReading<kLongGroup, false>{});
     } else {
-      return visit(GroupReading<kLongGroup, false>{});
+      return visit(GroupReading<kLongGroup, F::Codes::kHasZeros>{});
     }
   } else {
     return visit(GroupReading<kLongGroup, false>{});
@@ -89,7 +86,7 @@ struct StageGroups {
       if (step % kSteps != 0) return;
       const unsigned place = first_place + 16 * step;
       const SharedAddress scale = first_row + offset_of(tables.scales, place);
-      const int zeros = tables.zeros.bytes != 0 ? tables.scales.bytes * kGeometry.rows() : 0;
+      const int zeros = F::has_zeros(tables) ? tables.scales.bytes * kGeometry.rows() : 0;
       const SharedAddress zero = first_row + zeros + offset_of(tables.zeros, place);
 #pragma unroll
       for (int i = 0; i < 2 * kGeometry.row_tiles; ++i) {

@@ -68,13 +68,18 @@ double stage_us(const Problem& problem, const DeviceInfo& device, Geometry geome
   return overlapped(steps * step_us, bytes / kL2BytesPerUs, kRefillUs / stages);
 }
 
-/// Takes the smallest tiles that need no more rounds than full ones.
-Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geometry, int splits) {
-  const int blocks = device.processors;
-  const std::int64_t rounds = ceil_div(ceil_div(problem.n, geometry.rows()) * splits, blocks);
+/// The smallest tiles that need no more rounds than full ones.
+Tiling tiling_for(const Problem& problem, Geometry geometry, int splits, int blocks) {
+  const std::int64_t rounds = rounds_of(problem, {0, geometry.rows(), splits, blocks});
   const auto rows = static_cast<int>(
       round_up(ceil_div(problem.n, rounds * blocks / splits), TileSplit::kRowStep));
-  const Tiling tiling{geometry.tokens(), rows, splits, blocks};
+  return {geometry.tokens(), rows, splits, blocks};
+}
+
+Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geometry, int splits) {
+  const int blocks = device.processors;
+  Tiling tiling = tiling_for(problem, geometry, splits, blocks);
+  const std::int64_t rounds = rounds_of(problem, tiling);
   const bool wide = geometry == kWide;
 
   const double busiest =
@@ -85,8 +90,16 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
                         kMemoryBytesPerUs * (wide ? kWideMemoryFactor : 1);
   double time =
       overlapped(memory, busiest) + (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
-  if (steps_of(problem.weight) > 1)
-    time += static_cast<double>(rounds - 1) * (wide ? kWideTurnUs : kDeepTurnUs);
+  if (steps_of(problem.weight) > 1 && rounds > 1) {
+    // A second block covers the first one's turns, unless the finish kernel needs its place.
+    // Three rounds would become four.
+    if (geometry.rows() == kDeepRows && shares_multiprocessor(device) && rounds != 3 &&
+        !needs_finish(problem, splits)) {
+      tiling = tiling_for(problem, geometry, splits, 2 * blocks);
+    } else {
+      time += static_cast<double>(rounds - 1) * (wide ? kWideTurnUs : kDeepTurnUs);
+    }
+  }
   if (problem.has_adapters() && !wide && rounds > 1) time += kDeepShrinkUs;
   if (needs_finish(problem, splits)) {
     const auto product_bytes = static_cast<double>(4 * problem.tokens * problem.n * splits);

@@ -8,11 +8,6 @@
 namespace linfuse::cuda::decode {
 namespace {
 
-/// Whether launches overlap, and a multiprocessor has the room for two useful blocks.
-bool shares_multiprocessor(const DeviceInfo& device) {
-  return device.capability >= 90 && device.max_shared_bytes > 200 * 1024;
-}
-
 int ring_stages(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                 const Tiling& tiling, int stage_bytes) {
   const auto stages_in = [&](int bytes) {
@@ -21,7 +16,7 @@ int ring_stages(const Problem& problem, const DeviceInfo& device, Geometry geome
   if (!shares_multiprocessor(device)) return stages_in(device.max_shared_bytes);
   const int both = device.max_shared_bytes - kReservedSharedBytes;
   const int half = stages_in(both / 2);
-  if (!problem.has_base()) return half;
+  if (!problem.has_base() || tiling.workers > device.processors) return half;
   if (needs_finish(problem, tiling.k_splits)) {
     // The next call's first weights would hold up the finish kernel, if there were more.
     constexpr int kMostEarlyBytes = 96 << 10;
@@ -51,6 +46,10 @@ int stage_bytes(const StageLayout& layout, Geometry geometry, const GroupTables&
 }
 
 }  // namespace
+
+bool shares_multiprocessor(const DeviceInfo& device) {
+  return device.capability >= 90 && device.max_shared_bytes > 200 * 1024;
+}
 
 GroupTables tables_of(const Problem& problem, Geometry geometry) {
   return {problem.weight, geometry.input_bytes(steps_of(problem.weight)) / 2, 16};

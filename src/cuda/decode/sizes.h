@@ -7,6 +7,9 @@
 
 namespace linfuse::cuda::decode {
 
+/// Whether launches overlap, and a multiprocessor has the room for two useful blocks.
+bool shares_multiprocessor(const DeviceInfo& device);
+
 /// With windows that span a stage.
 GroupTables tables_of(const Problem& problem, Geometry geometry);
 

@@ -38,6 +38,12 @@ inline constexpr bool kIsGrouped = requires {
 template <WeightFormat F>
 inline constexpr bool kIsEightBit = sizeof(typename F::Operand) == 1;
 
+/// Whether the tensor cores can take the weights as they lie. Packed int8 has 128 added.
+template <WeightFormat F>
+__device__ __forceinline__ bool needs_no_conversion(const WeightData& weight) {
+  return F::kSteps == 1 && (!std::is_same_v<typename F::Operand, std::int8_t> || weight.borrowed);
+}
+
 /// A format with one scale and zero point a row. `Codes` converts them, `kUnit` times too small.
 template <class Codes>
 struct ByRow : Codes {

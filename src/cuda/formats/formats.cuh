@@ -7,6 +7,7 @@
 #include "cuda/formats/grouped.cuh"
 #include "cuda/formats/int4.cuh"
 #include "cuda/formats/int8.cuh"
+#include "cuda/formats/symmetric_int4.cuh"
 #include "cuda/formats/w8a8.cuh"
 
 namespace linfuse::cuda {
@@ -39,7 +40,8 @@ void with_format_for(const Problem& problem, const Visit& visit) {
     case Format::kInt4:
       if (!weight.grouped()) return as(Int4<T>{});
       if (weight.scales.dtype != problem.x.dtype) return as(Int4Groups<T>{});
-      return weight.group_size < kLongGroup ? as(Int4ShortGroups<T>{}) : as(Int4LongGroups<T>{});
+      if (weight.group_size < kLongGroup) return as(Int4ShortGroups<T>{});
+      return weight.zeros.data != nullptr ? as(Int4LongGroups<T>{}) : as(SymmetricInt4<T>{});
   }
 }
 

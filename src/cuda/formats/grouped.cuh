@@ -44,11 +44,16 @@ struct Grouped {
     }
   }
 
+  /// Long groups have a format for each case. Short ones share theirs.
+  __device__ __forceinline__ static bool has_zeros(const GroupTables& tables) {
+    return Codes::kHasZeros && (kSpan == kLongGroup || tables.zeros.bytes != 0);
+  }
+
   /// Without zero points, it multiplies what it reads away: a branch would end the stretch of code
   /// that the compiler can interleave.
   __device__ __forceinline__ void read_zero(int row, const GroupTables& tables,
                                             SharedAddress address) {
-    const std::uint32_t widening = tables.zeros.bytes != 0 ? 1 << 16 : 0;
+    const std::uint32_t widening = has_zeros(tables) ? 1 << 16 : 0;
     codes.set_zero(row, __uint_as_float(shared_at<std::uint16_t>(address) * widening));
   }
 

@@ -16,6 +16,9 @@ struct Int4Codes {
   static constexpr bool kHalf = std::is_same_v<T, Half>;
   static constexpr float kUnit = kHalf ? 1 : 64;
 
+  static constexpr std::uint32_t kLow = 0x000F000F;
+  static constexpr std::uint32_t kHigh = 0x00F000F0;
+
   /// By row, for the low and the high half of a byte. In bf16 those are the same.
   std::uint32_t offsets[2][kHalf ? 2 : 1];
 
@@ -25,6 +28,12 @@ struct Int4Codes {
     if constexpr (kHalf) offsets[row][1] = pack_pair<T>(-72.0F - zero, -72.0F - zero);
   }
 
+  /// The codes of `step`, under the masks kLow and kHigh.
+  __device__ __forceinline__ static std::uint32_t nibbles_of(const std::uint32_t (&packed)[4],
+                                                             int step, int row) {
+    return packed[step / 2 * 2 + row] >> (step % 2 * 8);
+  }
+
   __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],
                                            int step) const {
     constexpr std::uint32_t kExponents = kHalf ? 0x64006400 : 0;
@@ -32,10 +41,10 @@ struct Int4Codes {
     constexpr std::uint32_t kHighFactor = kHalf ? 0x2C002C00 : 0x7D007D00;  // a 16th of that
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const std::uint32_t codes = packed[step / 2 * 2 + row] >> (step % 2 * 8);
-      a[row] = fma_pairs<T>(and_or(codes, 0x000F000F, kExponents), kLowFactor, offsets[row][0]);
-      a[row + 2] = fma_pairs<T>(and_or(codes, 0x00F000F0, kExponents), kHighFactor,
-                                offsets[row][kHalf ? 1 : 0]);
+      const std::uint32_t codes = nibbles_of(packed, step, row);
+      a[row] = fma_pairs<T>(and_or(codes, kLow, kExponents), kLowFactor, offsets[row][0]);
+      a[row + 2] =
+          fma_pairs<T>(and_or(codes, kHigh, kExponents), kHighFactor, offsets[row][kHalf ? 1 : 0]);
     }
   }
 };

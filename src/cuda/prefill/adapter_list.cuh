@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/prefill/ids.cuh"
+#include "cuda/prefill/stages.cuh"
 #include "cuda/prefill/tile.cuh"
 #include "cuda/warp.cuh"
 
@@ -10,7 +11,7 @@ namespace linfuse::cuda::prefill {
 /// Gives each token its leader, and returns the number of leaders that have an adapter.
 __device__ __forceinline__ int list_leaders(const GemmParams& params, const Tile& tile,
                                             AdapterList& list) {
-  const int lane = lane_index();
+  const int lane = fresh_lane();
   const int tokens = params.geometry.tokens;
 #pragma unroll 4
   for (int token = lane; token < round_up(tokens, 32); token += 32) {

@@ -18,9 +18,6 @@ inline constexpr int kListingWarp = 2;
 /// One warp's copy of a plane of B, which keeps its layout of 16 bytes a row.
 template <int kMaxTokens>
 class BCopier {
-  static constexpr int kMostBoxRows =
-      (kMaxTokens == kNarrowTokens ? kMaxGroups : 2) * kGroupRows / 2;
-
  public:
   __device__ __forceinline__ explicit BCopier(const Tile& tile)
       : rows_{kept(tile.first_row(0) + lane_index()), kept(tile.first_row(1) + lane_index())},
@@ -28,17 +25,21 @@ class BCopier {
         lane_(kept(lane_index())) {}
 
   __device__ __forceinline__ void copy(SharedAddress stage, int column, const Plane& plane) const {
+    const auto copy_rows = [&](int first) {
 #pragma unroll
-    for (int box = 0; box < 2; ++box) {
-      const SharedAddress to = stage + ((2 * column + box) * box_rows_ + lane_) * 16;
-      const std::byte* from = plane.b + std::int64_t{rows_[box]} * 16;
-      const unsigned in_slice = lane_ - plane.first_rows[box];
+      for (int box = 0; box < 2; ++box) {
+        const SharedAddress to = stage + ((2 * column + box) * box_rows_ + lane_) * 16;
+        const std::byte* from = plane.b + std::int64_t{rows_[box]} * 16;
+        const unsigned in_slice = lane_ - plane.first_rows[box];
 #pragma unroll
-      for (int i = 0; i < kMostBoxRows; i += 32) {
-        copy_async(to + 16 * i, from + 16 * i, i == 0 || i < box_rows_,
-                   in_slice + i >= plane.row_counts[box]);
+        for (int i = first; i < first + kGroupRows; i += 32) {
+          copy_async(to + 16 * i, from + 16 * i, i == first || i < box_rows_,
+                     in_slice + i >= plane.row_counts[box]);
+        }
       }
-    }
+    };
+    copy_rows(0);
+    if (kMaxTokens == kNarrowTokens && box_rows_ > kGroupRows) copy_rows(kGroupRows);
   }
 
  private:
@@ -52,12 +53,12 @@ template <int kMaxTokens>
 class ShrunkCopier {
  public:
   __device__ __forceinline__ ShrunkCopier(const GemmParams& params, const Tile& tile,
-                                          const AdapterList& list)
+                                          const AdapterList& list, int lane)
       : shrunk_(params.shrunk),
-        leaders_(*reinterpret_cast<const std::uint64_t*>(list.leader_of[lane_index()])),
-        token_(kept(tile.first_token + lane_index())),
-        tokens_left_(kept(params.geometry.tokens - lane_index())),
-        offset_(kept(params.weight_bytes + swizzled<kPanelBytes>(lane_index(), 0))) {}
+        leaders_(*reinterpret_cast<const std::uint64_t*>(list.leader_of[lane])),
+        token_(kept(tile.first_token + lane)),
+        tokens_left_(kept(params.geometry.tokens - lane)),
+        offset_(kept(params.weight_bytes + swizzled<kPanelBytes>(lane, 0))) {}
 
   __device__ __forceinline__ void copy(SharedAddress stage, int column, const Plane& plane) const {
     const SharedAddress to = stage + (offset_ ^ 16 * column);
@@ -101,7 +102,7 @@ class AdapterLoader {
       if (warp_ < 2) {
         ended = fill_stages(BCopier<kMaxTokens>(tile_), first);
       } else {
-        const ShrunkCopier<kMaxTokens> copier(params_, tile_, list_);
+        const ShrunkCopier<kMaxTokens> copier(params_, tile_, list_, fresh_lane());
         if (next_ < list_.plane_count) wait_for_predecessor();
         ended = fill_stages(copier, first);
       }

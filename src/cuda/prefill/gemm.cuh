@@ -66,7 +66,7 @@ __device__ __forceinline__ bool multiply_tile(Sums<kTokens>& sums, const GemmPar
   Sums<kTokens, typename F::Operand> products = {};
   pin(products);
   mainloop.multiply_base(products, rows.format, groups, tile.end_stage - tile.first_stage,
-                         params.problem.weight.fast_accum);
+                         params.problem);
   pin(products);
   // The adapters' products are not scaled, so this comes between.
   const float scales[] = {rows.scales[0] * F::kUnit, rows.scales[1] * F::kUnit};
@@ -124,8 +124,9 @@ struct Registers {
 };
 
 /// The narrow kernel starts with 96 a thread, which leaves room for the shrink, and the wide 168.
+/// The narrow loader keeps only what four math warpgroups leave.
 constexpr Registers registers_for(int max_tokens) {
-  return max_tokens == kNarrowTokens ? Registers{640, 48, 112} : Registers{384, 72, 216};
+  return max_tokens == kNarrowTokens ? Registers{640, 32, 112} : Registers{384, 72, 216};
 }
 
 template <WeightFormat F, int kMaxTokens>

@@ -16,7 +16,7 @@ namespace linfuse::cuda::prefill {
 inline constexpr int kGroupThreads = 128;
 /// The rows of W that one warpgroup multiplies.
 inline constexpr int kGroupRows = 64;
-inline constexpr int kMaxGroups = 3;
+inline constexpr int kMaxGroups = 4;
 /// A stage holds one or two panels of x, with this much of each token.
 inline constexpr int kPanelBytes = 128;
 /// A math warp's windows of scales and zero points: two pieces of each, for 16 rows.
@@ -189,6 +189,8 @@ struct GemmParams {
   Divisor band_tiles;
   Divisor last_band_tiles;
   Divisor band_size;  ///< in tiles
+  /// Whether W goes by only once, and so should leave x and the output in L2.
+  bool streams_weights = false;
   /// Whether the copy engine can write the output and read the residual.
   bool boxed_output = false;
 

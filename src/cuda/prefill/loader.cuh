@@ -48,6 +48,7 @@ __device__ __forceinline__ void load_weights(const GemmParams& params, const Til
   const WeightBox boxes[2] = {{params, tile.first_row(0)}, {params, tile.first_row(1)}};
   const int input_rows = geometry.panels * InputBox(params, tile).tokens * geometry.sharers();
   const int bytes = kept_uniform(params.weight_bytes + input_rows * kPanelBytes);
+  const std::uint64_t policy = cache_policy(params.streams_weights);
   start();
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, stages.advance()) {
@@ -57,7 +58,7 @@ __device__ __forceinline__ void load_weights(const GemmParams& params, const Til
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
       load_box(weights + box * (params.weight_bytes >> 1), *boxes[box].map, boxes[box].row,
-               stage * geometry.weight_row_bytes, stages.full());
+               stage * geometry.weight_row_bytes, stages.full(), policy);
     }
   }
 }

@@ -1,5 +1,5 @@
-// Multiplying the ring's stages. Weights go through registers, where they are converted while the
-// tensor cores work on the ones before; x stays in shared memory.
+// Multiplying the ring's stages. Weights go through registers if they need converting, and x stays
+// in shared memory.
 #pragma once
 
 #include <bit>
@@ -54,9 +54,15 @@ class Mainloop {
 
   __device__ __forceinline__ void multiply_base(Sums<kTokens, Operand>& sums, F format,
                                                 GroupCursor<F>& groups, int count,
-                                                bool fast_accum) {
+                                                const Problem& problem) {
     if constexpr (std::is_same_v<Operand, E4M3> && promotes_at(kTokens)) {
-      if (!fast_accum) return multiply_stages<true>(sums, format, groups, count);
+      if (!problem.weight.fast_accum) return multiply_stages<true>(sums, format, groups, count);
+    }
+    if constexpr (F::kSteps == 1 && kTokens <= kNarrowTokens) {
+      // A gate needs its rows in another order.
+      if (needs_no_conversion<F>(problem.weight) && !problem.gated()) {
+        return multiply_in_place(sums, count);
+      }
     }
     multiply_stages<false>(sums, format, groups, count);
   }
@@ -94,6 +100,30 @@ class Mainloop {
   }
 
  private:
+  /// Without the way through registers, the products of successive stages can overlap. Only narrow
+  /// tiles gain from that.
+  __device__ __forceinline__ void multiply_in_place(Sums<kTokens, Operand>& sums, int count) {
+    const int first_byte = kept_uniform(place_ / kGroupRows * kGroupRows * kRowBytes);
+    int previous = -1;
+#pragma unroll 1
+    do {
+      const SharedAddress stage = stages_.wait_until_full();
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kLoads; ++step) {
+        wgmma_in_place<Operand>(sums, box_descriptor(stage + first_byte) + 2 * step,
+                                inputs(stage, step));
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (previous >= 0) stages_.release(previous);
+      previous = stages_.index();
+      stages_.advance();
+    } while (--count > 0);
+    wgmma_wait<0>();
+    stages_.release(previous);
+  }
+
   /// If `kPromotes`, each stage's sums start afresh and are added up in fp32.
   template <bool kPromotes>
   __device__ __forceinline__ void multiply_stages(Sums<kTokens, Operand>& sums, F format,

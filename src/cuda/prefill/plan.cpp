@@ -39,7 +39,7 @@ bool is_plain_product(const Problem& problem) {
 bool cublaslt_is_faster(const Problem& problem) {
   constexpr int kLargeSide = 8192;
   const bool is_large = std::max(problem.k, problem.n) >= kLargeSide;
-  return is_plain_product(problem) && problem.tokens > (is_large ? kNarrowTokens : kMinTokens);
+  return is_plain_product(problem) && problem.tokens > (is_large ? kWideTokens : kMinTokens);
 }
 
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
@@ -58,7 +58,9 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
     best.workers = schedule.workers;
     best.variant = static_cast<int>(schedule.shrink.place);
   };
-  for (int rows = kGroupRows; rows <= kMaxGroups * kGroupRows; rows += kGroupRows) {
+  // A fourth warpgroup pays only where it hides the conversion of weights.
+  const int most_groups = steps_of(problem.weight) > 1 ? kMaxGroups : kMaxGroups - 1;
+  for (int rows = kGroupRows; rows <= most_groups * kGroupRows; rows += kGroupRows) {
     if (!fits_parts(problem, rows)) continue;
     const int most_tokens = rows == 2 * kGroupRows ? kWideTokens : kNarrowTokens;
     std::int64_t narrower_tiles = 0;

@@ -58,6 +58,8 @@ void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream
   const Geometry& geometry = schedule.geometry;
   const int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
   const int band_tiles = ceil_div(schedule.token_tiles, bands);
+  // Scales of groups take no such hint, and would fill L2 in the weights' place.
+  const bool streams_weights = bands == 1 && !problem.weight.grouped();
   GemmParams params{
       .problem = inputs.prepare(problem, stream),
       .shrunk = inputs.shrunk(),
@@ -78,7 +80,8 @@ void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream
       .strips = schedule.strips,
       .band_tiles = Divisor(band_tiles),
       .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
-      .band_size = Divisor(band_tiles * schedule.strips)};
+      .band_size = Divisor(band_tiles * schedule.strips),
+      .streams_weights = streams_weights};
   map_operands(params);
   if (problem.has_adapters()) {
     launch_shrink(params.problem, params.shrunk, schedule.shrink, params.go, stream);

@@ -25,7 +25,7 @@ int shrink_processors(const Problem& problem, const DeviceInfo& device, const Sc
     return spare >= std::max(2 * windows, device.processors / 8) ? spare : 0;
   }
   const Geometry& geometry = schedule.geometry;
-  const bool leaves_registers = geometry.tokens <= kNarrowTokens && geometry.groups < kMaxGroups;
+  const bool leaves_registers = geometry.tokens <= kNarrowTokens && geometry.groups <= 2;
   // More blocks would double up on some multiprocessors, where the GEMM would have to wait.
   const int reached = processors_for_large_clusters(device);
   return leaves_registers && schedule.block_tiles() <= device.processors && 4 * windows <= reached

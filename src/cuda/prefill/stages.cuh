@@ -23,6 +23,10 @@ __device__ __forceinline__ Word kept_uniform(Word value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+/// What follows from it can't be worked out ahead of the loader's loops, which have no registers
+/// to spare.
+__device__ __forceinline__ int fresh_lane() { return kept(lane_index()); }
+
 /// One warp's place in the ring.
 class Stages {
  public:

@@ -45,7 +45,7 @@ __device__ __forceinline__ void set_up(const GemmParams& params, Header& header,
 
 /// Every warp calls this once, before it uses a barrier.
 __device__ __forceinline__ void wait_for_set_up(const Geometry& geometry) {
-  sync_from_anywhere<2 + kMaxGroups>(blockDim.x);
+  sync_from_anywhere<2 + kMaxGroups>();
   // Blocks that split K need each other's only at the end.
   if (geometry.shared_inputs) cluster_wait();
 }

@@ -11,8 +11,8 @@ namespace linfuse::cuda {
 /// Copies 16 bytes if `wanted` is not 0; or, if `zeros`, writes that many without looking at
 /// `source`. With a branch in place of `wanted`, the compiler repeats the set-up of every copy.
 /// With `kReadAhead`, L2 fetches 256 bytes at a time, which DRAM serves faster.
-/// There is no eviction hint, as ptxas 13.0 makes an illegal instruction of some copies that have
-/// one.
+/// An eviction hint would gain about 2%, but ptxas 13.0 makes an illegal instruction of some copies
+/// that have one.
 template <bool kReadAhead = false>
 __device__ __forceinline__ void copy_async(SharedAddress destination, const void* source,
                                            unsigned wanted = 1, bool zeros = false) {

@@ -37,10 +37,10 @@ __device__ __forceinline__ void sync_threads(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
-/// For warps that come to it at different places in the code.
+/// For all warps of the block, which come to it at different places in the code.
 template <int kBarrier>
-__device__ __forceinline__ void sync_from_anywhere(int threads) {
-  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+__device__ __forceinline__ void sync_from_anywhere() {
+  asm volatile("barrier.sync %0;" ::"n"(kBarrier) : "memory");
 }
 
 /// Orders this thread's view of shared memory before what `wgmma` and the copy engine do there

@@ -48,6 +48,26 @@ __device__ __forceinline__ void load_box(SharedAddress box, const CUtensorMap& m
       : "memory");
 }
 
+/// With `streams`, L2 gives up a copy's lines before any other.
+__device__ __forceinline__ std::uint64_t cache_policy(bool streams) {
+  std::uint64_t policy = 0;
+  if (streams) {
+    LINFUSE_HOPPER_ASM("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    LINFUSE_HOPPER_ASM("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void load_box(SharedAddress box, const CUtensorMap& map, int row,
+                                         int column, Barrier barrier, std::uint64_t policy) {
+  LINFUSE_HOPPER_ASM(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(box),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 /// Fills the same place, and counts on the same barrier, in both blocks of a cluster of two.
 __device__ __forceinline__ void load_box_for_pair(SharedAddress box, const CUtensorMap& map,
                                                   int row, int column, Barrier barrier) {

@@ -95,30 +95,37 @@ __device__ __forceinline__ void add_to(float (&sums)[kTiles][4], const float (&m
 #define LINFUSE_SUMS_240(as) LINFUSE_SUMS_224(as), LINFUSE_SUMS_8(as, 28), LINFUSE_SUMS_8(as, 29)
 #define LINFUSE_SUMS_256(as) LINFUSE_SUMS_240(as), LINFUSE_SUMS_8(as, 30), LINFUSE_SUMS_8(as, 31)
 
-#define LINFUSE_WGMMA(tokens, variant, as, options)                                  \
+#define LINFUSE_WGMMA(tokens, variant, as, weights, options)                         \
   LINFUSE_WGMMA_ASM(                                                                 \
-      "{ .reg .b64 x; mov.b64 x, {%4, 0x40000040};"                                  \
+      "{ .reg .b64 w, x; mov.b64 w, {%0, 0x40000040}; mov.b64 x, {%4, 0x40000040};"  \
       "wgmma.mma_async.sync.aligned.m64n" #tokens variant " {" LINFUSE_REGS_##tokens \
-      "}, {%0,%1,%2,%3}, x, " options "; }"                                          \
+      "}, " weights ", x, " options "; }"                                            \
       : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+r"(x), LINFUSE_SUMS_##tokens(as))
 
-#define LINFUSE_WGMMA_IF(tokens)                                    \
-  if constexpr (kTokens != tokens) {                                \
-  } else if constexpr (std::is_same_v<Operand, Half>) {             \
-    LINFUSE_WGMMA(tokens, "k16.f32.f16.f16", "+f", "1, 1, 1, 0");   \
-  } else if constexpr (std::is_same_v<Operand, BFloat16>) {         \
-    LINFUSE_WGMMA(tokens, "k16.f32.bf16.bf16", "+f", "1, 1, 1, 0"); \
-  } else if constexpr (std::is_same_v<Operand, std::int8_t>) {      \
-    LINFUSE_WGMMA(tokens, "k32.s32.s8.s8", "+r", "1");              \
-  } else if constexpr (kAdds) {                                     \
-    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "+f", "1, 1, 1");    \
-  } else {                                                          \
-    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "=f", "0, 1, 1");    \
+#define LINFUSE_WGMMA_OF(tokens, weights, transposes)                                  \
+  if constexpr (std::is_same_v<Operand, Half>) {                                       \
+    LINFUSE_WGMMA(tokens, "k16.f32.f16.f16", "+f", weights, "1, 1, 1, " transposes);   \
+  } else if constexpr (std::is_same_v<Operand, BFloat16>) {                            \
+    LINFUSE_WGMMA(tokens, "k16.f32.bf16.bf16", "+f", weights, "1, 1, 1, " transposes); \
+  } else if constexpr (std::is_same_v<Operand, std::int8_t>) {                         \
+    LINFUSE_WGMMA(tokens, "k32.s32.s8.s8", "+r", weights, "1");                        \
+  } else if constexpr (kAdds) {                                                        \
+    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "+f", weights, "1, 1, 1");              \
+  } else {                                                                             \
+    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "=f", weights, "0, 1, 1");              \
+  }
+
+#define LINFUSE_WGMMA_IF(tokens)                    \
+  if constexpr (kTokens != tokens) {                \
+  } else if constexpr (kDescribed) {                \
+    LINFUSE_WGMMA_OF(tokens, "w", "0, 0");          \
+  } else {                                          \
+    LINFUSE_WGMMA_OF(tokens, "{%0,%1,%2,%3}", "0"); \
   }
 
 /// With e4m3 the sums keep only about 14 bits, so a caller starts them afresh (not `kAdds`) every
 /// 128 inputs, and adds them up itself.
-template <class Operand, bool kAdds = true, int kTiles>
+template <class Operand, bool kAdds = true, bool kDescribed = false, int kTiles>
 __device__ __forceinline__ void wgmma(SumOf<Operand> (&sums)[kTiles][4], std::uint32_t (&a)[4],
                                       std::uint32_t x) {
   static_assert(kAdds || std::is_same_v<Operand, E4M3>);
@@ -139,6 +146,14 @@ __device__ __forceinline__ void wgmma(SumOf<Operand> (&sums)[kTiles][4], std::ui
   LINFUSE_WGMMA_IF(224);
   LINFUSE_WGMMA_IF(240);
   LINFUSE_WGMMA_IF(256);
+}
+
+/// With the weights in shared memory too, where `weights` describes them as `x` does the tokens.
+template <class Operand, int kTiles>
+__device__ __forceinline__ void wgmma_in_place(SumOf<Operand> (&sums)[kTiles][4],
+                                               std::uint32_t weights, std::uint32_t x) {
+  std::uint32_t a[4] = {weights};
+  wgmma<Operand, true, true>(sums, a, x);
 }
 
 /// A whole warpgroup gives registers back to its block, or waits to take more.

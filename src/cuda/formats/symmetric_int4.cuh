@@ -1,0 +1,72 @@
+// Int4 in long groups without zero points, with scales of x's type.
+#pragma once
+
+#include "core/code_layout.h"
+#include "cuda/formats/grouped.cuh"
+#include "cuda/formats/int4.cuh"
+
+namespace linfuse::cuda {
+
+template <class T>
+struct SymmetricInt4Codes : Int4Codes<T> {
+  static constexpr bool kHasZeros = false;
+};
+
+template <class T>
+using SymmetricInt4Groups = Grouped<SymmetricInt4Codes<T>, T, kLongGroup>;
+
+template <class T>
+struct SymmetricInt4 : SymmetricInt4Groups<T> {
+  __device__ __forceinline__ static SymmetricInt4 for_rows(const WeightData& weight,
+                                                           std::int64_t upper, std::int64_t lower) {
+    return {SymmetricInt4Groups<T>::for_rows(weight, upper, lower)};
+  }
+};
+
+/// 8 times a scale is exact, so the scale joins the conversion's factor and offset. That gives the
+/// same bits with a third fewer instructions. fp16 lacks the range for it.
+template <>
+struct SymmetricInt4<BFloat16> : SymmetricInt4Groups<BFloat16> {
+  /// The factors then stay finite for every scale below kInt4ScaleLimit.
+  static constexpr float kHeadroom = kInt4ScaleLimit / 2;
+  static constexpr float kUnit = Codes::kUnit * kHeadroom;
+
+  struct Conversion {
+    std::uint32_t low_factor;
+    std::uint32_t high_factor;
+    std::uint32_t offset;
+  } of_row[2];
+
+  __device__ __forceinline__ static SymmetricInt4 for_rows(const WeightData& weight,
+                                                           std::int64_t upper, std::int64_t lower) {
+    return {Grouped::for_rows(weight, upper, lower)};
+  }
+
+  __device__ __forceinline__ void read_scale(int row, const GroupTables& tables,
+                                             SharedAddress address) {
+    Grouped::read_scale(row, tables, address);
+    const auto scale_times = [&](float power_of_two) {
+      const std::uint32_t bits = __float_as_uint(power_of_two);
+      return multiply_pairs<BFloat16>(twice(scales[row]), bits | bits >> 16);
+    };
+    of_row[row] = {scale_times(0x1p127F / kHeadroom), scale_times(0x1p123F / kHeadroom),
+                   scale_times(-8 / kUnit)};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float group_scale(int row) const {
+    return Grouped::group_scale(row) * (1 / kHeadroom);
+  }
+
+  __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],
+                                           int step) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto [low_factor, high_factor, offset] = of_row[row];
+      const std::uint32_t nibbles = Codes::nibbles_of(packed, step, row);
+      a[row] = fma_pairs<BFloat16>(nibbles & Codes::kLow, low_factor, offset);
+      a[row + 2] = fma_pairs<BFloat16>(nibbles & Codes::kHigh, high_factor, offset);
+    }
+  }
+};
+
+}  // namespace linfuse::cuda

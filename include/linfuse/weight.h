@@ -50,7 +50,7 @@ struct WeightView {
   int part_count = 0;
   /// A quantised weight has one part: its codes, in a private layout that may change.
   std::array<TensorView, kMaxParts> parts;
-  std::optional<TensorView> scales;
+  std::optional<TensorView> scales;  ///< as packed: kernels count on their type and range
   std::optional<TensorView> zeros;
   std::int64_t group_size = 0;
   /// For a weight packed with `g_idx`: where each input's code lies. Over `group_size`, its group.

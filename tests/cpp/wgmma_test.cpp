@@ -137,6 +137,15 @@ TEST(WgmmaPlanner, AWideLayerDecodesWithTwoBlocksAProcessorUnlessItHasAdapters) 
   EXPECT_EQ(choose(kCheckLinear, adapted(problem), kH100).tiling.workers, kH100.processors);
 }
 
+TEST(WgmmaPlanner, ASecondBlockNeverLeavesARingOneStage) {
+  Problem problem = layer_of(Format::kInt4, 16, 4096, 28672);
+  problem.weight.group_size = 32;
+  alignas(16) std::byte table{};
+  problem.weight.scales = {&table, 128, DType::kFloat32};
+  problem.weight.zeros = {&table, 128, DType::kBFloat16};
+  EXPECT_EQ(cuda::kDecodeDeep.offer(problem, kH100).tiling.workers, kH100.processors);
+}
+
 TEST(WgmmaPlanner, ANarrowDeepLayerSplitsKManyWays) {
   for (const Format format : {Format::kDense, Format::kInt8}) {
     const Choice choice = choose(kCheckLinear, layer_of(format, 33, 8192, 2048), kH100);

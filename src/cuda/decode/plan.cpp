@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "cuda/decode/run.h"
 #include "cuda/formats/tuned.h"
@@ -76,6 +77,20 @@ Tiling tiling_for(const Problem& problem, Geometry geometry, int splits, int blo
   return {geometry.tokens(), rows, splits, blocks};
 }
 
+/// A second block on each multiprocessor covers the first one's turns between tiles.
+std::optional<Tiling> two_blocks_each(const Problem& problem, const DeviceInfo& device,
+                                      Geometry geometry, const Tiling& single) {
+  if (geometry.rows() != kDeepRows || !shares_multiprocessor(device) ||
+      needs_finish(problem, single.k_splits)) {
+    return std::nullopt;
+  }
+  const Tiling doubled = tiling_for(problem, geometry, single.k_splits, 2 * single.workers);
+  // An odd number of tiles a multiprocessor is rounded up, and more than a quarter is too much.
+  const bool adds_tiles = 2 * rounds_of(problem, doubled) > rounds_of(problem, single) * 5 / 4;
+  if (adds_tiles || plan_shared(problem, device, geometry, doubled).stages < 2) return std::nullopt;
+  return doubled;
+}
+
 Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geometry, int splits) {
   const int blocks = device.processors;
   Tiling tiling = tiling_for(problem, geometry, splits, blocks);
@@ -91,11 +106,8 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
   double time =
       overlapped(memory, busiest) + (wide ? kWideStartUs : 0) + (splits > 1 ? kSplitUs : 0);
   if (steps_of(problem.weight) > 1 && rounds > 1) {
-    // A second block covers the first one's turns, unless the finish kernel needs its place.
-    // Three rounds would become four.
-    if (geometry.rows() == kDeepRows && shares_multiprocessor(device) && rounds != 3 &&
-        !needs_finish(problem, splits)) {
-      tiling = tiling_for(problem, geometry, splits, 2 * blocks);
+    if (const auto doubled = two_blocks_each(problem, device, geometry, tiling)) {
+      tiling = *doubled;
     } else {
       time += static_cast<double>(rounds - 1) * (wide ? kWideTurnUs : kDeepTurnUs);
     }

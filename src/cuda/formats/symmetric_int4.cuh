@@ -23,8 +23,8 @@ struct SymmetricInt4 : SymmetricInt4Groups<T> {
   }
 };
 
-/// 8 times a scale is exact, so the scale joins the conversion's factor and offset. That gives the
-/// same bits with a third fewer instructions. fp16 lacks the range for it.
+/// 8 times a scale is exact, so the scale joins the conversion's factor and offset. That rounds
+/// alike, for scales above 2^-112, with a third fewer instructions. fp16 lacks the range for it.
 template <>
 struct SymmetricInt4<BFloat16> : SymmetricInt4Groups<BFloat16> {
   /// The factors then stay finite for every scale below kInt4ScaleLimit.

@@ -128,6 +128,9 @@ struct Registers {
 constexpr Registers registers_for(int max_tokens) {
   return max_tokens == kNarrowTokens ? Registers{640, 32, 112} : Registers{384, 72, 216};
 }
+static_assert(registers_for(kNarrowTokens).loader +
+                  kMaxGroups * registers_for(kNarrowTokens).math <=
+              (kMaxGroups + 1) * 96);
 
 template <WeightFormat F, int kMaxTokens>
 __global__ void __launch_bounds__(registers_for(kMaxTokens).bound, 1)

@@ -25,6 +25,7 @@ int shrink_processors(const Problem& problem, const DeviceInfo& device, const Sc
     return spare >= std::max(2 * windows, device.processors / 8) ? spare : 0;
   }
   const Geometry& geometry = schedule.geometry;
+  // The shrink has the registers of two warpgroups, and a multiprocessor those of five.
   const bool leaves_registers = geometry.tokens <= kNarrowTokens && geometry.groups <= 2;
   // More blocks would double up on some multiprocessors, where the GEMM would have to wait.
   const int reached = processors_for_large_clusters(device);

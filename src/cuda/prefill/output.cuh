@@ -162,17 +162,16 @@ class Output {
         }
       };
 
-      if (has_stored_ && elect_one()) wait_for_stored_boxes();
+      if (passes_ > 0 && elect_one()) wait_for_stored_boxes();
       if (has_residual && elect_one()) {
         arrive_expecting(landed, (end - first + 3 - warp_ % 4) / 4 * kBoxBytes);
         for_own_boxes([&](int token, SharedAddress box) {
           load_box(box, params_.residual, token, column, landed);
         });
       }
-      if (has_stored_) sync_group();  // all wait for the last boxes to leave
+      if (passes_ > 0) sync_group();  // all wait for the last boxes to leave
       if (has_residual) {
-        landed.wait(residual_parity_);
-        residual_parity_ ^= 1;
+        landed.wait(passes_ % 2);
         for_each_step([&](int step, SharedAddress row) { add_box<kRows>(sums, step, row); });
       }
       for_each_step([&](int step, SharedAddress row) { fill_box<kRows>(sums, step, row); });
@@ -182,7 +181,7 @@ class Output {
         for_own_boxes(
             [&](int token, SharedAddress box) { store_box(params_.out, token, column, box); });
       }
-      has_stored_ = true;
+      ++passes_;
     }
   }
 
@@ -270,8 +269,7 @@ class Output {
   const GemmParams& params_;
   Header& header_;
   int warp_;
-  std::uint32_t residual_parity_ = 0;
-  bool has_stored_ = false;
+  unsigned passes_ = 0;  ///< through the staging area, so far
 };
 
 }  // namespace linfuse::cuda::prefill

@@ -200,7 +200,8 @@ void check_tilings(Backend& backend, const DeviceInfo& device, const Case& c,
     if (!schedule.feasible() || prefill::loses_bits(problem.weight, tiling.tile_tokens)) continue;
     if (tiling.tile_tokens > prefill::kNarrowTokens) splits_of_wide_tiles.insert(tiling.k_splits);
     places.insert(schedule.shrink.place);
-    if (tiling.k_splits == 1) schedule.workers = 2;  // so that blocks go on
+    // So that blocks go on. Each must have a first tile.
+    if (tiling.k_splits == 1) schedule.workers = std::min(schedule.workers, 2);
     const auto run = [&](void* scratch) {
       prefill::run(problem, schedule, scratch, backend.stream());
     };

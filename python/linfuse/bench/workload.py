@@ -53,8 +53,7 @@ class Workload:
             return self._eight_bit_product(case.op.format, out, kernel)
         weights = self._weights()
         activation = "silu" if case.gate else None
-        # Streamed weights push nothing out of the cache, so the adapters need cold copies too.
-        choices = self._routes(self._cold_groups) if case.adapters else [(None, None)]
+        choices = self._routes(self._layer_groups) if case.adapters else [(None, None)]
 
         def call(i: int) -> torch.Tensor:
             pool, ids = choices[i % len(choices)]
@@ -63,7 +62,8 @@ class Workload:
                 x, w, activation=activation, adapters=pool, adapter_ids=ids, out=out, kernel=kernel
             )
 
-        return Rotation(call, max(len(weights), len(choices)))
+        beyond_least = len(choices) if len(choices) > self._least_calls else 0
+        return Rotation(call, max(len(weights), beyond_least))
 
     def explain(self, kernel: str | None = None) -> Explanation | None:
         """The plan of `fused`. There is none to show for `add_lora` or `matmul`."""
@@ -169,6 +169,15 @@ class Workload:
         return self.operands.copies_needed(
             case.adapters * case.adapter_parameters * self.x.element_size()
         )
+
+    @property
+    def _layer_groups(self) -> int:
+        """One for each call, as more calls would slow the card down. Small batches may take more.
+
+        Their streamed weights push nothing out of the cache, so the adapters must overfill it.
+        """
+        cold = self._cold_groups
+        return min(cold, max(self._least_calls, 0 if self.case.is_large else cold // 2))
 
     def _pools_for(self, groups: int) -> int:
         return math.ceil(groups / (self._slots // self.case.adapters))

@@ -58,8 +58,9 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
     best.workers = schedule.workers;
     best.variant = static_cast<int>(schedule.shrink.place);
   };
-  // A fourth warpgroup pays only where it hides the conversion of weights.
-  const int most_groups = steps_of(problem.weight) > 1 ? kMaxGroups : kMaxGroups - 1;
+  // A fourth warpgroup pays only where it hides the conversion of weights that go by once.
+  const bool takes_four = steps_of(problem.weight) > 1 && problem.tokens <= kNarrowTokens;
+  const int most_groups = takes_four ? kMaxGroups : kMaxGroups - 1;
   for (int rows = kGroupRows; rows <= most_groups * kGroupRows; rows += kGroupRows) {
     if (!fits_parts(problem, rows)) continue;
     const int most_tokens = rows == 2 * kGroupRows ? kWideTokens : kNarrowTokens;

@@ -24,3 +24,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ValueError(f"{path.name} holds a {type(fields).__name__}, expected a JSON object")
     return fields
+
+
+def changed_while_read(path: Path) -> ValueError:
+    return ValueError(f"{path.name} changed while it was being read; try again once it is written")

@@ -1,0 +1,143 @@
+"""From a folder or a name on the Hugging Face Hub to local files of one revision."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+
+from linfuse.model.files import changed_while_read, refuse_lfs_pointer
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class Snapshot:
+    """Finds files by name in a folder, or in one commit of a repository on the Hub.
+
+    The commit is the one that serves the first of `configs` that exists. If the Hub doesn't answer
+    that request, the cache is all there is, and nothing more is asked. If it does, a later request
+    that fails is an error. FileNotFoundError means that something is absent, and OSError that the
+    Hub would not say.
+    """
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], *configs: str) -> None:
+        self.name = os.path.expanduser(name_or_folder)
+        self.folder = Path(self.name)
+        self.found: list[Path] = []
+        self._versions: dict[Path, tuple[int, ...] | None] = {}
+        self._hub_failure: Exception | None = None
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            self.folder = self._fetch_first(configs).parent
+
+    def find(self, file: str) -> Path | None:
+        path = self.folder / file
+        if self._is_online and not path.is_file():
+            self._fetch(file)
+        self._versions.setdefault(path, _version(path))
+        if not path.is_file():
+            return None
+        refuse_lfs_pointer(path)
+        self.found.append(path)
+        return path
+
+    def find_all(self, patterns: Sequence[str]) -> list[Path]:
+        """The files with these names, in which * stands for any text."""
+        if self._is_online:
+            with self._asking("the list of its files"):
+                listed = hub.list_repo_files(self.name, revision=self.folder.name)
+            names = {name for name in listed if any(fnmatchcase(name, p) for p in patterns)}
+        else:
+            paths = (path for pattern in patterns for path in self.folder.glob(pattern))
+            names = {str(path.relative_to(self.folder)) for path in paths}
+        return [path for name in sorted(names) if (path := self.find(name))]
+
+    def require(self, *files: str) -> Path:
+        """The first of these that exists."""
+        for file in files:
+            if path := self.find(file):
+                return path
+        wanted = " or ".join(files)
+        if self._hub_failure and not all(self._is_known_absent(file) for file in files):
+            raise self._not_fetched(f"{wanted}, which is not cached,", self._hub_failure)
+        raise FileNotFoundError(f"it has no {wanted}")
+
+    def check_unchanged(self) -> None:
+        """Call it once the files are read or open: they were then all there at one moment."""
+        if self._on_hub:
+            return  # A commit's files never change.
+        for path, version in self._versions.items():
+            if _version(path) != version:
+                raise changed_while_read(path)
+
+    @property
+    def _is_online(self) -> bool:
+        return self._on_hub and self._hub_failure is None
+
+    def _fetch_first(self, configs: Sequence[str]) -> Path:
+        if self.folder.exists():
+            raise FileNotFoundError(f"it is a file, expected the folder that holds {configs[0]}")
+        if not _HUB_NAME.fullmatch(self.name):
+            raise FileNotFoundError("the folder does not exist")
+        for file in configs:
+            # A download would not tell that it fell back on the cache, and for each file that is
+            # not there it would retry for half a minute.
+            try:
+                hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file))
+            except RemoteEntryNotFoundError:
+                continue
+            except Exception as failure:  # the HTTP client's errors have no common base
+                for each in configs:
+                    if isinstance(cached := hub.try_to_load_from_cache(self.name, each), str):
+                        self._hub_failure = failure
+                        return Path(cached)
+            with self._asking(f"the folder does not exist, and {file}"):
+                try:
+                    return Path(hub.hf_hub_download(self.name, file))
+                except RemoteEntryNotFoundError:
+                    continue
+        raise FileNotFoundError(f"it has no {configs[0]}")
+
+    def _fetch(self, file: str) -> None:
+        if not self._is_known_absent(file):
+            with self._asking(file), suppress(RemoteEntryNotFoundError):
+                hub.hf_hub_download(self.name, file, revision=self.folder.name)
+
+    def _is_known_absent(self, file: str) -> bool:
+        cached = hub.try_to_load_from_cache(self.name, file, revision=self.folder.name)
+        return cached is hub._CACHED_NO_EXIST
+
+    @contextmanager
+    def _asking(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            raise self._not_fetched(subject, failure) from failure
+
+    def _not_fetched(self, subject: str, failure: Exception) -> OSError:
+        cause = failure.__cause__ if isinstance(failure, FileNotFoundError) else None
+        reason = " ".join(str(cause or failure).split())[:400]
+        message = f"{subject} could not be fetched from the Hugging Face Hub: {reason}"
+        is_gated = isinstance(failure, GatedRepoError)
+        is_unknown = isinstance(failure, RepositoryNotFoundError | HFValidationError)
+        if (is_unknown and not is_gated) or hub.is_offline_mode():
+            return FileNotFoundError(message)
+        return OSError(f"{self.name}: {message}")
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,26 +1,36 @@
-"""Finding an adapter's folder, and reading its tensors without running anything in them."""
+"""Reading one version of an adapter's files, without running anything in them."""
 
 from __future__ import annotations
 
-import io
+import errno
 import os
 import re
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import huggingface_hub
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load as load_safetensors
 
-from linfuse.model.files import refuse_lfs_pointer
+from linfuse.model.adapter_limits import LARGEST_CONFIG_BYTES, MOST_AXES, Limits
+from linfuse.model.adapter_pickle import PICKLE_FILE, parse_pickle
+from linfuse.model.files import changed_while_read
+from linfuse.model.hub import Snapshot
+from linfuse.model.messages import cut, prefixing
 
 CONFIG_FILE = "adapter_config.json"
 _SAFETENSORS_FILE = "adapter_model.safetensors"
-_PICKLE_FILE = "adapter_model.bin"
 _HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+")
+_LENGTH_BYTES = 8
+_SMALL_FILE_BYTES = 16 << 20
+_SETTLING_SECONDS = 0.05
 
 
-def find_folder(source: str | os.PathLike[str]) -> Path:
+@contextmanager
+def open_adapter(source: str | os.PathLike[str]) -> Iterator[AdapterFiles]:
     """A local folder, or else the download of a string like "owner/name"."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
@@ -28,67 +38,108 @@ def find_folder(source: str | os.PathLike[str]) -> Path:
         # A mistyped path under a local folder must not fetch a stranger's adapter.
         if match is None or folder.exists() or Path(match["owner"]).exists():
             raise FileNotFoundError(f"{folder} is not a folder, expected one with {CONFIG_FILE}")
-        folder = _download(match[0])
-    if not (folder / CONFIG_FILE).is_file():
-        raise FileNotFoundError(f"{source} has no {CONFIG_FILE}")
-    return folder
-
-
-def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    for name, parse in (_SAFETENSORS_FILE, _parse_safetensors), (_PICKLE_FILE, _parse_pickle):
-        if (folder / name).is_file():
-            refuse_lfs_pointer(folder / name)
-            _refuse_more_than_memory(folder / name)
-            # Read, not mapped: a trainer may rewrite the file while it is being loaded.
-            return parse((folder / name).read_bytes())
-    raise FileNotFoundError(f"{folder} has no {_SAFETENSORS_FILE} or {_PICKLE_FILE}")
-
-
-def _download(name: str) -> Path:
-    def fetch(tensor_file: str) -> Path:
-        return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=[CONFIG_FILE, tensor_file])
-        )
-
+    with prefixing(os.fspath(source)):
+        snapshot = Snapshot(source, CONFIG_FILE)
+    # Both files then come from one folder, whatever is renamed or linked in its place.
+    descriptor = os.open(snapshot.folder, os.O_PATH | os.O_DIRECTORY)
     try:
-        folder = fetch(_SAFETENSORS_FILE)
-        return folder if (folder / _SAFETENSORS_FILE).is_file() else fetch(_PICKLE_FILE)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {reason}"
-        ) from error
+        yield AdapterFiles(snapshot, descriptor)
+    finally:
+        os.close(descriptor)
 
 
-def _refuse_more_than_memory(path: Path) -> None:
-    size, memory = path.stat().st_size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+class AdapterFiles:
+    """They are read, not mapped: a trainer may rewrite them at any time."""
+
+    def __init__(self, snapshot: Snapshot, descriptor: int) -> None:
+        self.folder = snapshot.folder
+        self.bytes_read = 0
+        self._snapshot = snapshot
+        self._descriptor = descriptor
+        self._versions: dict[str, tuple[int, ...]] = {}
+
+    def read_config(self) -> bytes:
+        return self._read(self._require(CONFIG_FILE))
+
+    def read_tensors(self) -> dict[str, torch.Tensor]:
+        """Raises unless they and the config that was read were both there, unchanged."""
+        name = self._require(_SAFETENSORS_FILE, PICKLE_FILE)
+        content = self._read(name)
+        parse = parse_pickle if name == PICKLE_FILE else _parse_safetensors
+        return parse(content, Limits(name, len(content)))
+
+    def _require(self, *names: str) -> str:
+        with prefixing(self._snapshot.name):
+            return self._snapshot.require(*names).name
+
+    def _read(self, name: str) -> bytes:
+        def opener(path: str, flags: int) -> int:
+            return os.open(path, flags | os.O_NONBLOCK, dir_fd=self._descriptor)
+
+        with open(name, "rb", opener=opener) as file:
+            status = os.fstat(file.fileno())
+            _refuse_a_costly_file(name, file.fileno(), status)
+            self._versions[name] = _version(status)
+            # Times are coarse, so a write just after another would leave them as they are. And
+            # PEFT writes its config a moment after its tensors.
+            age = time.time() - status.st_ctime
+            time.sleep(_SETTLING_SECONDS - age if 0 <= age < _SETTLING_SECONDS else 0)
+            content = file.read(status.st_size)
+        self._check_unchanged()
+        self.bytes_read += len(content)
+        return content
+
+    def _check_unchanged(self) -> None:
+        self._snapshot.check_unchanged()
+        for name, version in self._versions.items():
+            if _version(os.stat(name, dir_fd=self._descriptor)) != version:
+                raise changed_while_read(Path(name))
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _refuse_a_costly_file(name: str, descriptor: int, status: os.stat_result) -> None:
+    size, memory = status.st_size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{name} is not a regular file")
+    if name == CONFIG_FILE and size > LARGEST_CONFIG_BYTES:
+        raise ValueError(f"{name} has {size:,} bytes, expected at most {LARGEST_CONFIG_BYTES:,}")
     if 2 * size > memory:  # its bytes, and the tensors made of them
-        raise ValueError(f"{path.name} has {size:,} bytes, too many for {memory:,} bytes of memory")
+        raise ValueError(f"{name} has {size:,} bytes, too many for {memory:,} bytes of memory")
+    if size > _SMALL_FILE_BYTES and 8 * (stored := _stored_bytes(descriptor)) < size:
+        raise ValueError(f"{name} is a sparse file, which stores {stored:,} of its {size:,} bytes")
 
 
-def _parse_safetensors(content: bytes) -> dict[str, torch.Tensor]:
+def _stored_bytes(descriptor: int) -> int:
+    """Not st_blocks, which is also small where a file system compresses or is remote."""
+    total = end = 0
     try:
-        return load_safetensors(content)
-    except SafetensorError as error:
-        raise ValueError(f"{_SAFETENSORS_FILE} is damaged: {error}") from error
+        while True:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+            end = os.lseek(descriptor, start, os.SEEK_HOLE)
+            total += end - start
+    except OSError as error:
+        # ENXIO is the end of the data. Any other error is from a system that can't tell.
+        return total if error.errno == errno.ENXIO else os.fstat(descriptor).st_size
+    finally:
+        os.lseek(descriptor, 0, os.SEEK_SET)
+
+
+def _parse_safetensors(content: bytes, limits: Limits) -> dict[str, torch.Tensor]:
+    if (header := int.from_bytes(content[:_LENGTH_BYTES], "little")) < len(content):
+        limits.check_index(header)
+    try:
+        tensors = load_safetensors(content)
     except KeyError as error:  # safetensors knows the type, but not PyTorch's name for it
         raise ValueError(
             f"{_SAFETENSORS_FILE} has a tensor of type {error}, expected floats of 16 bits or more"
         ) from error
-
-
-def _parse_pickle(content: bytes) -> dict[str, torch.Tensor]:
-    try:
-        stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle raises nearly anything
-        raise ValueError(f"{_PICKLE_FILE} is damaged, or holds more than tensors") from error
-    if not isinstance(stored, dict):
-        raise ValueError(f"{_PICKLE_FILE} holds a {type(stored).__name__}, expected named tensors")
-    for key, value in stored.items():
-        plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        if not isinstance(key, str) or not plain or value.is_meta:
-            raise ValueError(f"{_PICKLE_FILE} has no plain tensor under {key!r}")
-        # A few stored bytes can stand for a huge broadcast tensor.
-        if value.numel() > len(content):
-            raise ValueError(f"{key} has {value.numel()} elements, more than its file could hold")
-    return {key: value.detach() for key, value in stored.items()}
+    except (SafetensorError, RuntimeError, TypeError) as error:  # PyTorch's are about a shape
+        raise ValueError(f"{_SAFETENSORS_FILE} is damaged: {cut(str(error))}") from None
+    limits.check_names(tensors)
+    for name, tensor in tensors.items():
+        if tensor.dim() > MOST_AXES:
+            raise ValueError(f"{name} has {tensor.dim():,} axes, expected at most {MOST_AXES}")
+    return tensors

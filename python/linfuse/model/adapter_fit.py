@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from linfuse.model.adapter_config import MERGE_REMEDY
+from linfuse.model.adapter_fields import MERGE_REMEDY
 from linfuse.model.adapter_folder import Adapter
+from linfuse.model.adapter_targets import endings
 from linfuse.model.embedding import adaptable_embedding
 from linfuse.model.messages import abridged
 
@@ -29,11 +30,12 @@ def check_fit(adapter: Adapter, model: Any, linears: Mapping[str, tuple[int, int
     _refuse_added_tokens(adapter, ends)
     _check_factors(adapter, linears, {embedding: ends[embedding]} if embedding else {})
     _check_saved_modules(adapter, model, ends)
-    _check_classifier(adapter, None if head is None else linears[head][0])
+    _check_classifier(adapter, model, head, linears)
     if adapter.config.ties_head and embedding and head:
         _check_tied_head(adapter, model, embedding, head)
     _check_nothing_is_left_over(adapter, model)
-    _warn_of_missing_layers(adapter, linears, embedding, head)
+    _check_nothing_saved_is_missing(adapter, model, linears)
+    _check_missing_layers(adapter, linears, embedding, head)
 
 
 def adaptable_head(model: Any, linears: Mapping[str, object]) -> str | None:
@@ -93,7 +95,7 @@ def _check_saved_modules(adapter: Adapter, model: Any, ends: Mapping[str, tuple[
     for module, shape in ends.items():
         saved = adapter.saved.get(module)
         if saved is None:
-            if module.endswith(tuple(adapter.config.saved_endings)):
+            if module.endswith(adapter.config.saved_endings):
                 raise ValueError(
                     f"modules_to_save names {module}, but the file has no weight for it"
                 )
@@ -109,12 +111,21 @@ def _check_saved_modules(adapter: Adapter, model: Any, ends: Mapping[str, tuple[
             raise ValueError(f"{module} has a bias only in {where}; {_ANOTHER_BASE}")
 
 
-def _check_classifier(adapter: Adapter, hidden: int | None) -> None:
+def _check_classifier(
+    adapter: Adapter, model: Any, head: str | None, linears: Mapping[str, tuple[int, int]]
+) -> None:
     if adapter.classifier is None:
         return
-    if hidden is None:
+    if head is None:
         raise ValueError("a classifier stands in for the head, and this model's is not adaptable")
-    if (inputs := adapter.classifier.weight.shape[1]) != hidden:
+    # Encoders such as BERT have more than a head after their backbone, and pool in other ways.
+    others = [m for name, m in model.named_children() if name != head and list(m.parameters())]
+    if len(others) != 1:
+        raise ValueError(
+            f"a classifier takes the last token's state, which is not how those of "
+            f"{model.config.model_type} are trained"
+        )
+    if (inputs := adapter.classifier.weight.shape[1]) != (hidden := linears[head][0]):
         raise ValueError(
             f"the classifier takes {inputs} features, but the model gives {hidden}; {_ANOTHER_BASE}"
         )
@@ -139,8 +150,8 @@ def _check_nothing_is_left_over(adapter: Adapter, model: torch.nn.Module) -> Non
         for key, tensor in adapter.other_tensors.items()
         if not _is_a_copy(tensor, parameters.get(key.replace(".base_layer.", ".")))
     ]
-    endings = tuple(adapter.config.saved_endings)
-    if saved := [k for k in unused if any(part.endswith(endings) for part in _parents(k))]:
+    listed = adapter.config.saved_endings
+    if saved := [k for k in unused if any(part.endswith(listed) for part in _parents(k))]:
         _refuse_saved(saved)
     if biases := [key for key in unused if key.endswith(".bias")]:
         raise ValueError(
@@ -154,10 +165,26 @@ def _check_nothing_is_left_over(adapter: Adapter, model: torch.nn.Module) -> Non
         )
 
 
-def _warn_of_missing_layers(
+def _check_nothing_saved_is_missing(
+    adapter: Adapter, model: torch.nn.Module, linears: Mapping[str, object]
+) -> None:
+    """The base's weights would stand in for trained ones. PEFT raises too."""
+    if not (listed := frozenset(adapter.config.saved_endings)):
+        return
+    keys = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    keys += [f"{name}.weight" for name in linears]
+    stored = [*adapter.other_tensors, *(f"{name}.weight" for name in adapter.saved)]
+    absent = {m for key in keys for m in _parents(key)} - {m for k in stored for m in _parents(k)}
+    if missing := [module for module in absent if not listed.isdisjoint(endings(module))]:
+        raise ValueError(
+            f"modules_to_save names {abridged(missing)}, but the file has no weight for it"
+        )
+
+
+def _check_missing_layers(
     adapter: Adapter, linears: Mapping[str, object], embedding: str | None, head: str | None
 ) -> None:
-    """Not an error: PEFT serves such a file too, and people do prune adapters."""
+    """People do prune adapters, and PEFT leaves those layers as they start."""
     config, modules = adapter.config, set(linears)
     if config.targets is None and not config.targets_all_linear:
         return
@@ -165,12 +192,18 @@ def _warn_of_missing_layers(
         modules.add(embedding)
     if head and (config.targets_all_linear or config.ties_head or adapter.classifier):
         modules.remove(head)
-    if missing := [m for m in modules - adapter.factors.keys() if not config.field_that_omits(m)]:
-        warnings.warn(
-            f"{adapter.folder}: the config selects {abridged(missing)}, but the file has no "
-            f"tensors for them, so they stay unadapted; {_ANOTHER_BASE}",
-            stacklevel=2,
+    missing = [m for m in modules - adapter.factors.keys() if not config.field_that_omits(m)]
+    if not missing:
+        return
+    fault = f"the config selects {abridged(missing)}, but the file has no tensors for them"
+    if config.starts_at_random:
+        raise ValueError(
+            f"{fault}, and with init_lora_weights off they were random in training; if they were "
+            "pruned, list them in exclude_modules"
         )
+    warnings.warn(
+        f"{adapter.folder}: {fault}, so they stay unadapted; {_ANOTHER_BASE}", stacklevel=2
+    )
 
 
 def _is_a_copy(tensor: torch.Tensor, base: torch.Tensor | None) -> bool:

@@ -8,21 +8,20 @@ from pathlib import Path
 
 import torch
 
-from linfuse.model.adapter_config import (
-    CLASSIFIERS,
-    MERGE_REMEDY,
-    AdapterConfig,
-    read_adapter_config,
-)
-from linfuse.model.adapter_files import CONFIG_FILE, find_folder, read_tensors
+from linfuse.model.adapter_config import CLASSIFIERS, AdapterConfig, parse_adapter_config
+from linfuse.model.adapter_fields import MERGE_REMEDY
+from linfuse.model.adapter_files import open_adapter
 from linfuse.model.adapter_keys import parse_key
 from linfuse.model.messages import abridged
+from linfuse.model.patterns import PatternBudget
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LINEAR_FACTORS = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
 _MAGNITUDE = "lora_magnitude_vector"
 _LORA_BIAS = "lora_B.bias"
+# A larger adapter has more modules to match.
+_BYTES_FOR_A_SECOND_OF_PATTERNS = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,11 @@ class Adapter:
 
 
 def read_adapter(path: str | os.PathLike[str]) -> Adapter:
-    folder = find_folder(path)
-    config = read_adapter_config(folder / CONFIG_FILE)
-    lora, others = _by_module(read_tensors(folder))
+    budget = PatternBudget()
+    with open_adapter(path) as files:
+        config = parse_adapter_config(files.read_config(), budget)
+        lora, others = _by_module(files.read_tensors())
+    budget.extend(files.bytes_read / _BYTES_FOR_A_SECOND_OF_PATTERNS)
     if not lora:
         raise ValueError(
             "the file has no lora_A.weight and lora_B.weight tensors; it holds "
@@ -81,7 +82,7 @@ def read_adapter(path: str | os.PathLike[str]) -> Adapter:
             "task_type is 'SEQ_CLS', but the file has no score.weight or classifier.weight"
         )
     classifier = None if name is None else saved.pop(name)
-    return Adapter(folder, config, factors, saved, classifier, others)
+    return Adapter(files.folder, config, factors, saved, classifier, others)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import regex
 
+from linfuse.model.messages import cut, shown
+
 if sys.version_info >= (3, 11):
     from re import _parser  # type: ignore[attr-defined]
 else:
@@ -33,30 +35,37 @@ class PatternBudget:
     They are seconds of the calling thread's CPU time, so a busy machine doesn't use them up.
     """
 
-    def __init__(self, seconds: float = 0.5) -> None:
+    def __init__(self, seconds: float = 0.4) -> None:
         self._seconds = seconds
         self._spent = 0.0
+        # The longest piece of work is free: it may have hosted a collection of the whole heap.
+        self._forgiven = 0.0
         self._nodes = 0
         self._compiled: dict[str, regex.Pattern[str]] = {}
 
     def compile(self, field: str, text: str, template: str = "{}") -> Pattern:
         """`text` in `template`, with the meaning that `re` gives it. Errors name `field`."""
-        shown = text if len(text) <= 80 else f"{text[:80]}..."
-        subject, whole = f"{field} has {shown!r}", template.format(text)
+        subject, whole = f"{field} has {shown(text)}", template.format(text)
         if whole not in self._compiled:
             self._compiled[whole] = self.spend(subject, lambda _: self._compile(subject, whole))
         return Pattern(self, subject, self._compiled[whole])
 
+    def extend(self, seconds: float) -> None:
+        self._seconds += seconds
+
     def spend(self, subject: str, work: Callable[[float], _Result]) -> _Result:
         """Call `work` with the seconds that are left."""
-        while (left := self._seconds - self._spent) > 0:
+        while (left := self._seconds + self._forgiven - self._spent) > 0:
             start = time.thread_time()
             try:
-                return work(left)
+                result = work(left)
             except TimeoutError:
                 continue  # `regex` counts the time of every thread, so some may be left
             finally:
-                self._spent += time.thread_time() - start
+                seconds = time.thread_time() - start
+                self._spent += seconds
+            self._forgiven = max(self._forgiven, seconds)
+            return result
         raise ValueError(
             f"{subject}, and the file's regular expressions take more than their "
             f"{self._seconds:.1f} s; use fewer or simpler ones"
@@ -77,10 +86,12 @@ class PatternBudget:
             escaped = _EXTENSION.sub(lambda m: f"\\{m[0]}" if m["plain"] else m[0], text)
             return regex.compile(escaped, regex.VERSION0, cache_pattern=False)
         except (re.error, regex.error) as error:
-            reason = str(error)[:200]
+            reason = cut(str(error))
             raise ValueError(f"{subject}, which is not a regular expression: {reason}") from error
         except (OverflowError, RecursionError) as error:
             raise ValueError(f"{too_large}: {error}") from error
+        finally:
+            regex.purge()  # Cached or not, every pattern's text would be kept for good.
 
 
 class Pattern:

@@ -7,8 +7,12 @@ from pathlib import Path
 
 import pytest
 from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
 
-from linfuse.model.adapter_config import KNOWN_FIELDS, read_adapter_config
+from linfuse.model.adapter_config import parse_adapter_config
+from linfuse.model.adapter_fields import KNOWN_FIELDS
+from linfuse.model.patterns import PatternBudget
 
 PLAIN = {"peft_type": "LORA", "r": 16, "lora_alpha": 32}
 MODULE = "model.layers.0.self_attn.q_proj"
@@ -43,14 +47,13 @@ needs_public_configs = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content):
-        path = tmp_path / "adapter_config.json"
-        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        return read_adapter_config(path)
+def read(content):
+    text = content if isinstance(content, bytes) else json.dumps(content).encode()
+    return parse_adapter_config(text, PatternBudget())
 
-    return read
+
+def read_public(number):
+    return read((PUBLIC_CONFIGS / f"{number:02}.json").read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def read(tmp_path):
         ({"rank_pattern": None, "use_rslora": None, "modules_to_save": []}, 2),
     ],
 )
-def test_scale(read, fields, scale):
+def test_scale(fields, scale):
     assert read({**PLAIN, **fields}).scale(MODULE) == scale
 
 
@@ -86,6 +89,10 @@ def test_scale(read, fields, scale):
         ("arrow_config", {"top_k": 2}),
         ("kasa_config", {}),
         ("use_bdlora", {"nblocks": 2}),
+        ("use_bdlora", {}),
+        ("nvfp4_merge_aware", {"scale_mode": "fresh"}),
+        ("swift_type", "LONGLORA"),
+        ("adapter_type", "dora"),
         ("enable_lora", [True, False, True]),
         *(("init_lora_weights", x) for x in ("pissa", "pissa_niter_4", "olora", "loftq", "astra")),
         *(("r", x) for x in (0, -1, 2.5, "8", True, None, 1025, 10**400)),
@@ -100,7 +107,7 @@ def test_scale(read, fields, scale):
         ("layers_to_transform", "0"),
     ],
 )
-def test_a_refusal_names_the_field(read, field, value):
+def test_a_refusal_names_the_field(field, value):
     with pytest.raises(ValueError, match=rf"^{field}\b"):
         read({**PLAIN, field: value})
 
@@ -117,16 +124,9 @@ def test_a_refusal_names_the_field(read, field, value):
         ({"use_dora": True, "lora_bias": True}, "use_dora and lora_bias are both set"),
     ],
 )
-def test_a_refusal_names_the_feature_and_the_remedy(read, fields, message):
+def test_a_refusal_names_the_feature_and_the_remedy(fields, message):
     with pytest.raises(ValueError, match=message):
         read({**PLAIN, **fields})
-
-
-def test_absurd_configs(read):
-    with pytest.raises(ValueError, match="not valid JSON"):
-        read(b"[" * 100_000)
-    with pytest.raises(ValueError, match="has 17,825,792 bytes"):
-        read(b" " * (17 << 20))
 
 
 @pytest.mark.parametrize(
@@ -138,23 +138,98 @@ def test_absurd_configs(read):
         (b"{}", "no peft_type"),
         (b'{"peft_type": "LORA", "r": 8, "alpha": 16}', "no lora_alpha"),
         (b'{"lora_parameters": {"rank": 8}}', "MLX"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
     ],
 )
-def test_other_files(read, content, message):
+def test_other_files(content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(read, encoding):
+def test_files_saved_on_windows(encoding):
     text = json.dumps(PLAIN, indent=2).replace("\n", "\r\n")
     assert read(text.encode(encoding)).scale(MODULE) == 2
 
 
-def test_an_unknown_field_is_a_warning(read):
-    with pytest.warns(UserWarning, match="unknown fields: use_future$"):
-        assert read({**PLAIN, "use_future": True, "unset_future": None}).scale(MODULE) == 2
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("use_future", True), ("lora_scale", 0.5), ("lora_scale", 0), ("future_config", {})],
+    ids=str,
+)
+def test_an_unknown_field_that_is_set_is_refused(field, value):
+    with pytest.raises(ValueError, match=f"unknown fields are set.*: '{field}'; remove"):
+        read({**PLAIN, field: value, "unset_future": None})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"future_config": None, "use_future": False, "future_modules": [], "future_pattern": {}},
+        {"lora_dtype": "bf16", "lorap_lr_ratio": 16.0, "lorap_emb_lr": 1e-6, "swift_type": "LORA"},
+        {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True},
+        {"description": "SQL", "adapter_type": "lora", "dropout": 0, "use_qalora": 0},
+        {"enable_lora": None, "merge_weights": True},
+    ],
+    ids=["later-peft", "ms-swift", "unsloth", "notes", "early-peft"],
+)
+def test_fields_that_change_nothing(fields):
+    assert read({**PLAIN, **fields}).scale(MODULE) == 2
+
+
+NAMES = [
+    MODULE,
+    "model.layers.1.self_attn.q_proj",
+    "model.layers.10.self_attn.q_proj",
+    "model.layers.0.mlp.1.q_proj",
+    "model.layers.1.mlp.0.q_proj",
+    "model.layers.1.mlp.up_proj",
+    "model.visual.blocks.1.attn.q_proj",
+    "q_proj",
+]
+KEYS = [
+    *("q_proj", "proj", "q.proj", r"q\.proj", "^q_proj", "q_proj$", ".q_proj", "", "^"),
+    *(MODULE, f"^{MODULE}", re.escape(MODULE), "1.self_attn.q_proj", "layers....self_attn.q_proj"),
+    *(r"layers\.1\..*", r"(?!.*mlp).*", "up_proj)|(model", "mlp.[01].q_proj"),
+]
+
+
+@pytest.mark.parametrize("first", KEYS)
+def test_the_key_that_wins_is_pefts(first):
+    for second in KEYS:
+        alphas = {first: 48, second: 64}
+        config = read({**PLAIN, "alpha_pattern": alphas})
+        for name in NAMES:
+            assert config.scale(name) == alphas.get(get_pattern_key(alphas, name), 32) / 16
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"layers_to_transform": 1},
+        {"layers_to_transform": [0, 10]},
+        {"layers_to_transform": [1], "layers_pattern": "blocks"},
+        {"layers_to_transform": [1], "layers_pattern": ["mlp", "layers|h"]},
+        {"layers_to_transform": [1], "layers_pattern": ["mlp", "(?:layers|h)"]},
+        {"layers_to_transform": [1], "target_modules": [MODULE, "up_proj"]},
+        {"exclude_modules": ["attn.q_proj", MODULE]},
+        {"target_modules": r"model\.(?!visual).*_proj", "exclude_modules": ".*mlp.*"},
+    ],
+    ids=str,
+)
+def test_the_selected_modules_are_pefts(fields):
+    fields = {**PLAIN, "target_modules": ["q_proj"], **fields}
+    ours, theirs = read(fields), LoraConfig(**fields)
+    for name in NAMES:
+        selected = bool(check_target_module_exists(theirs, name))
+        assert (ours.field_that_omits(name) is None) == selected, name
+
+
+def test_a_key_for_each_module_of_a_large_model_needs_no_regular_expression(monkeypatch):
+    monkeypatch.delattr("regex.compile")
+    ranks = {f"model.layers.{n // 7}.mlp.{'abcdefg'[n % 7]}_proj": n + 1 for n in range(882)}
+    config = read({**PLAIN, "rank_pattern": ranks})
+    assert {name: config.rank.of(name) for name in ranks} == ranks
 
 
 def test_no_field_of_the_installed_peft_is_unknown():
@@ -164,7 +239,7 @@ def test_no_field_of_the_installed_peft_is_unknown():
 @needs_public_configs
 @pytest.mark.parametrize(("number", "scale"), PUBLIC_SCALES.items())
 def test_public_configs_that_load(number, scale):
-    assert read_adapter_config(PUBLIC_CONFIGS / f"{number:02}.json").scale(MODULE) == scale
+    assert read_public(number).scale(MODULE) == scale
 
 
 @needs_public_configs
@@ -176,7 +251,7 @@ def test_every_public_config_is_covered():
 @needs_public_configs
 def test_a_public_config_with_patterns():
     fields = json.loads((PUBLIC_CONFIGS / "10.json").read_text())
-    config = read_adapter_config(PUBLIC_CONFIGS / "10.json")
+    config = read_public(10)
     for module, rank in fields["rank_pattern"].items():
         assert config.scale(module) == fields["alpha_pattern"][module] / rank
 
@@ -185,4 +260,4 @@ def test_a_public_config_with_patterns():
 @pytest.mark.parametrize(("number", "reason"), PUBLIC_REFUSALS.items())
 def test_public_configs_that_are_refused(number, reason):
     with pytest.raises(ValueError, match=re.escape(reason)):
-        read_adapter_config(PUBLIC_CONFIGS / f"{number:02}.json")
+        read_public(number)

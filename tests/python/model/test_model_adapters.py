@@ -3,11 +3,9 @@
 import json
 import os
 import shutil
-from functools import partial
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tiny_models import MIXED, assert_logits_close, random_tokens, save_adapter, save_model
 
@@ -131,8 +129,8 @@ def test_a_hub_name(llama, folder, tmp_path, monkeypatch, pickled):
     shutil.copytree(folder, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(commit)
-    offline = partial(snapshot_download, cache_dir=cached.parent, local_files_only=True)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     assert_is_wide(llama, "team/wide")
     assert_refused(llama.load(), "team/other", "could not be fetched", FileNotFoundError)
@@ -200,6 +198,17 @@ TIED = {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
         (SAVED_HEAD, {"lm_head.bias": torch.ones(101)}, "bias only in the adapter"),
         ({"modules_to_save": ["norm"]}, {}, "modules_to_save has .*norm.weight.*merge"),
         ({"modules_to_save": ["o_proj"]}, {}, "modules_to_save has .*o_proj.*merge"),
+        ({"modules_to_save": ["norm"]}, {"model.norm.weight": None}, "names model.norm, but"),
+        (
+            {"modules_to_save": [LAST]},
+            {f"{LAST}.weight": None},
+            f"modules_to_save names {LAST}, but the file has no weight",
+        ),
+        (
+            {"target_modules": ["down_proj"], "init_lora_weights": False},
+            dict.fromkeys([f"{LAST}.lora_A.weight", f"{LAST}.lora_B.weight"]),
+            f"selects {LAST}.*init_lora_weights off.*exclude_modules",
+        ),
         ({"labels": 3}, {"score.weight": None}, "SEQ_CLS.*no score.weight"),
         ({"labels": 3}, {"score.weight": torch.ones(3, 47)}, "takes 47 features"),
         (TIED, dict.fromkeys(["lm_head.lora_A.weight", "lm_head.lora_B.weight"]), "weight_tying"),
@@ -214,6 +223,13 @@ def test_a_broken_adapter_of_another_kind(llama, tmp_path, fields, changes, mess
 def test_a_position_embedding_is_refused(tiny, tmp_path):
     save_adapter(tiny["gpt2"].folder, tmp_path, target_modules=["wpe"])
     assert_refused(tiny["gpt2"].load(), tmp_path, "embedding transformer.wpe")
+
+
+def test_the_classifier_of_an_encoder_is_refused(tmp_path):
+    bert = save_model(tmp_path / "base", "bert", intermediate_size=70)
+    adapter = save_adapter(bert, tmp_path / "adapter", labels=3)
+    with pytest.raises(ValueError, match="last token's state, which is not how those of bert"):
+        linfuse.load_model(bert, adapters={"a": adapter})
 
 
 def test_dora_over_a_row_of_zeros(llama, tmp_path):
@@ -238,7 +254,12 @@ def test_an_overflow_is_refused_with_or_without_a_free_slot(llama, folder, devic
 
 @pytest.mark.parametrize(
     "fields",
-    [{"target_modules": ["q_proj"]}, {"exclude_modules": ".*v_proj"}, {"layers_to_transform": 0}],
+    [
+        {"target_modules": ["q_proj"]},
+        {"exclude_modules": ".*v_proj"},
+        {"layers_to_transform": 0},
+        {"layers_to_transform": [0, 1], "layers_pattern": "blocks"},
+    ],
     ids=str,
 )
 def test_tensors_that_peft_would_skip_are_refused(llama, folder, fields):
@@ -340,10 +361,12 @@ def test_bad_adapter_names(llama, folder, name, error, message):
 
 
 @pytest.mark.parametrize("targets", [["down_proj"], "all-linear"], ids=str)
-def test_a_selected_layer_without_tensors_gives_a_warning(llama, tmp_path, targets):
+def test_a_selected_layer_without_tensors_is_left_alone_as_in_peft(llama, tmp_path, targets):
     folder = save_adapter(llama.folder, tmp_path, target_modules=targets)
     config = folder / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": targets}))
     edit_tensors(folder, {f"{LAST}.lora_A.weight": None, f"{LAST}.lora_B.weight": None})
     with pytest.warns(UserWarning, match=f"the config selects {LAST}, but the file has no tensors"):
-        llama.load(adapters={"pruned": folder})
+        model = llama.load(adapters={"pruned": folder})
+    expected = llama.peft(adapters={"pruned": folder})(random_tokens()).logits
+    assert_logits_close(model(random_tokens(), adapter_names=["pruned"] * 4).logits, expected)

@@ -6,11 +6,12 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from transformers import MaxTimeCriteria
+from transformers import MaxTimeCriteria, PreTrainedModel
 
 from linfuse.model.adapter_folder import read_adapter
 from linfuse.model.adapter_registry import AdapterRegistry, check_adapter_name
@@ -18,10 +19,18 @@ from linfuse.model.adapter_store import AdapterStore
 from linfuse.model.classification import classify, keep_backbone_states
 from linfuse.model.generate_arguments import GenerateArguments
 from linfuse.model.generation import replay_decode_steps
+from linfuse.model.ignored_inputs import (
+    known_inputs,
+    refuse_bypassed_adapters,
+    refuse_unknown_inputs,
+)
 from linfuse.model.layers import Adaptable
 from linfuse.model.messages import naming_adapter
 from linfuse.model.routing import ForwardPass, Selection, generating, holding, running
-from linfuse.model.sharding import share_random_state
+from linfuse.model.sharding import check_ranks_agree, share_random_state
+from linfuse.model.towers import route_towers
+
+_ROW_COPIES = ("num_beams", "num_return_sequences")
 
 
 class AdaptedModel(torch.nn.Module):
@@ -30,6 +39,7 @@ class AdaptedModel(torch.nn.Module):
     config: Any
     device: torch.device
     _adapter_registry: AdapterRegistry
+    _known_inputs: frozenset[str]
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Load a PEFT LoRA folder or Hub name under a new name, or raise and change nothing."""
@@ -54,16 +64,22 @@ class AdaptedModel(torch.nn.Module):
             )
         if (group := getattr(self, "_process_group", None)) is not None and group.size() > 1:
             _refuse_time_limit(arguments)
-        rows, _ = _batch_shape(args, kwargs)
-        with self._selected(adapter_names, rows) as selection, holding(generating, selection):
-            if selection is not None and selection.classifies:
-                raise ValueError(
-                    f"generate: adapter_names is {adapter_names!r}, and one of those is a sequence "
-                    "classifier; call the model itself for its logits"
-                )
+        inputs = {**kwargs, "inputs": args[0]} if args else kwargs
+        with self._routed(adapter_names, inputs, by_rows=False) as call:
+            selection = call.selection
+            if selection is not None:
+                if selection.classifies:
+                    raise ValueError(
+                        f"generate: adapter_names is {adapter_names!r}, and one of those is a "
+                        "sequence classifier; call the model itself for its logits"
+                    )
+                copies = max(arguments.option(name) or 1 for name in _ROW_COPIES)
+                repeats = call.rows // len(selection.row_slots) * copies
+                selection = replace(selection, repeats=repeats)
             if group is not None:
                 share_random_state(group, self.device)
-            return super().generate(*args, **kwargs)  # type: ignore[misc]
+            with holding(generating, selection):
+                return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
         # It runs the model in a thread of its own, which would serve the base to every row.
@@ -72,6 +88,23 @@ class AdaptedModel(torch.nn.Module):
         if names is not None or configured is not None or generating.get() is not None:
             raise NotImplementedError("adapter_names is not supported with continuous batching")
         return super().generate_batch(*args, **kwargs)  # type: ignore[misc]
+
+    def resize_token_embeddings(
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        mean_resizing: bool = True,
+    ) -> Any:
+        # Transformers would resize the embedding, and only then fail on the head.
+        embedding = super().get_input_embeddings()  # type: ignore[misc]
+        size = len(embedding.weight)
+        asked = size if new_num_tokens is None else new_num_tokens
+        if (asked := asked + -asked % (pad_to_multiple_of or 1)) != size:
+            raise NotImplementedError(
+                f"resize_token_embeddings: a model from linfuse.load_model keeps its {size} "
+                f"tokens; for {asked}, resize it in Transformers and load that checkpoint"
+            )
+        return embedding
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
@@ -99,12 +132,22 @@ class AdaptedModel(torch.nn.Module):
         return super()._apply(fn, recurse)
 
     @contextmanager
-    def _selected(self, names: Sequence[str] | None, rows: int) -> Iterator[Selection | None]:
-        if names is None:
-            yield None
-        else:
-            with self._adapter_registry.select(names, rows) as selection:
-                yield selection
+    def _routed(
+        self, names: Sequence[str] | None, inputs: Mapping[str, Any], *, by_rows: bool
+    ) -> Iterator[ForwardPass]:
+        if (group := getattr(self, "_process_group", None)) is not None and group.size() > 1:
+            check_ranks_agree(group, self.device, names, inputs)
+        rows, length, input_ids = _batch(inputs)
+        with (
+            nullcontext(_selection_of_generate(self, rows))
+            if names is None
+            else self._adapter_registry.select(names, rows)
+        ) as selection:
+            if names is not None and selection is not None:
+                refuse_bypassed_adapters(self, selection, inputs)
+            call = ForwardPass(selection, rows, length, input_ids, by_rows=by_rows)
+            with holding(running, call):
+                yield call
 
 
 def check_head_slots(head_slots: object) -> None:
@@ -124,9 +167,12 @@ def attach_adapters(
     replay_decode_steps(model)
     model.__class__ = _adapted_class(model.__class__)
     model._adapter_registry = registry
-    # These would swallow adapter_names with their other keywords, and serve the base.
-    for backbone in {model.base_model, model.get_decoder()} - {model}:
-        backbone.register_forward_pre_hook(_refuse_adapter_names, with_kwargs=True)
+    model._known_inputs = known_inputs(model)
+    route_towers(model, registry)
+    parts = {module for module in model.modules() if isinstance(module, PreTrainedModel)}
+    for part in (parts | {model.base_model, model.get_decoder()}) - {model}:
+        part._known_inputs = known_inputs(part)
+        part.register_forward_pre_hook(_check_call_of_a_part, with_kwargs=True)
     for module in {model, model.base_model, model.get_decoder()}:
         module.register_load_state_dict_pre_hook(lambda *_: registry.check_base_may_change())
     if model.base_model is not model:
@@ -145,23 +191,14 @@ def _adapted_class(original: Any) -> type:
     def forward(
         self: AdaptedModel, *args: Any, adapter_names: Sequence[str] | None = None, **kwargs: Any
     ) -> Any:
-        # Transformers ignores keywords that it doesn't know, and would serve the base.
-        for name, value in kwargs.items():
-            if "adapter" in name and name not in positional and value is not None:
-                raise TypeError(f"forward has no argument {name}; did you mean adapter_names?")
-        rows, length = _batch_shape(args, kwargs)
-        with self._selected(adapter_names, rows) as selection:
-            selection = selection or _selection_of_generate(self, rows)
-            if selection is not None and selection.classifies:
-                return classify(
-                    functools.partial(original.forward, self),
-                    dict(zip(positional, args, strict=False), **kwargs),
-                    selection,
-                    (rows, length),
-                    self.config.get_text_config().pad_token_id,
-                )
-            with holding(running, ForwardPass(selection, rows, length)):
-                return original.forward(self, *args, **kwargs)
+        refuse_unknown_inputs(original.__name__, self._known_inputs, kwargs)
+        inputs = dict(zip(positional, args, strict=False), **kwargs)
+        with self._routed(adapter_names, inputs, by_rows=True) as call:
+            if call.selection is not None and call.selection.classifies:
+                pad_token = self.config.get_text_config().pad_token_id
+                run = functools.partial(original.forward, self)
+                return classify(run, inputs, call, pad_token)
+            return original.forward(self, *args, **kwargs)
 
     # Transformers looks up a model's loss, attention and more by these two names.
     namespace = {"forward": forward, "__module__": original.__module__}
@@ -180,25 +217,31 @@ def _selection_of_generate(model: AdaptedModel, rows: int) -> Selection | None:
     selection = generating.get()
     if selection is None or selection.registry is not model._adapter_registry:
         return None
-    if rows % len(selection.row_slots):
-        raise RuntimeError(
-            f"generate ran {rows} rows for {len(selection.row_slots)} adapter_names, so their "
-            "adapters are unknown; this decoding method is not supported"
-        )
-    return selection
+    prompts = len(selection.row_slots)
+    if rows in (prompts, prompts * selection.repeats):
+        return selection
+    if selection.is_uniform:
+        return selection.only(*selection.layers_by_slot)
+    raise RuntimeError(
+        f"generate ran {rows} rows for {prompts} adapter_names, so their adapters are unknown; "
+        "this decoding method needs one call for each adapter"
+    )
 
 
-def _batch_shape(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, int]:
-    named = (kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
-    for tokens in (*args[:1], *named):
-        if isinstance(tokens, torch.Tensor) and tokens.dim() > 1:
-            return tokens.shape[0], tokens.shape[1]
-    return 1, 1  # Without a prompt, generate starts one row from the BOS token.
+def _batch(inputs: Mapping[str, Any]) -> tuple[int, int, torch.Tensor | None]:
+    """The rows, their length, and their tokens if those are given."""
+    for name in "inputs", "input_ids", "inputs_embeds":
+        if isinstance(given := inputs.get(name), torch.Tensor) and given.dim() > 1:
+            return given.shape[0], given.shape[1], given if given.dim() == 2 else None
+    return 1, 1, None  # Without a prompt, generate starts one row from the BOS token.
 
 
-def _refuse_adapter_names(module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+def _check_call_of_a_part(part: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+    # It would swallow adapter_names with its other keywords, and serve the base.
     if kwargs.get("adapter_names") is not None:
         raise TypeError(
-            f"adapter_names goes to the model from load_model, not to its {type(module).__name__}; "
+            f"adapter_names goes to the model from load_model, not to its {type(part).__name__}; "
             "for hidden states, pass output_hidden_states=True"
         )
+    if running.get() is None:
+        refuse_unknown_inputs(type(part).__name__, part._known_inputs, kwargs)

@@ -13,7 +13,7 @@ from linfuse.model.adapter_folder import Adapter
 from linfuse.model.adapter_store import AdapterStore, PreparedAdapter
 from linfuse.model.copy_stream import CopyStream
 from linfuse.model.messages import abridged, naming_adapter
-from linfuse.model.routing import BASE_NAME, NO_ADAPTER, Selection
+from linfuse.model.routing import BASE_NAME, NO_ADAPTER, Routed, Selection, refusing_lost_context
 from linfuse.model.slot_table import SlotTable, Tenant
 
 
@@ -27,9 +27,9 @@ class _Entry(Tenant):
     def is_ready(self) -> bool:
         return self.filled and (self.head is None or self.head.filled)
 
-    def adapted_layers(self) -> list[object]:
+    def adapted_layers(self) -> frozenset[Routed]:
         copies = [each.copy_in(_slot(self.head)) for each in self.adapter.saved if self.head]
-        return [*self.adapter.layers, *copies]
+        return frozenset([*self.adapter.layers, *copies])
 
 
 def check_adapter_name(name: object) -> None:
@@ -103,16 +103,24 @@ class AdapterRegistry:
             self._table.holding(lambda: list(map(self._entry, distinct))) as entries,
             self._heads.holding(lambda: [entry.head for entry in entries if entry.head]),
         ):
+            replaced = self._store.replaced_modules() if entries else set()
+            for name, entry in zip(distinct, entries, strict=True):
+                with naming_adapter(name):
+                    entry.adapter.check_applies(replaced)
             self._fill_all(entries)
             slot_of = dict(zip(distinct, map(_slot, entries), strict=True))
             slots = [slot_of.get(name, NO_ADAPTER) for name in names]
+            layers = {_slot(entry): entry.adapted_layers() for entry in entries}
             try:
-                yield Selection(
+                selection = Selection(
                     self,
                     torch.tensor(slots, dtype=torch.int32, device=self._store.device),
-                    frozenset().union(*(entry.adapted_layers() for entry in entries)),
+                    frozenset().union(*layers.values()),
                     {slot: self._store.classifier(slot) for slot in slots},
+                    {slot: layers.get(slot, frozenset()) for slot in slots},
                 )
+                with refusing_lost_context(selection):
+                    yield selection
             finally:
                 self._copies.end_batch()
 

@@ -15,6 +15,9 @@ from linfuse.model.adapter_folder import Adapter, LoraFactors, SavedModule, is_f
 from linfuse.model.classification import keep_last_tokens
 from linfuse.model.embedding import EmbeddingAdapters, adaptable_embedding
 from linfuse.model.layers import Adaptable
+from linfuse.model.messages import abridged
+from linfuse.model.module_places import ModulePlaces, WeightStamp
+from linfuse.model.row_layouts import find_row_layouts
 from linfuse.model.saved_modules import SavedCopies, SavedEmbeddings, SavedHeads
 from linfuse.pool import PreparedSlices
 
@@ -26,6 +29,19 @@ class PreparedAdapter:
     layers: dict[Adaptable, PreparedSlices]
     saved: dict[SavedCopies, SavedModule]
     classifier: SavedModule | None
+    # The names of the modules that it changes.
+    modules: frozenset[str]
+    # For DoRA, the weights that its norms were computed from.
+    stamps: dict[Adaptable, WeightStamp]
+
+    def check_applies(self, replaced_modules: set[str]) -> None:
+        _refuse_replaced(self.modules & replaced_modules)
+        for layer, stamp in self.stamps.items():
+            if not stamp.matches(layer.base_weight()):
+                raise ValueError(
+                    f"the weight of {abridged(layer.sources)} has changed since its DoRA norms "
+                    "were computed; unload the adapter, and load it again"
+                )
 
 
 class AdapterStore:
@@ -40,19 +56,24 @@ class AdapterStore:
         self.slots, self.device = like.slots, like.device
         self._dtype, self._max_rank = like.dtype, like.max_rank
 
-        if name := adaptable_embedding(model):
-            embedding = model.get_submodule(name)
-            self._layers.append(EmbeddingAdapters(embedding, name, like))
-            self._saved[name] = SavedEmbeddings(embedding, like)
+        if embedding := adaptable_embedding(model):
+            self._layers.append(EmbeddingAdapters(model.get_submodule(embedding), embedding, like))
+        find_row_layouts(model, self._layers)
+        self._places = ModulePlaces(model, self._layers)
+        if embedding:
+            module = model.get_submodule(embedding)
+            self._saved[embedding] = SavedEmbeddings(module, self._layers[-1])
         if name := adaptable_head(model, self._linears):
             head = model.get_submodule(name)
             head.register_forward_pre_hook(keep_last_tokens)
-            self._saved[name] = SavedHeads(head, like)
+            self._saved[name] = SavedHeads(head, head)
         self._skipping = {
             layer: prepare_slices(layer.pool, [None] * len(layer.sources)) for layer in self._layers
         }
 
     def prepare(self, adapter: Adapter) -> PreparedAdapter:
+        modules = frozenset([*adapter.factors, *adapter.saved])
+        _refuse_replaced(modules & self.replaced_modules())
         check_fit(adapter, self._model, self._linears)
         for module, factors in adapter.factors.items():
             if (rank := len(factors.a)) > self._max_rank:
@@ -67,7 +88,11 @@ class AdapterStore:
         }
         saved = {self._saved[name]: self._rounded(name, m) for name, m in adapter.saved.items()}
         classifier = adapter.classifier and self._rounded("the classifier", adapter.classifier)
-        return PreparedAdapter(layers, saved, classifier)
+        stamps = {each: WeightStamp(each.base_weight()) for each in layers if adapter.config.dora}
+        return PreparedAdapter(layers, saved, classifier, modules, stamps)
+
+    def replaced_modules(self) -> set[str]:
+        return self._places.replaced()
 
     def fill(self, slot: int, adapter: PreparedAdapter) -> None:
         """Load the slot in every layer, as a batch may route through any, or else in none."""
@@ -131,3 +156,11 @@ class AdapterStore:
     def _check_range(self, module: str, *tensors: torch.Tensor | None) -> None:
         if not all(tensor is None or is_finite(tensor) for tensor in tensors):
             raise ValueError(f"{module} has values too large for {self._dtype}")
+
+
+def _refuse_replaced(modules: frozenset[str]) -> None:
+    if modules:
+        raise ValueError(
+            f"it changes {abridged(list(modules))}, which the model no longer has as load_model "
+            "left it; put the original module back, or load a checkpoint that has the new one"
+        )

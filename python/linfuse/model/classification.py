@@ -9,25 +9,24 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
-from linfuse.model.routing import ForwardPass, Selection, holding, running
+from linfuse.model.routing import ForwardPass, running
 from linfuse.ops import linear
 
 
 def classify(
     forward: Callable[..., Any],
     arguments: Mapping[str, Any],
-    selection: Selection,
-    shape: tuple[int, int],
+    forward_pass: ForwardPass,
     pad_token: int | None,
 ) -> SequenceClassifierOutputWithPast | tuple[Any, ...]:
     """Runs a causal model's `forward`. Rows whose head is narrower than others' end in -inf."""
     for name in "labels", "logits_to_keep":
         if (value := arguments.get(name)) is not None and not (type(value) is int and value == 0):
             raise ValueError(f"{name} is given, which a batch with a classifier does not take")
-    forward_pass = ForwardPass(selection, *shape)
+    selection, shape = forward_pass.selection, (forward_pass.rows, forward_pass.length)
+    assert selection is not None, "a classifier is an adapter"
     forward_pass.last_positions = _last_positions(arguments, shape, pad_token, selection.row_slots)
-    with holding(running, forward_pass):
-        output = forward(**{**arguments, "return_dict": True})
+    output = forward(**{**arguments, "return_dict": True})
     if forward_pass.last_states is None:
         raise RuntimeError("this model does not call its head, so it can't take a classifier")
 

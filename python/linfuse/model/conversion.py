@@ -18,7 +18,7 @@ from linfuse.model.checkpoint.stored_layers import (
     StoredLayer,
     pack_stacked,
 )
-from linfuse.model.layers import GatedMLP, OutputSlice, RoutedLinear
+from linfuse.model.layers import FusedActivation, GatedMLP, OutputSlice, RoutedLinear
 from linfuse.model.linear_layers import as_matrix, body_layers, head_name, matrix_shape
 from linfuse.pool import AdapterPool
 from linfuse.weight import Weight
@@ -126,10 +126,9 @@ class _Converter:
         if not self._can_stack(siblings):
             return
         attention = self._model.get_submodule(name)
-        fused = self._stack(siblings)
-        attention.add_module("qkv_proj", fused)
+        attention.add_module("qkv_proj", self._stack(siblings))
         for index, projection in enumerate(_QKV):
-            attention.add_module(projection, OutputSlice(fused, index))
+            attention.add_module(projection, OutputSlice(attention, index))
 
     def _fuse_gated_mlp(self, name: str, activation: str) -> None:
         siblings = [f"{name}.gate_proj", f"{name}.up_proj"]
@@ -141,7 +140,7 @@ class _Converter:
 
     def _fuse_gpt2_mlp(self, name: str, activation: str) -> None:
         self._model.set_submodule(f"{name}.c_fc", self._stack([f"{name}.c_fc"], activation))
-        self._model.set_submodule(f"{name}.act", torch.nn.Identity())
+        self._model.set_submodule(f"{name}.act", FusedActivation(self._model.get_submodule(name)))
 
     def _quantized(self, names: list[str]) -> list[QuantizedLayer]:
         layers = map(self._stored.get, names)

@@ -62,8 +62,12 @@ class EmbeddingAdapters(Adaptable):
         )
         embedding.register_forward_hook(self._add_adapters, with_kwargs=True)
 
+    def base_weight(self) -> torch.Tensor:
+        weight: torch.Tensor = self._embedding.weight
+        return weight
+
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
-        return squared_row_norms(self._embedding.weight.T, self.pool.widths, slices)
+        return squared_row_norms(self.base_weight().T, self.pool.widths, slices)
 
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
         return replace(factors, scale=factors.scale * self._scale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from linfuse._slices import SliceFactors
 from linfuse.model.dora import squared_row_norms
-from linfuse.model.routing import running, running_ids
+from linfuse.model.routing import RowLayout, running, running_ids
 from linfuse.nn import Linear
 from linfuse.pool import AdapterPool
 from linfuse.weight import Weight
@@ -22,11 +23,16 @@ class Adaptable(ABC):
     pool: AdapterPool
     # The original name of each slice, which is how adapter files refer to it.
     sources: list[str]
+    layout: RowLayout | None = None
 
     def shapes(self) -> dict[str, tuple[int, int]]:
         """The inputs and outputs of each source, as an adapter file has them."""
         widths = zip(self.sources, self.pool.widths, strict=True)
         return {source: (self.pool.k, width) for source, width in widths}
+
+    @abstractmethod
+    def base_weight(self) -> Weight | torch.Tensor:
+        """What `squared_norms` reads."""
 
     @abstractmethod
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
@@ -62,6 +68,9 @@ class RoutedLinear(Linear, Adaptable):
         ids = running_ids(self, x) if adapter_ids is None else adapter_ids
         return super().forward(x, ids, residual)
 
+    def base_weight(self) -> Weight | torch.Tensor:
+        return self.weight
+
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         return squared_row_norms(self.weight, self.pool.widths, slices)
 
@@ -72,13 +81,15 @@ class OutputSlice(torch.nn.Module):
     This leaves the attention code to Transformers, where it differs by family and by version.
     """
 
-    def __init__(self, fused: Adaptable, index: int) -> None:
+    def __init__(self, attention: Any, index: int) -> None:
         super().__init__()
-        # In a tuple, so that the fused layer is a submodule of the attention module only.
-        self._source: tuple[Any, int, list[int]] = (fused, index, list(fused.pool.widths))
+        # Through the attention module, where a user may replace the fused layer.
+        self._source = weakref.ref(attention), index, list(attention.qkv_proj.pool.widths)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        fused, index, widths = self._source
+        reference, index, widths = self._source
+        attention: Any = reference()
+        fused = attention._modules["qkv_proj"]
         forward_pass = running.get()
         unclaimed = {} if forward_pass is None else forward_pass.unclaimed
         computed_for, slices = unclaimed.pop(fused, (None, {}))
@@ -104,4 +115,24 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.down_proj(self.gate_up_proj(x))
+        return output
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("gate_proj", "up_proj", "act_fn"):
+            raise AttributeError(f"{name} is fused into gate_up_proj, so a new one would never run")
+        super().__setattr__(name, value)
+
+
+class FusedActivation(torch.nn.Module):
+    """Stands in for GPT-2's activation, which `c_fc` applies unless a user has replaced that."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.original = mlp.act
+        self._source = weakref.ref(mlp), weakref.ref(mlp.c_fc)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mlp: Any = self._source[0]()
+        fused = self._source[1]()
+        output: torch.Tensor = x if fused in mlp.c_fc.modules() else self.original(x)
         return output

@@ -10,9 +10,9 @@ import torch
 
 from linfuse.model.adapter_folder import SavedModule
 from linfuse.model.embedding import embedding_scale, input_of
-from linfuse.model.routing import running_ids
+from linfuse.model.layers import Adaptable
+from linfuse.model.routing import Routed, RowLayout, running_ids
 from linfuse.ops import linear
-from linfuse.pool import AdapterPool
 
 _NO_COPY = -1
 
@@ -21,6 +21,8 @@ _NO_COPY = -1
 class _Copy:
     weight: torch.Tensor
     bias: torch.Tensor | None
+    sources: list[str]
+    layout: RowLayout | None
 
 
 class SavedCopies(ABC):
@@ -30,12 +32,14 @@ class SavedCopies(ABC):
     stays valid in a captured graph.
     """
 
-    def __init__(self, module: torch.nn.Module, like: AdapterPool) -> None:
+    def __init__(self, module: torch.nn.Module, layer: Adaptable) -> None:
+        # Not the layer, which may be the module whose hook holds this object.
+        self._place = layer.sources, layer.layout
         self._copies: dict[int, _Copy] = {}
         # The head slot of each adapter slot. Rows without an adapter index the extra entry.
         with torch.inference_mode(False):
             self._head_slots = torch.full(
-                (like.slots + 1,), _NO_COPY, dtype=torch.int32, device=like.device
+                (layer.pool.slots + 1,), _NO_COPY, dtype=torch.int32, device=layer.pool.device
             )
         module.register_forward_hook(self._replace_rows, with_kwargs=True)
 
@@ -43,7 +47,7 @@ class SavedCopies(ABC):
         copy = self._copies.get(head_slot)
         if copy is None:
             bias = None if saved.bias is None else self._allocate(saved.bias)
-            copy = _Copy(self._allocate(saved.weight), bias)
+            copy = _Copy(self._allocate(saved.weight), bias, *self._place)
             # A new dictionary, as other threads may be going through this one.
             self._copies = {**self._copies, head_slot: copy}
         copy.weight.copy_(saved.weight)
@@ -53,7 +57,7 @@ class SavedCopies(ABC):
     def route(self, slot: int, head_slot: int | None) -> None:
         self._head_slots[slot] = _NO_COPY if head_slot is None else head_slot
 
-    def copy_in(self, head_slot: int) -> object:
+    def copy_in(self, head_slot: int) -> Routed:
         """What a `Selection` lists to have that copy applied."""
         return self._copies[head_slot]
 
@@ -81,8 +85,8 @@ class SavedHeads(SavedCopies):
 
 
 class SavedEmbeddings(SavedCopies):
-    def __init__(self, module: torch.nn.Embedding, like: AdapterPool) -> None:
-        super().__init__(module, like)
+    def __init__(self, module: torch.nn.Embedding, layer: Adaptable) -> None:
+        super().__init__(module, layer)
         self._scale = embedding_scale(module)
 
     def _apply(self, copy: _Copy, x: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ class _ShardedLinear(_ParallelLinear, Adaptable):
     def shapes(self) -> dict[str, tuple[int, int]]:
         widths = zip(self.sources, self.widths, strict=True)
         return {source: (self.in_features, width) for source, width in widths}
+
+    def base_weight(self) -> Weight | torch.Tensor:
+        return self.local.weight
 
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
         return self._own_part(index, factors)
@@ -112,6 +116,28 @@ def share_random_state(group: dist.ProcessGroup, device: torch.device) -> None:
         torch.set_rng_state(state)
 
 
+def check_ranks_agree(
+    group: dist.ProcessGroup, device: torch.device, names: object, inputs: Mapping[str, Any]
+) -> None:
+    """Ranks with different tokens or adapters would add up parts of different results."""
+    digest = hashlib.sha256(repr(list(names) if isinstance(names, tuple) else names).encode())
+    for _, value in sorted(inputs.items()):
+        if isinstance(value, torch.Tensor):
+            digest.update(repr(value.shape).encode())
+            # Embeddings may differ by rounding, and larger masks follow from these.
+            if value.dim() <= 2 and not value.is_floating_point():
+                digest.update(value.long().cpu().numpy().tobytes())
+    own = torch.tensor(list(digest.digest()), dtype=torch.uint8, device=device)
+    digests = [torch.empty_like(own) for _ in range(group.size())]
+    dist.all_gather(digests, own, group)
+    first, *others = torch.stack(digests).tolist()
+    if differing := [rank for rank, each in enumerate(others, 1) if each != first]:
+        raise RuntimeError(
+            f"ranks {differing} of tp_group have other inputs or adapter_names than rank 0, "
+            "expected every rank to make the same call and to choose the same tokens"
+        )
+
+
 def _shard_children(
     parent: torch.nn.Module, head_size: int | None, group: dist.ProcessGroup, device: torch.device
 ) -> None:
@@ -135,7 +161,7 @@ def _shard_children(
         for index, source in enumerate(layer.sources):
             attribute = source.rpartition(".")[2]
             if isinstance(getattr(parent, attribute, None), OutputSlice):
-                parent.add_module(attribute, OutputSlice(sharded, index))
+                parent.add_module(attribute, OutputSlice(parent, index))
 
 
 def _move_the_rest(model: torch.nn.Module, device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import pytest
 import torch
@@ -119,6 +120,60 @@ def test_threads_do_not_share_routing(model, tokens):
         results = list(threads.map(lambda n: model(tokens, adapter_names=n).logits, choices))
     for result, logits in zip(results, expected, strict=True):
         assert torch.equal(result, logits)
+
+
+def test_a_layer_handed_to_another_thread_keeps_its_adapters_or_raises(llama):
+    model, tokens = llama.load(), random_tokens()
+    expected = model(tokens, adapter_names=MIXED).logits
+    mlp = model.model.layers[0].mlp
+    forward = mlp.forward
+    with ThreadPoolExecutor(1) as threads:
+        mlp.forward = lambda x: threads.submit(copy_context().run, forward, x).result()
+        assert torch.equal(model(tokens, adapter_names=MIXED).logits, expected)
+        mlp.forward = lambda x: threads.submit(forward, x).result()
+        with pytest.raises(RuntimeError, match=r"layers\.0\.mlp.* ran in another thread"):
+            model(tokens, adapter_names=MIXED)
+
+
+def test_another_thread_may_use_the_backbone_during_a_call(model, tokens):
+    expected = model(tokens, adapter_names=MIXED).logits, model.model(tokens)[0]
+    states = []
+
+    def elsewhere(*_):
+        with ThreadPoolExecutor(1) as threads:
+            states.append(threads.submit(model.model, tokens).result()[0])
+
+    with model.lm_head.register_forward_hook(elsewhere):
+        assert torch.equal(model(tokens, adapter_names=MIXED).logits, expected[0])
+    assert torch.equal(states[0], expected[1])
+
+
+def during_generate(model, tokens, names, call):
+    results = []
+
+    def processor(_, scores):
+        results.append(call())
+        return scores
+
+    model.generate(tokens, adapter_names=names, max_new_tokens=1, logits_processor=[processor])
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, tokens: model.model(tokens)[0],
+        lambda model, tokens: model(tokens.repeat(2, 1)).logits,
+        lambda model, tokens: model.generate(tokens[1:], max_new_tokens=4),
+    ],
+    ids=["backbone", "more rows", "generate"],
+)
+def test_calls_from_inside_generate_get_its_adapter_or_raise(model, llama, tokens, device, call):
+    peft = llama.peft(device, {"wide": llama.adapters["wide"]}).get_base_model()
+    inside = during_generate(model, tokens, ["wide"] * 4, lambda: call(model, tokens))
+    assert_logits_close(inside, call(peft, tokens))
+    with pytest.raises(RuntimeError, match="adapters are unknown"):
+        during_generate(model, tokens, MIXED, lambda: call(model, tokens))
 
 
 def test_an_adapter_in_use_cannot_be_unloaded(llama):

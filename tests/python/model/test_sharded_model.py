@@ -8,7 +8,13 @@ import torch.distributed as dist
 from adapter_kinds import BASE, Kinds
 from ranks import Ranks, alone_on_nccl
 from stored_checkpoints import Stored, V, gptq, wide_model
-from tiny_models import Checkpoint, assert_logits_close, left_padded_batch, save_model
+from tiny_models import (
+    Checkpoint,
+    assert_logits_close,
+    left_padded_batch,
+    random_tokens,
+    save_model,
+)
 from transformers import GenerationConfig, MaxTimeCriteria
 
 NAMES = ["dora", BASE, "lora_bias", "saved_head"]
@@ -117,6 +123,23 @@ def generates_in_step(group, checkpoint):
 
 def test_a_time_limit_is_refused_and_a_chunked_prompt_fills_a_static_cache(ranks, llama):
     ranks.run(2, generates_in_step, llama)
+
+
+def disagrees(group, checkpoint):
+    whole, sharded = checkpoint.load(), checkpoint.load(tp_group=group)
+    tokens, rank = random_tokens(2), group.rank()
+    message = r"ranks \[1\] of tp_group have other inputs or adapter_names"
+    with pytest.raises(RuntimeError, match=message):
+        sharded(tokens, adapter_names=["wide", ["narrow", BASE][rank]])
+    with pytest.raises(RuntimeError, match=message):
+        sharded(tokens.roll(rank, 0))
+    with pytest.raises(RuntimeError, match=message):
+        sharded.generate(tokens, max_new_tokens=2, sequence_bias={(5 + rank,): 100.0})
+    assert_logits_close(sharded(tokens).logits, whole(tokens).logits)
+
+
+def test_ranks_that_disagree_all_raise(ranks, llama):
+    ranks.run(2, disagrees, llama)
 
 
 def is_refused(group, checkpoint, message):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from linfuse.model.checkpoint.methods import CONFIG_KEYS
 from linfuse.model.checkpoint.source import Source, blaming_config
 from linfuse.model.messages import naming_checkpoint
 
+_OTHER_HEAD = re.compile(r"\w+For\w*(Classification|QuestionAnswering|MultipleChoice)")
+
 
 def build_skeleton(config: Any, dtype: torch.dtype) -> PreTrainedModel:
     """Removes any quantisation from `config`, and never runs a checkpoint's own code."""
+    _refuse_other_models(config)
     with blaming_config(), torch.device("meta"):
         # With these, Transformers would look for the library that wrote the checkpoint.
         for part in config, config.get_text_config():
@@ -28,3 +32,17 @@ def build_skeleton(config: Any, dtype: torch.dtype) -> PreTrainedModel:
 def read_skeleton(operation: str, name_or_folder: str) -> PreTrainedModel:
     with naming_checkpoint(operation, name_or_folder):
         return build_skeleton(Source(name_or_folder).read_config(), torch.float32)
+
+
+def _refuse_other_models(config: Any) -> None:
+    """Transformers would open a part of these as a causal model, and drop the rest."""
+    names = [str(name) for name in config.architectures or ()]
+    kind = " or ".join(names) or f"{config.model_type} model"
+    if config.is_encoder_decoder:
+        raise ValueError(
+            f"it is a {kind}, whose encoder would be left out; expected a causal language model"
+        )
+    if names and all(map(_OTHER_HEAD.fullmatch, names)):
+        raise ValueError(
+            f"it is a {kind}, whose head would be left out; expected a causal language model"
+        )

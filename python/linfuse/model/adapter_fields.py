@@ -85,6 +85,8 @@ _INERT_FIELDS = frozenset(
         "license",
         "model_type",
         "name",
+        "notes",
+        "remarks",
         "torch_dtype",
         "transformers_version",
         "version",

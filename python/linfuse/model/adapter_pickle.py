@@ -33,6 +33,7 @@ _STORAGE_TYPES = {
     "torch LongStorage": torch.int64,
     "torch ShortStorage": torch.int16,
 }
+_PLAIN_TENSOR = "torch._utils _rebuild_tensor_v2"
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE")
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
@@ -234,7 +235,7 @@ def _view(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _V
 
 
 def _without_attributes(function: Any, _: Any, arguments: Any, __: Any) -> _View:
-    if function is not _view:
+    if function is not _GLOBALS[_PLAIN_TENSOR]:
         raise ValueError("expected a plain tensor")
     return _view(*_short(arguments))
 
@@ -246,5 +247,5 @@ _GLOBALS: dict[str, Any] = {
     "torch._tensor _rebuild_from_type_v2": _without_attributes,
     "torch._utils _rebuild_parameter": lambda view, *_: view,
     "torch._utils _rebuild_parameter_with_state": lambda view, *_: view,
-    "torch._utils _rebuild_tensor_v2": _view,
+    _PLAIN_TENSOR: _view,
 }

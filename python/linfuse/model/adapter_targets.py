@@ -41,13 +41,16 @@ class PerModule:
                 self._patterns.append((index, budget.compile(field, key, r"(.*\.)?({})$")))
 
     def of(self, module: str) -> float:
-        first = len(self._values) - 1
-        if self._plain:
-            first = self._budget.spend(
-                self._subject, lambda _: min(self._plain_matches(module), default=first)
-            )
-        earlier = (i for i, pattern in self._patterns if i < first and pattern.match(module))
-        return self._values[next(earlier, first)]
+        default = len(self._values) - 1
+        if not default:
+            return self._values[default]
+
+        def narrow(_: float) -> tuple[int, list[tuple[int, Pattern]]]:
+            first = min(self._plain_matches(module), default=default)
+            return first, [(i, p) for i, p in self._patterns if i < first and p.required in module]
+
+        first, earlier = self._budget.spend(self._subject, narrow)
+        return self._values[next((i for i, pattern in earlier if pattern.match(module)), first)]
 
     def _plain_matches(self, module: str) -> Iterator[int]:
         for (whole, length, dots), keys in self._plain.items():

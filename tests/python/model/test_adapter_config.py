@@ -181,8 +181,6 @@ NAMES = [
     MODULE,
     "model.layers.1.self_attn.q_proj",
     "model.layers.10.self_attn.q_proj",
-    "model.layers.0.mlp.1.q_proj",
-    "model.layers.1.mlp.0.q_proj",
     "model.layers.1.mlp.up_proj",
     "model.visual.blocks.1.attn.q_proj",
     "q_proj",
@@ -209,7 +207,6 @@ def test_the_key_that_wins_is_pefts(first):
         {"layers_to_transform": 1},
         {"layers_to_transform": [0, 10]},
         {"layers_to_transform": [1], "layers_pattern": "blocks"},
-        {"layers_to_transform": [1], "layers_pattern": ["mlp", "layers|h"]},
         {"layers_to_transform": [1], "layers_pattern": ["mlp", "(?:layers|h)"]},
         {"layers_to_transform": [1], "target_modules": [MODULE, "up_proj"]},
         {"exclude_modules": ["attn.q_proj", MODULE]},
@@ -223,6 +220,12 @@ def test_the_selected_modules_are_pefts(fields):
     for name in NAMES:
         selected = bool(check_target_module_exists(theirs, name))
         assert (ours.field_that_omits(name) is None) == selected, name
+
+
+def test_the_first_number_in_a_name_is_its_layer():
+    config = read({**PLAIN, "layers_to_transform": 1})
+    assert config.field_that_omits("model.layers.1.mlp.0.fc") is None
+    assert config.field_that_omits("model.layers.0.mlp.1.fc") == "layers_to_transform"
 
 
 def test_a_key_for_each_module_of_a_large_model_needs_no_regular_expression(monkeypatch):

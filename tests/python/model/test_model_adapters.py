@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from mock_hub import NAME, serving
 from safetensors.torch import load_file, save_file
 from tiny_models import MIXED, assert_logits_close, random_tokens, save_adapter, save_model
 
@@ -136,6 +137,20 @@ def test_a_hub_name(llama, folder, tmp_path, monkeypatch, pickled):
     assert_refused(llama.load(), "team/other", "could not be fetched", FileNotFoundError)
     (tmp_path / "team").mkdir()
     assert_refused(llama.load(), "team/wide", "is not a folder, expected", FileNotFoundError)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+@pytest.mark.parametrize("failure", [(401, "GatedRepo"), (503, "Unavailable")], ids=str)
+def test_a_cached_adapter_loads_at_once(llama, folder, tmp_path, monkeypatch, failure, pickled):
+    if pickled:
+        to_pickle(folder)
+    monkeypatch.chdir(tmp_path)
+    with serving(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish(folder)
+        assert_is_wide(llama, NAME)
+        hub.failure = lambda path: failure
+        assert_is_wide(llama, NAME)
+    assert not hub.waits
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from safetensors.torch import save, save_file
+from torch.utils import serialization
 
 from linfuse.model import adapter_files
 from linfuse.model.adapter_folder import read_adapter
@@ -203,7 +204,7 @@ def in_one_buffer(tensors):
 
 
 def saved_without_checksums(tensors):
-    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+    with serialization.config.patch({"save.compute_crc32": False}):
         return saved(tensors)
 
 

@@ -103,10 +103,7 @@ class AdapterRegistry:
             self._table.holding(lambda: list(map(self._entry, distinct))) as entries,
             self._heads.holding(lambda: [entry.head for entry in entries if entry.head]),
         ):
-            replaced = self._store.replaced_modules() if entries else set()
-            for name, entry in zip(distinct, entries, strict=True):
-                with naming_adapter(name):
-                    entry.adapter.check_applies(replaced)
+            self._check_apply(distinct)
             self._fill_all(entries)
             slot_of = dict(zip(distinct, map(_slot, entries), strict=True))
             slots = [slot_of.get(name, NO_ADAPTER) for name in names]
@@ -121,8 +118,15 @@ class AdapterRegistry:
                 )
                 with refusing_lost_context(selection):
                     yield selection
+                self._check_apply(distinct)  # a hook or a logits processor may change the model
             finally:
                 self._copies.end_batch()
+
+    def _check_apply(self, names: list[str]) -> None:
+        replaced = self._store.replaced_modules() if names else set()
+        for name in names:
+            with naming_adapter(name):
+                self._entry(name).adapter.check_applies(replaced)
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:

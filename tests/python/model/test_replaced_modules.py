@@ -64,6 +64,18 @@ def test_transformers_own_setters(kinds):
             model(random_tokens(1), adapter_names=[kind])
 
 
+def test_a_module_replaced_during_a_call(kinds):
+    model = kinds.load("embedding")
+
+    def replace(_, scores):
+        model.set_input_embeddings(torch.nn.Embedding(VOCABULARY, 48))
+        return scores
+
+    options = {"adapter_names": ["embedding"], "max_new_tokens": 2, "logits_processor": [replace]}
+    with pytest.raises(ValueError, match="which the model no longer has"):
+        model.generate(random_tokens(1), **options)
+
+
 def test_a_wrapped_module_keeps_its_adapters(kinds):
     model = kinds.load("plain", "dora_ends")
     for path in "model.embed_tokens", "model.layers.0.self_attn.qkv_proj", "model.layers.1":

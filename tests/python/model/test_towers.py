@@ -18,6 +18,7 @@ _TEXT = {
     **{"vocab_size": VOCABULARY, "intermediate_size": 40, "num_key_value_heads": 1, "head_dim": 16},
     "initializer_range": 0.2,
 }
+_GEMMA4_TEXT = {**_TEXT, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
 
 
 class Served:
@@ -166,10 +167,9 @@ def test_dropping_the_model_frees_its_tower_at_once(gemma3):
 
 def test_clips_of_audio_that_are_padded_to_one_length(tmp_path, device):
     audio = {**_LAYERS, "output_proj_dims": 24, "subsampling_conv_channels": [16, 4]}
-    text = {**_TEXT, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
     config = AutoConfig.for_model(
         "gemma4",
-        text_config=text,
+        text_config=_GEMMA4_TEXT,
         audio_config={**audio, "initializer_range": 0.2},
         audio_token_id=PLACEHOLDER,
     )
@@ -185,3 +185,24 @@ def test_clips_of_audio_that_are_padded_to_one_length(tmp_path, device):
     rows = map(served.peft, names), tokens.split(1), clips.split(counts), masks.split(counts)
     expected = torch.cat(list(map(logits, *rows)))
     assert_logits_close(logits(served.model, tokens, clips, masks, adapter_names=names), expected)
+
+
+def test_images_of_different_sizes(tmp_path, device):
+    vision = {**_LAYERS, "intermediate_size": 40, "num_key_value_heads": 2, "head_dim": 16}
+    vision |= {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 4}
+    config = AutoConfig.for_model(
+        "gemma4", text_config=_GEMMA4_TEXT, vision_config=vision, image_token_id=PLACEHOLDER
+    )
+    served = Served(tmp_path, config, {"a": "all-linear", "b": "all-linear"}, device)
+    names, counts = ["a", BASE, "b"], [2, 0, 1]
+    tokens, patches = served.prompts([[2, 4], [], [4]]), torch.rand(3, 16, 12).to(device)
+    places = torch.tensor([[[x, y] for y in range(4) for x in range(4)]] * 3, device=device)
+    places[0, 8:] = -1
+
+    def logits(model, tokens, patches, places, **options):
+        images = {"pixel_values": patches, "image_position_ids": places} if len(patches) else {}
+        return model(input_ids=tokens, **images, **options).logits
+
+    rows = map(served.peft, names), tokens.split(1), patches.split(counts), places.split(counts)
+    actual = logits(served.model, tokens, patches, places, adapter_names=names)
+    assert_logits_close(actual, torch.cat(list(map(logits, *rows))))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# The prompt, the step that is captured, and the first replay.
+# The prompt, the step that is watched, and the one that is captured.
 UNTIMED = 3
 
 

@@ -1,109 +1,196 @@
-"""One token for each row, computed from memory that stays in place, so that it can be replayed."""
+"""The decode steps of one `generate`: the first is watched, and the rest replay a graph of it."""
 
 from __future__ import annotations
 
-import math
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicCache
 
-from linfuse.model.capture_gate import CaptureGate
+from linfuse.model.model_snapshot import ModelSnapshot
 from linfuse.model.routing import ForwardPass, Selection, holding, running
-from linfuse.model.static_cache import CacheShape
+from linfuse.model.static_cache import FixedCache, can_fix
 from linfuse.model.step_capture import Recorder, Step
+from linfuse.model.stock_code import Namespaces, are_stock, looks_stock, watching
 
-GATE = CaptureGate(patience_seconds=1.0)
-# A try that finds another thread busy costs all that patience, so each gap is twice the last.
-_FIRST_RETRY_STEPS = 16
+# With fewer replays ahead, a capture costs more than they save.
+FEWEST_REPLAYS = 6
+# A step reads its whole cache, so that grows in stages, each with a graph of its own.
+MOST_REPLAYS = 512
+
+_MASK = "attention_mask"
+Inputs = Mapping[str, Any]
 
 
-class DecodeStep:
-    """It serves one `generate` at a time, and applies adapters in `layers` only."""
+class DecodeSteps:
+    """Whatever is not as it was in the watched step makes the rest of the call eager."""
 
-    def __init__(self, shape: CacheShape, layers: frozenset[object], recorder: Recorder) -> None:
-        self.nbytes = shape.nbytes
-        self.cache = shape.allocate()
-        self._layers = layers
+    def __init__(self, model: Any, recorder: Recorder, steps_after: Callable[[int], int]) -> None:
+        """`steps_after` guesses how many decode steps follow a prompt of some length."""
+        self.model = model
         self._recorder = recorder
-        self._row_slots = torch.empty(shape.rows, dtype=torch.int32, device=shape.device)
-        self._selection: Selection | None = None
-        self._inputs: dict[str, Any] = {}
-        self._replay: Step | None = None
-        self._steps = 0  # that this call has run eagerly
-        self._record_at: float = 0
+        self._steps_after = steps_after
+        self._steps_left = 0
+        self._closed = False
+        self._watched: _WatchedStep | None = None
+        self._graph: _Graph | None = None
 
-    def begin(self, selection: Selection | None) -> None:
-        # Masking would not do: a NaN that the last call left, times zero, is a NaN.
-        self.cache.reset()
-        self._steps = self._record_at = 0
-        self._selection = None
-        if selection is not None:
-            # Beams and num_return_sequences repeat each row in place.
-            self._row_slots.view(len(selection.row_slots), -1).copy_(selection.row_slots[:, None])
-            self._selection = replace(
-                selection, row_slots=self._row_slots, adapted_layers=self._layers, classifiers={}
-            )
+    def run(self, forward: Callable[..., Any], inputs: Inputs) -> Any:
+        """In place of `forward(**inputs)`."""
+        name = next((name for name, value in inputs.items() if isinstance(value, Cache)), None)
+        if self._closed or name is None or not _is_decode_step(inputs, inputs[name]):
+            return forward(**inputs)
+        if self._watched is None:
+            return self._watch(forward, inputs, name)
+        if inputs[name] is not self._watched.cache:
+            return forward(**inputs)
+        if (logits := self._replay(forward, inputs, self._watched)) is None:
+            self.close()
+            return forward(**inputs)
+        self._steps_left -= 1
+        return self._watched.output_type(logits=logits, **{name: inputs[name]})
 
-    def takes(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether these arguments of forward are a decode step on this cache."""
-        tokens = inputs.get("input_ids")
-        return (
-            any(value is self.cache for value in inputs.values())
-            and isinstance(tokens, torch.Tensor)
-            and tokens.shape[1] == 1
-            and _is_plain(inputs)
-        )
+    def close(self) -> None:
+        self._closed = True
+        try:
+            self._drop_graph()
+        finally:
+            self._watched = None
 
-    def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> torch.Tensor:
-        """Returns the logits."""
-        if _outline(inputs) == _outline(self._inputs):
-            _copy(inputs, self._inputs)
-        else:
-            self._inputs, self._replay = _cloned(inputs), None
-        if self._replay is not None:
-            return self._replay().clone()  # the next replay overwrites it
+    def _watch(self, forward: Callable[..., Any], inputs: Inputs, name: str) -> Any:
+        self._steps_left = self._steps_after(inputs[name].get_seq_length()) - 1
+        self._closed = True
+        if self._steps_left < FEWEST_REPLAYS or not looks_stock(self.model):
+            return forward(**inputs)
+        namespaces: Namespaces = {}
+        with watching(namespaces):
+            output = forward(**inputs)
+        if are_stock(namespaces) and isinstance(output, Mapping) and {*output} == {"logits", name}:
+            snapshot = ModelSnapshot(self.model, inputs[name], namespaces.values())
+            self._watched, self._closed = _WatchedStep(inputs, name, output, snapshot), False
+        return output
+
+    def _replay(
+        self, forward: Callable[..., Any], inputs: Inputs, watched: _WatchedStep
+    ) -> torch.Tensor | None:
+        if not watched.is_like(inputs):
+            return None
+        if self._graph is None or self._graph.fixed.is_full:
+            self._drop_graph()
+            pays = self._steps_left >= FEWEST_REPLAYS
+            if not (pays and watched.snapshot.holds() and can_fix(watched.cache)):
+                return None
+            self._graph = self._capture(forward, inputs, watched)
+        return None if self._graph is None else self._graph.run(inputs)
+
+    def _capture(
+        self, forward: Callable[..., Any], inputs: Inputs, watched: _WatchedStep
+    ) -> _Graph | None:
+        try:
+            graph = _Graph(inputs, watched, min(self._steps_left, MOST_REPLAYS))
+            return graph if graph.record(self._recorder, forward) else None
+        except torch.OutOfMemoryError:
+            return None  # eager steps may still fit
+        except Exception as error:  # if the step itself is at fault, the eager one raises too
+            message = f"generate: the decode step can't be captured, so it runs eagerly: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return None
+
+    def _drop_graph(self) -> None:
+        graph, self._graph = self._graph, None
+        if graph is not None:
+            graph.close()
+
+
+class _WatchedStep:
+    def __init__(self, inputs: Inputs, name: str, output: object, snapshot: ModelSnapshot) -> None:
+        self.cache_name = name
+        self.cache = inputs[name]
+        self.output_type: Any = type(output)
+        self.snapshot = snapshot
+        self.selection = _running_selection()
+        self._outline = _outline(inputs)
+
+    def is_like(self, inputs: Inputs) -> bool:
+        return _outline(inputs) == self._outline and _running_selection() is self.selection
+
+
+class _Graph:
+    """One token for each row, computed from memory that stays in place."""
+
+    def __init__(self, inputs: Inputs, watched: _WatchedStep, room: int) -> None:
+        self.fixed = FixedCache(watched.cache, room)
+        self._watched = watched
+        self._tensors = {
+            name: value.clone(memory_format=torch.contiguous_format)
+            for name, value in inputs.items()
+            if isinstance(value, torch.Tensor) and name != _MASK
+        }
+        fixed = {_MASK: self.fixed.mask, watched.cache_name: self.fixed.cache}
+        self._inputs = {**inputs, **self._tensors, **fixed}
+        self._recording = ExitStack()
+        self._replay: Step
+
+    def record(self, recorder: Recorder, forward: Callable[..., Any]) -> bool:
+        namespaces: Namespaces = {}
+        selection, inputs = self._watched.selection, self._inputs
 
         def step() -> torch.Tensor:
-            with holding(running, ForwardPass(self._selection, len(self._row_slots), 1)):
-                logits: torch.Tensor = forward(**self._inputs).logits
+            # Not the running pass, which would keep ids that a capture never computes.
+            forward_pass = ForwardPass(selection, len(inputs["input_ids"]), 1)
+            with holding(running, forward_pass), watching(namespaces):
+                logits: torch.Tensor = forward(**inputs).logits
                 return logits
 
-        if self._steps >= self._record_at:
-            with GATE.alone() as alone:
-                if alone:
-                    self._record_at = math.inf  # one capture for each call
-                    logits, self._replay = self._recorder.record(step)
-                    return logits
-            self._record_at = 2 * self._steps + _FIRST_RETRY_STEPS
-        self._steps += 1
-        return step()
+        self._replay = self._recording.enter_context(recorder(step))
+        if not are_stock(namespaces):  # a masked step takes branches that the watched one may not
+            self.close()
+        return are_stock(namespaces)
+
+    def run(self, inputs: Inputs) -> torch.Tensor | None:
+        if not self.fixed.prepare(self._watched.cache, inputs.get(_MASK)):
+            return None
+        for name, tensor in self._tensors.items():
+            tensor.copy_(inputs[name])
+        logits = self._replay().clone()  # the next replay overwrites it
+        # Only now, while the GPU works. Until `advance`, the replay has changed nothing in use.
+        if not self._watched.snapshot.holds():
+            return None
+        self.fixed.advance()
+        return logits
+
+    def close(self) -> None:
+        self._recording.close()
 
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, Mapping):  # a mask for each kind of layer
-        return all(map(_is_plain, value.values()))
-    return value is None or isinstance(value, torch.Tensor | Cache | int)
+def _is_decode_step(inputs: Inputs, cache: Cache) -> bool:
+    tokens, mask = inputs.get("input_ids"), inputs.get(_MASK)
+    return (
+        isinstance(tokens, torch.Tensor)
+        and tokens.shape[1:] == (1,)
+        and inputs.get("position_ids") is not None
+        and type(cache) is DynamicCache
+        and (length := cache.get_seq_length()) > 0
+        and (mask is None or getattr(mask, "shape", None) == (len(tokens), length + 1))
+        and all(
+            value is cache or value is None or isinstance(value, torch.Tensor | int)
+            for value in inputs.values()
+        )
+    )
 
 
-def _outline(value: object) -> object:
-    """What a graph freezes of it."""
-    if isinstance(value, Mapping):
-        return {name: _outline(each) for name, each in value.items()}
-    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
+def _running_selection() -> Selection | None:
+    forward_pass = running.get()
+    return None if forward_pass is None else forward_pass.selection
 
 
-def _cloned(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _cloned(each) for name, each in value.items()}
-    return value.contiguous().clone() if isinstance(value, torch.Tensor) else value
-
-
-def _copy(source: Any, destination: Any) -> None:
-    if isinstance(source, Mapping):
-        for name, each in source.items():
-            _copy(each, destination[name])
-    elif isinstance(source, torch.Tensor):
-        destination.copy_(source)
+def _outline(inputs: Inputs) -> dict[str, object]:
+    """What a graph freezes of them."""
+    return {
+        name: (value.shape, value.dtype, value.device) if isinstance(value, torch.Tensor) else value
+        for name, value in inputs.items()
+        if name != _MASK
+    }

@@ -1,100 +1,146 @@
-"""Capturing a decode step as a CUDA graph."""
+"""Capturing a decode step as a CUDA graph.
+
+The driver captures it. torch.cuda.CUDAGraph would take over the default generator, so that other
+threads could draw no random numbers during a capture, and nobody could after one that failed.
+"""
 
 from __future__ import annotations
 
-import warnings
-import weakref
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Protocol
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
 
 import torch
 
 Step = Callable[[], torch.Tensor]
+# Gives what runs a step again on the same memory. It raises if the step can't be captured.
+Recorder = Callable[[Step], AbstractContextManager[Step]]
 
-# PyTorch hands out each priority's 32 streams in turn, and a capture would take in the work of
-# whoever shares its stream. Callers use 0 and -1, and CopyStream -1.
-_CAPTURE_PRIORITY = -2
-# A graph keeps its stream while it lives: cuBLAS has one workspace for each stream, which graphs
-# that replay at once must not share. The next capture reuses that and the stream's cached blocks.
-_spare_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
-
-
-class Recorder(Protocol):
-    @property
-    def memory(self) -> int:
-        """The device's, in bytes."""
-
-    def record(self, step: Step) -> tuple[torch.Tensor, Step | None]:
-        """Runs `step` once. Returns its result, and what repeats it on the same memory, if any."""
-
-    def wait(self) -> None:
-        """For what this thread has given the device."""
+# A larger pool is freed. A smaller one serves the next graph, as freeing waits for the whole GPU.
+_MOST_KEPT_BYTES = 256 << 20
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
-    return _CudaGraphs(device) if device.type == "cuda" else None
-
-
-class _CudaGraphs:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    @property
-    def memory(self) -> int:
-        return int(torch.cuda.get_device_properties(self._device).total_memory)
-
-    def record(self, step: Step) -> tuple[torch.Tensor, Step | None]:
-        spare = _spare_streams.setdefault(self._device, [])
-        own = spare.pop() if spare else torch.cuda.Stream(self._device, _CAPTURE_PRIORITY)
-        caller, replay = torch.cuda.current_stream(self._device), None
-        own.wait_stream(caller)
-        try:
-            with torch.cuda.stream(own):
-                try:
-                    result = step()  # libraries set themselves up on first use of a stream
-                finally:
-                    own.synchronize()
-                result.record_stream(caller)
-                replay = _capture_or_warn(step)
-                return result, replay
-        finally:
-            if replay is None:
-                spare.append(own)
-            else:
-                weakref.finalize(replay, spare.append, own)
-
-    def wait(self) -> None:
-        torch.cuda.current_stream(self._device).synchronize()
-
-
-def _capture_or_warn(step: Step) -> Step | None:
-    try:
-        with suppress(torch.OutOfMemoryError):
-            return _capture(step)
-        # A graph's pool can't use cached blocks, and the allocator frees none during a capture.
-        torch.cuda.empty_cache()
-        return _capture(step)
-    except RuntimeError as error:
-        message = f"generate: the decode step can't be captured, so it runs eagerly: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
         return None
+    # With its cache turned off, the allocator counts nothing, and has no pools.
+    return functools.partial(_graph_of, device) if torch.cuda.memory_allocated(device) else None
 
 
-def _capture(step: Step) -> Step:
-    # Not torch.cuda.graph, which waits for the whole device and empties the allocator's cache.
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")  # another thread may load an adapter
+class _Lane:
+    """A stream that nobody else has, and a pool for what a step allocates on it.
+
+    It serves one graph at a time, as cuBLAS has one workspace for each stream. The pool is no
+    torch.cuda.MemPool, whose destructor aborts the process if another thread is capturing.
+    """
+
+    def __init__(self, device: torch.device, context: Any) -> None:
+        self._index = device.index
+        _call("cuCtxPushCurrent", context)
+        try:
+            handle = _call("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
+        finally:
+            _call("cuCtxPopCurrent")
+        self.stream = torch.cuda.ExternalStream(int(handle), device)
+        self._open_pool()
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        with torch.cuda.stream(self.stream):
+            torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._pool)
+            try:
+                yield
+            finally:
+                torch._C._cuda_endAllocateToPool(self._index, self._pool)
+                torch._C._cuda_releasePool(self._index, self._pool)
+
+    def trim(self) -> None:
+        segments = torch.cuda.memory_snapshot(self._pool)
+        if sum(segment["total_size"] for segment in segments) > _MOST_KEPT_BYTES:
+            full = self._pool
+            self._open_pool()
+            torch._C._cuda_releasePool(self._index, full)
+            torch.cuda.empty_cache()
+
+    def _open_pool(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        # Each beginning counts as a user of the pool until it is released.
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._pool)
+        torch._C._cuda_endAllocateToPool(self._index, self._pool)
+
+
+# By context, as a graph's kernels run in that of the stream that captured them.
+_spare_lanes: dict[int, list[_Lane]] = {}
+
+
+@contextmanager
+def _graph_of(device: torch.device, step: Step) -> Iterator[Step]:
+    caller = torch.cuda.current_stream(device)
+    with ExitStack() as undo:
+        with torch.cuda.device(device):
+            context = _call("cuStreamGetCtx", caller.cuda_stream)
+            spare = _spare_lanes.setdefault(_call("cuCtxGetId", context), [])
+            try:
+                lane = spare.pop()
+            except IndexError:
+                lane = _Lane(device, context)
+            undo.callback(spare.append, lane)
+            undo.callback(lane.trim)
+            results: list[torch.Tensor] = []
+            undo.callback(results.clear)
+            graph = _capture_with_room(lane, lambda: results.append(step()))
+        undo.callback(_call, "cuGraphExecDestroy", graph)
+        undo.callback(caller.synchronize)  # the lane's next graph may run on another stream
+
+        def replay() -> torch.Tensor:
+            with torch.cuda.device(device):
+                _call("cuGraphLaunch", graph, caller.cuda_stream)
+            return results[0]
+
+        yield replay
+
+
+def _capture_with_room(lane: _Lane, work: Callable[[], None]) -> Any:
     try:
-        result = step()
-    except BaseException:
-        with suppress(RuntimeError):  # it would only say that the capture was invalidated
-            graph.capture_end()
-        raise
-    graph.capture_end()
+        return _capture(lane, work)
+    except torch.OutOfMemoryError:
+        pass
+    # A pool can't use cached blocks, and the allocator frees none while it fills one.
+    torch.cuda.empty_cache()
+    return _capture(lane, work)
 
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return result
 
-    return replay
+def _capture(lane: _Lane, work: Callable[[], None]) -> Any:
+    driver, stream = _driver(), lane.stream.cuda_stream
+    # Relaxed, as the allocator queries events and libraries set themselves up in the meantime.
+    mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with ExitStack() as undo:
+        with lane.allocating():
+            try:
+                _call("cuStreamBeginCapture", stream, mode)
+                work()
+            finally:
+                # Its error would only hide the one that broke the capture.
+                status, graph = driver.cuStreamEndCapture(stream)
+                if not status:
+                    undo.callback(_call, "cuGraphDestroy", graph)
+        _check("cuStreamEndCapture", status)
+        return _call("cuGraphInstantiate", graph, 0)
+
+
+@functools.cache
+def _driver() -> Any:
+    return import_module("cuda.bindings.driver")  # only PyTorch's CUDA builds bring it
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_driver(), name)(*arguments)
+    _check(name, status)
+    return results[0] if results else None
+
+
+def _check(name: str, status: Any) -> None:
+    if status:
+        raise RuntimeError(f"{name} gave {status.name}")

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from linfuse.bench import decode_comparison, random_model
 from linfuse.cli import main
-from linfuse.model import generation
 from linfuse.model.adapter_store import AdapterStore
 
 
@@ -27,9 +26,8 @@ def run_bench(llama, device, tmp_path, monkeypatch):
     return run
 
 
-def test_every_contender_is_checked_and_timed(run_bench, device, monkeypatch, capsys):
-    recorder, filled, fill = Counted(device), [], AdapterStore.fill
-    monkeypatch.setattr(generation, "recorder_for", lambda _: recorder)
+def test_every_contender_is_checked_and_timed(run_bench, monkeypatch, capsys):
+    recorder, filled, fill = Counted(monkeypatch), [], AdapterStore.fill
     monkeypatch.setattr(AdapterStore, "fill", lambda *a: (filled.append(a[1]), fill(*a)))
     status, results = run_bench()
     assert (status, results["wrong"]) == (0, [])
@@ -39,7 +37,7 @@ def test_every_contender_is_checked_and_timed(run_bench, device, monkeypatch, ca
         ("linfuse int8", True),
         ("linfuse int8, adapters", True),
     ]
-    assert recorder.records == 3
+    assert (recorder.records, recorder.replays) == (4, 4 * 4)
     adapted = results["cases"][-1]
     for row in results["cases"]:
         assert 0 < row["lowest_ms"] <= row["ms"] <= row["highest_ms"]

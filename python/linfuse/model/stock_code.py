@@ -1,0 +1,109 @@
+"""Whether a step runs only code that is known to do the same at every token.
+
+A replay runs no Python, so it would skip whatever a user has hooked, patched or swapped in.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn.modules import module as global_hooks
+
+# Their step is tested to decide nothing on the host that changes from one token to the next.
+MODEL_TYPES = ("gemma", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+_ROPES_THAT_CHANGE = ("dynamic", "longrope")
+# Transformers calls some of its functions through `kernels`.
+_STOCK_PACKAGES = {"linfuse", "torch", "transformers", "kernels"}
+_STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
+# Transformers leaves its hooks in place once hidden states were asked for.
+_STOCK_HOOKS = ("linfuse.", "transformers.utils.output_capturing")
+
+Namespaces = dict[int, dict[str, Any]]
+
+
+def looks_stock(model: Any) -> bool:
+    """What can be told without running it. Hooks on the model itself run outside a step."""
+    return (
+        model.config.model_type in MODEL_TYPES
+        and model.config._attn_implementation == "sdpa"
+        and getattr(model, "_process_group", None) is None
+        and not torch.is_autocast_enabled(model.device.type)
+        and not torch._C._len_torch_dispatch_stack()
+        and sys.getprofile() is None  # `watching` would displace it
+        and not (global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks)
+        and all(
+            not module.training
+            and getattr(module, "rope_type", None) not in _ROPES_THAT_CHANGE
+            and (module is model or _has_stock_hooks(module))
+            for module in model.modules()
+        )
+    )
+
+
+def _has_stock_hooks(module: torch.nn.Module) -> bool:
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    functions = (getattr(hook, "func", hook) for hook in hooks)  # that of a partial
+    return all(str(getattr(each, "__module__", "")).startswith(_STOCK_HOOKS) for each in functions)
+
+
+def are_stock(namespaces: Namespaces) -> bool:
+    packages = (str(each.get("__name__")).partition(".")[0] for each in namespaces.values())
+    return all(name in _STOCK_PACKAGES or name.startswith("namedtuple_") for name in packages)
+
+
+@contextmanager
+def watching(namespaces: Namespaces) -> Iterator[None]:
+    """Adds the globals of each Python function that this thread runs, which no wrapper forges."""
+    importing = None  # an import runs anyone's finders, and is no part of the step
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        nonlocal importing
+        if event == "call" and importing is None:
+            if frame.f_code.co_name == "_find_and_load":
+                importing = frame
+            else:
+                namespaces[id(frame.f_globals)] = frame.f_globals
+        elif frame is importing and event == "return":
+            importing = None
+
+    before = sys.getprofile()
+    with _COLLECTOR.paused():
+        sys.setprofile(note)
+        try:
+            yield
+        finally:
+            sys.setprofile(before)
+
+
+class _Collector:
+    """A collection would run strangers' finalizers within the step, and within its capture."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._pauses = 0
+        self._resume = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._lock:
+            if not self._pauses:
+                self._resume = gc.isenabled()
+                gc.disable()
+            self._pauses += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pauses -= 1
+                if self._resume and not self._pauses:
+                    gc.enable()
+
+
+_COLLECTOR = _Collector()

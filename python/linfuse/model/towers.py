@@ -80,10 +80,12 @@ def _encode_for_rows(
 
 def _merged(name: str, output: Any, own: Any, places: torch.Tensor, chosen: torch.Tensor) -> Any:
     """`output`, with the results of `own` for the placeholders that are `chosen`."""
-    key = "pooler_output" if "pooler_output" in own else "last_hidden_state"
-    rest = {field: value for field, value in own.items() if field not in (key, *_INNER_STATES)}
-    is_split = not isinstance(own[key], torch.Tensor)
-    old, new = (list(each[key]) if is_split else [each[key]] for each in (output, own))
+    # Some towers add their results as an attribute, which is no item of the output.
+    fields = {field: value for field, value in vars(own).items() if value is not None}
+    key = "pooler_output" if "pooler_output" in fields else "last_hidden_state"
+    rest = {field: value for field, value in fields.items() if field not in (key, *_INNER_STATES)}
+    is_split = not isinstance(fields[key], torch.Tensor)
+    old, new = (list(each) if is_split else [each] for each in (getattr(output, key), fields[key]))
     counts = [part.shape[:-1].numel() for part in new]
     # Clips are padded to one length, and the model trims them. Each has one run of placeholders.
     starts = places & ~torch.nn.functional.pad(places, (1, 0))[:, :-1]
@@ -102,7 +104,10 @@ def _merged(name: str, output: Any, own: Any, places: torch.Tensor, chosen: torc
         torch.where(take.view(*part.shape[:-1], 1), part, other)
         for take, part, other in zip(takes.split_with_sizes(counts), new, old, strict=True)
     ]
-    return type(own)(**rest, **{key: type(own[key])(parts) if is_split else parts[0]})
+    merged = type(own)()
+    for field, value in {key: type(fields[key])(parts) if is_split else parts[0], **rest}.items():
+        merged[field] = value
+    return merged
 
 
 def _is_a_mask(value: object) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from linfuse.cli.argument_types import DTYPES
-from linfuse.cli.format_options import FORMATS, add_format_options, pack_options
+from linfuse.cli.format_options import FORMATS, add_format_options, format_options
 from linfuse.model import load_model
 from linfuse.model.checkpoint.reader import Checkpoint
 from linfuse.weight import Weight
@@ -36,7 +36,7 @@ def main() -> int:
 
     # This also imports the model's code, which is not the loader's memory.
     largest = max(p.numel() for p in Checkpoint(args.model).skeleton.parameters())
-    options = pack_options(args, args.weights)
+    options = format_options(args)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, start = resident_bytes("VmRSS"), time.perf_counter()
     model = load_model(args.model, args.weights, None, DTYPES.get(args.dtype), "cpu", **options)

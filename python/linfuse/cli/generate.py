@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from linfuse import _native
 from linfuse.cli.argument_types import DTYPES, dtype_name, positive_integer
-from linfuse.cli.format_options import FORMATS, add_format_options, pack_options
+from linfuse.cli.format_options import FORMATS, add_format_options, format_options
 from linfuse.weight import Weight
 
 _BASE_NAME = "__base__"
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
         transformers.logging.disable_progress_bar()
     device = args.device or _native.default_device()
     dtype = DTYPES.get(args.dtype, torch.float32 if device.startswith("cpu") else None)
-    options = pack_options(args, args.weights)
+    options = format_options(args)
     model = load_model(
         args.model, args.weights, adapters, dtype, device, slots=len(adapters) or 1, **options
     )

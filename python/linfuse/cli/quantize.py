@@ -7,7 +7,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from linfuse.cli.format_options import FORMATS, add_format_options, pack_options
+from linfuse._group_size import group_size_for
+from linfuse.cli.format_options import FORMATS, add_format_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,8 @@ def run(args: argparse.Namespace) -> int:
     from linfuse.model.checkpoint.stored_layers import PackScheme
     from linfuse.model.checkpoint.writer import write_quantized
 
-    scheme = PackScheme(args.format, **pack_options(args, args.format))
+    group_size = group_size_for(args.format, args.group_size)
+    scheme = PackScheme(args.format, group_size, args.zero_point, args.activations)
     with _termination_as_interrupt():
         report = write_quantized(args.model, scheme, args.output, overwrite=args.overwrite)
     worst = max(report.layers, key=lambda name: report.layers[name].relative)

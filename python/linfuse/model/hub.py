@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub.errors import (
@@ -35,7 +36,7 @@ class Snapshot:
         self.name = os.path.expanduser(name_or_folder)
         self.folder = Path(self.name)
         self.found: list[Path] = []
-        self._versions: dict[Path, tuple[int, ...] | None] = {}
+        self._versions: dict[Path, _Version | None] = {}
         self._hub_failure: Exception | None = None
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
@@ -68,18 +69,33 @@ class Snapshot:
         for file in files:
             if path := self.find(file):
                 return path
-        wanted = " or ".join(files)
-        if self._hub_failure and not all(self._is_known_absent(file) for file in files):
-            raise self._not_fetched(f"{wanted}, which is not cached,", self._hub_failure)
-        raise FileNotFoundError(f"it has no {wanted}")
+        for file in files:
+            if self._hub_failure and not self._is_known_absent(file):
+                raise self._not_fetched(f"{file} is not cached, and", self._hub_failure)
+        raise FileNotFoundError(f"it has no {' or '.join(files)}")
 
     def check_unchanged(self) -> None:
         """Call it once the files are read or open: they were then all there at one moment."""
-        if self._on_hub:
-            return  # A commit's files never change.
-        for path, version in self._versions.items():
-            if _version(path) != version:
+        for path in self._changed():
+            raise changed_while_read(path)
+
+    def check_one_version(self) -> None:
+        """Call it after reading files that were kept open, and may have been replaced since.
+
+        A writer that was midway when they were opened leaves files that are newer than those it
+        went on to replace, or adds some that were absent.
+        """
+        changed = self._changed()
+        kept = [v.written for path, v in self._versions.items() if v and path not in changed]
+        for path in changed:
+            old = self._versions[path]
+            if kept and (old is None or max(kept) > old.written):
                 raise changed_while_read(path)
+
+    def _changed(self) -> list[Path]:
+        if self._on_hub:
+            return []  # A commit's files never change.
+        return [path for path, version in self._versions.items() if _version(path) != version]
 
     @property
     def _is_online(self) -> bool:
@@ -136,8 +152,15 @@ class Snapshot:
         return OSError(f"{self.name}: {message}")
 
 
-def _version(path: Path) -> tuple[int, ...] | None:
+class _Version(NamedTuple):
+    inode: int
+    size: int
+    written: int
+    touched: int
+
+
+def _version(path: Path) -> _Version | None:
     if not path.is_file():
         return None
     status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _Version(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -6,10 +6,11 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from linfuse._group_size import PER_CHANNEL, group_size_for
 from linfuse._native import FLOAT_DTYPES
 from linfuse.model.adapted_model import attach_adapters, check_head_slots
 from linfuse.model.adapter_folder import Adapter, read_adapter
@@ -29,7 +30,7 @@ def load_model(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     *,
-    group_size: int | None = None,
+    group_size: int | Literal["channel"] | None = None,
     zero_point: bool = False,
     activations: str | None = None,
     slots: int = 16,
@@ -50,15 +51,20 @@ def load_model(
         adapters: PEFT LoRA folders or Hub names, by the names that will select them.
         dtype: The type of activations, adapters and dense weights; the checkpoint's by default.
         device: Where the model runs; PyTorch's default device by default.
-        group_size, zero_point, activations: As in `pack`.
+        group_size: How many inputs share a scale: a multiple of 32, or "channel" for all. The
+            default is 64 for int4, and otherwise "channel".
+        zero_point, activations: As in `pack`.
         slots: How many adapters are on the device at once. Any number may be loaded.
         max_rank: The highest rank that an adapter may have.
         head_slots: How many saved heads are on the device at once.
         tp_group: Shard the model over these ranks, which must then all make the same calls.
     """
-    scheme = PackScheme(
-        "dense" if weights is None else weights, group_size, zero_point, activations
-    )
+    if isinstance(group_size, str) and group_size != PER_CHANNEL:
+        raise ValueError(
+            f"load_model: group_size is {group_size!r}, expected a number or {PER_CHANNEL!r}"
+        )
+    format = "dense" if weights is None else weights
+    scheme = PackScheme(format, group_size_for(format, group_size), zero_point, activations)
     target = _usable_device(device)
     # A model that needs several devices is whole only on the host.
     options = LayerOptions(
@@ -72,16 +78,16 @@ def load_model(
     first_adapters = _read_adapters({} if adapters is None else adapters)
 
     with naming_checkpoint("load_model", name_or_folder):
-        checkpoint = Checkpoint(name_or_folder, dtype)
-        if tp_group is not None:
-            check_shardable(checkpoint.skeleton.config, tp_group.size())
-        quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
-        if quantized and weights is not None:
-            _check_agrees(scheme, quantized)
-            options = replace(options, scheme=PackScheme("dense"))
-        _warn_of_skipped_activations(checkpoint.source.name, quantized)
-        model = checkpoint.load_without_layers()
-        layers: Sequence[Adaptable] = convert_model(model, options, checkpoint.layers)
+        with Checkpoint(name_or_folder, dtype) as checkpoint:
+            if tp_group is not None:
+                check_shardable(checkpoint.skeleton.config, tp_group.size())
+            quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
+            if quantized and weights is not None:
+                _check_agrees(scheme, group_size, quantized)
+                options = replace(options, scheme=PackScheme("dense"))
+            _warn_of_skipped_activations(checkpoint.source.name, quantized)
+            model = checkpoint.load_without_layers()
+            layers: Sequence[Adaptable] = convert_model(model, options, checkpoint.layers)
         if not layers:
             raise ValueError(f"{type(model).__name__} has no linear layer to replace")
         if tp_group is not None:
@@ -129,11 +135,21 @@ def _read_adapters(folders: Mapping[str, str | os.PathLike[str]]) -> dict[str, A
     return adapters
 
 
-def _check_agrees(asked: PackScheme, layers: list[QuantizedLayer]) -> None:
+def _check_agrees(
+    asked: PackScheme, group_size: int | str | None, layers: list[QuantizedLayer]
+) -> None:
+    """Only what the caller gave must agree. `asked` also holds the default group size."""
+    given = {
+        "weights": asked.format,
+        "group_size": group_size,
+        "zero_point": asked.zero_point,
+        "activations": asked.activations,
+    }
     for scheme in dict.fromkeys(layer.scheme for layer in layers):
-        for field, value in asdict(asked).items():
-            if value and value != getattr(scheme, field):
-                argument = "weights" if field == "format" else field
+        size = scheme.group_size or PER_CHANNEL
+        stored = asdict(scheme) | {"weights": scheme.format, "group_size": size}
+        for argument, value in given.items():
+            if value and value != stored[argument]:
                 raise ValueError(
                     f"{argument} is {value!r}, but it is already quantised, to {scheme}; leave "
                     "weights=None to keep that, or quantise the original model"

@@ -109,12 +109,12 @@ def gptq(bits=4, group=64, version=1, **options):
     return config | ({"checkpoint_format": "gptq_v2"} if version == 2 else {}), make
 
 
-def awq():
+def awq(group=32):
     def make(n, k):
-        layer = random_codes(n, k, "int4", group=32, zeros=True)
+        layer = random_codes(n, k, "int4", group=group, zeros=True)
         return layer, awq_tensors(layer)
 
-    return {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, make
+    return {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM"}, make
 
 
 def fp8(block=None):

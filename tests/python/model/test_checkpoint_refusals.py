@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+import zipfile
 from functools import partial
 
 import pytest
@@ -104,17 +105,23 @@ def test_every_field_that_gives_gptqs_version_counts(stored):
         checkpoint.load()
     del checkpoint.settings["checkpoint_format"]
     (checkpoint.save() / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
-    with refused("format is 'gptq' and quantize_config.checkpoint_format is 'gptq_v2'"):
+    with refused("quantize_config.checkpoint_format is 'gptq_v2' and quantization_config.format"):
         checkpoint.load()
     del checkpoint.settings["format"]
     checkpoint.assert_weights_match(checkpoint.load())
 
 
-@pytest.mark.parametrize("pattern", ["(v_proj", "v{99999999999999999999}"])
-def test_a_broken_pattern(stored, pattern):
+@pytest.mark.parametrize(
+    ("pattern", "reason"),
+    [
+        ("(v_proj", "which is not a regular expression"),
+        ("v{99999999999999999999}", "a regular expression that is too large"),
+    ],
+)
+def test_a_broken_pattern(stored, pattern, reason):
     checkpoint = stored(compressed(), layers="none")
     checkpoint.settings["ignore"] = [f"re:{pattern}"]
-    with refused(f"ignore has {pattern!r}, which is not a regular expression"):
+    with refused(f"ignore has {pattern!r}, {reason}"):
         checkpoint.load()
 
 
@@ -334,6 +341,20 @@ def test_a_pickle_that_is_truncated_or_too_old(folder):
         linfuse.load_model(folder)
     torch.save({"a": torch.ones(1000)}, path, _use_new_zipfile_serialization=False)
     with refused("from before PyTorch 1.6"):
+        linfuse.load_model(folder)
+
+
+def test_a_pickle_that_was_compressed(folder):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors, folder / "plain.bin")
+    with (
+        zipfile.ZipFile(folder / "plain.bin") as plain,
+        zipfile.ZipFile(folder / "pytorch_model.bin", "w", zipfile.ZIP_DEFLATED) as compressed,
+    ):
+        for name in plain.namelist():
+            compressed.writestr(name, plain.read(name))
+    with refused("pytorch_model.bin is compressed"):
         linfuse.load_model(folder)
 
 

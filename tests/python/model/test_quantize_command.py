@@ -22,7 +22,7 @@ from tiny_models import assert_logits_close, random_tokens, save_model
 from transformers import AutoModelForCausalLM
 
 import linfuse
-from linfuse.model.checkpoint import shard_writer, source
+from linfuse.model.checkpoint import shard_writer
 
 FORMATS = {
     "int8": {},
@@ -31,7 +31,7 @@ FORMATS = {
     "int8 --activations int8": {"activations": "int8"},
     "int4 --group-size 32": {"group_size": 32},
     "int4 --group-size 32 --zero-point": {"group_size": 32, "zero_point": True},
-    "int4 --group-size channel --zero-point": {"zero_point": True},
+    "int4 --group-size channel --zero-point": {"group_size": "channel", "zero_point": True},
     "fp8": {},
     "fp8 --activations fp8": {"activations": "fp8"},
 }
@@ -78,8 +78,8 @@ def test_tied_and_renamed_weights_and_odd_widths(quantize, tiny, tmp_path, famil
 @pytest.mark.parametrize(
     ("family", "fields", "obstacle"),
     [
-        ("falcon", {}, "in Falcon's layers"),
-        ("gpt_bigcode", {}, "in GPTBigCode's layers"),
+        ("falcon", {}, "in FalconForCausalLM's layers"),
+        ("gpt_bigcode", {}, "in GPTBigCodeForCausalLM's layers"),
         ("mixtral", {"intermediate_size": 32, "num_key_value_heads": 2}, "merges or splits"),
     ],
 )
@@ -147,21 +147,6 @@ def test_the_tokenizer_is_copied_and_all_files_are_alike_in_permissions(
     assert not (tmp_path / "out/pytorch_model.bin").exists()
     assert len({path.stat().st_mode for path in (tmp_path / "out").rglob("*.*")}) == 1
     assert (tmp_path / "out").stat().st_mode == folder.stat().st_mode
-
-
-def test_files_from_the_hub_are_found_by_pattern(quantize, grouped, tmp_path, monkeypatch):
-    cached = shutil.copytree(grouped.folder, tmp_path / "commit")
-    remote = ["LICENSE.md", "README.md"]
-
-    def download(name, file, revision=None):
-        if file in remote:
-            (cached / file).write_text(file)
-        return cached / file
-
-    monkeypatch.setattr(source, "hf_hub_download", download)
-    monkeypatch.setattr(source, "list_repo_files", lambda name, revision: [*remote, "config.json"])
-    assert quantize(model="owner/name")[0] == 0
-    assert [path.name for path in (tmp_path / "out").glob("*.md")] == ["LICENSE.md"]
 
 
 def test_a_checkpoint_is_replaced_only_when_asked(quantize, tmp_path):

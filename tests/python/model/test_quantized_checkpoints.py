@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from stored_checkpoints import (
     UP,
     K,
@@ -57,9 +57,8 @@ def test_weights_are_exact_and_logits_match(stored, method, device):
 
 
 @pytest.mark.parametrize("method", [gptq(zeros=True), awq(), compressed(), fp8(128)])
-def test_slabs_and_mappings_may_end_anywhere(stored, method, monkeypatch):
+def test_slabs_may_end_anywhere(stored, method, monkeypatch):
     monkeypatch.setattr(tensor_files, "_SLAB_BYTES", 3000)
-    monkeypatch.setattr(tensor_files, "_BYTES_PER_MAPPING", 7000)
     checkpoint = stored(method)
     checkpoint.assert_weights_match(checkpoint.load())
 
@@ -279,7 +278,7 @@ def test_an_early_compressed_tensors_checkpoint(stored, zeros):
         (compressed(8, None, zeros=True, inputs=PER_TOKEN), "beside int8 per channel, zero points"),
         (compressed(8, None, inputs={**PER_TOKEN, "symmetric": False}), "asymmetric int8"),
         (compressed(8, None, inputs={**PER_TOKEN, "strategy": "group"}), "grouped int8"),
-        (({**gptq()[0], "activation": "fp8"}, gptq()[1]), "activations beside GPTQ"),
+        (({**gptq()[0], "activation": "w4afp8"}, gptq()[1]), "activations beside GPTQ"),
     ],
 )
 def test_activations_that_the_kernels_lack_stay_unquantised(stored, method, message):
@@ -287,6 +286,30 @@ def test_activations_that_the_kernels_lack_stay_unquantised(stored, method, mess
     with pytest.warns(UserWarning, match=f"{message}.* run with unquantised activations"):
         model = checkpoint.load()
     checkpoint.assert_logits_match(model)
+
+
+@pytest.mark.parametrize(
+    ("options", "group_size"),
+    [({}, 64), ({"group_size": "channel"}, None), ({"group_size": 32}, 32)],
+)
+def test_int4_on_load_is_in_groups_of_64_by_default(grouped, options, group_size):
+    name = "model.layers.0.self_attn.o_proj"
+    original = load_file(grouped.folder / "model.safetensors")[f"{name}.weight"]
+    expected = linfuse.pack(original, "int4", group_size=group_size)
+    weight = grouped.load(weights="int4", **options).get_submodule(name).weight
+    assert weight.group_size == group_size
+    assert torch.equal(weight.dequantize(), expected.dequantize())
+
+
+@pytest.mark.parametrize(("group", "stated"), [(32, None), (None, None), (None, "channel")])
+def test_the_default_groups_contradict_no_checkpoint(stored, group, stated):
+    checkpoint = stored(gptq(group=group))
+    checkpoint.assert_weights_match(checkpoint.load(weights="int4", group_size=stated))
+
+
+def test_a_group_size_that_is_another_word(grouped):
+    with pytest.raises(ValueError, match="group_size is 'row', expected a number or 'channel'"):
+        grouped.load(weights="int4", group_size="row")
 
 
 def test_options_that_agree_with_the_checkpoint_change_nothing(stored):
@@ -301,6 +324,7 @@ def test_options_that_agree_with_the_checkpoint_change_nothing(stored):
         ({"weights": "int8"}, "weights is 'int8'"),
         ({"weights": "dense"}, "weights is 'dense'"),
         ({"weights": "int4", "group_size": 32}, "group_size is 32"),
+        ({"weights": "int4", "group_size": "channel"}, "group_size is 'channel'"),
         ({"weights": "int4", "zero_point": True}, "zero_point is True"),
     ],
 )

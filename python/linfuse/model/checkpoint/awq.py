@@ -2,33 +2,47 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 
 from linfuse._native import FLOAT_DTYPES
 from linfuse.model.checkpoint.bit_fields import unpack_words, word_count
+from linfuse.model.checkpoint.gptq_family import (
+    LayerRules,
+    check_integer_codes,
+    has_8_bit_activations,
+)
 from linfuse.model.checkpoint.scratch import scratch_matrix
 from linfuse.model.checkpoint.settings import LayerList, Settings
 from linfuse.model.checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
 
 _BITS = 4
+# The layout holds zero points whatever zero_point says.
+_OWN_FIELDS = (
+    *("w_bit", "q_group_size", "version", "zero_point", "modules_to_not_convert"),
+    "packing_format",
+)
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    group_size: int | None
+    has_activations: bool
 
 
 class Awq:
     def __init__(self, settings: Settings) -> None:
-        settings.choice(settings.spelling("bits", "w_bit"), [_BITS], _BITS)
-        for key in "version", "format", "checkpoint_format":
-            settings.choice(key, ["gemm"], "gemm")
-        if settings.fields.get("backend") == "llm-awq":
-            settings.refuse("backend", "another: llm-awq's layout is not supported")
-        self._group_size = settings.group_size(settings.spelling("group_size", "q_group_size"), 128)
+        self._rules = LayerRules(settings, _read_scheme, *_OWN_FIELDS)
         self._unquantized = LayerList(settings, "modules_to_not_convert")
 
     def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
+        scheme = self._rules.scheme_of(layer.names)
         # The config does not list every layer that the packer passes by, such as the head.
-        if "weight" in layer or self._unquantized.has(layer.names):
+        if scheme is None or "weight" in layer or self._unquantized.has(layer.names):
             return None
         n, k = layer.n, layer.k
-        group_size, groups = layer.groups(self._group_size)
+        group_size, groups = layer.groups(scheme.group_size)
         qweight = layer.take("qweight", [torch.int32], (k, word_count(n, _BITS)))
         qzeros = layer.take("qzeros", [torch.int32], (groups, word_count(n, _BITS)))
         scales = layer.take("scales", FLOAT_DTYPES, (groups, n))
@@ -43,7 +57,22 @@ class Awq:
             copy_codes_to,
             lambda: scales.read().T,
             lambda: _by_output(qzeros.read())[:n],
+            skipped_activations="quantised activations beside AWQ"
+            if scheme.has_activations
+            else None,
         )
+
+
+def _read_scheme(settings: Settings) -> _Scheme:
+    check_integer_codes(settings)
+    settings.choice(settings.spelling("bits", "w_bit"), [_BITS], _BITS)
+    for key in "version", "format", "checkpoint_format":
+        settings.choice(key, ["gemm"], "gemm")
+    settings.choice("packing_format", ["auto_round:auto_awq"], "auto_round:auto_awq")
+    if settings.fields.get("backend") == "llm-awq":
+        settings.refuse("backend", "another: llm-awq's layout is not supported")
+    size = settings.group_size(settings.spelling("group_size", "q_group_size"), 128)
+    return _Scheme(size, has_8_bit_activations(settings))
 
 
 def _by_output(words: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from linfuse.model.checkpoint import inert_fields
 from linfuse.model.checkpoint.bit_fields import unpack_words, word_count
 from linfuse.model.checkpoint.settings import Settings
 from linfuse.model.checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
@@ -15,13 +16,23 @@ _UNSUPPORTED = {
     "kv_cache_scheme": "a quantised KV cache",
     "transform_config": "rotating weights and activations",
 }
+_FIELDS = ("quant_method", "format", "config_groups", "ignore", "sparsity_config")
+# group_size and block_structure count only under their strategies, and actorder only for weights.
+_NUMBER_FIELDS = (
+    *("num_bits", "type", "symmetric", "dynamic", "strategy", "group_size", "block_structure"),
+    *("actorder", "scale_dtype"),
+)
+_SCALE_TYPES = ("float16", "bfloat16", "float32", "float8_e8m0fnu")
 
 
 class CompressedTensors:
     def __init__(self, settings: Settings) -> None:
         settings.require_unset(_UNSUPPORTED)
-        settings.section("sparsity_config").choice("format", ["dense"], "dense")
+        sparsity = settings.section("sparsity_config")
+        sparsity.choice("format", ["dense"], "dense")
+        sparsity.refuse_unknown("format", *inert_fields.COMPRESSED_SPARSITY)
         layout = settings.choice("format", (*_LAYOUTS, "mixed-precision"))
+        settings.refuse_unknown(*_FIELDS, *inert_fields.COMPRESSED_TENSORS)
         groups = settings.section("config_groups")
         if not groups.fields:
             settings.refuse("config_groups", "at least one scheme")
@@ -70,6 +81,7 @@ class _Group:
 
     def __init__(self, settings: Settings, layout: str) -> None:
         settings.require_unset({"output_activations": "quantising a layer's output"})
+        settings.refuse_unknown("targets", "format", "weights", "input_activations")
         if "weights" not in settings.fields:
             settings.refuse("weights", "a scheme for them")
         self._is_packed = settings.choice("format", _LAYOUTS, layout) == "pack-quantized"
@@ -84,6 +96,7 @@ class _Group:
         orders = [False, "weight", "static", True, "group", "dynamic"]
         self._is_reordered = weights.choice("actorder", orders, False) in orders[3:]
         self._rows, self._group_size = _tile(weights)
+        _check_other_fields(weights)
 
         self._activations: str | None = None
         self._skipped_activations: str | None = None
@@ -98,6 +111,7 @@ class _Group:
         is_dynamic = inputs.choice("dynamic", [True, False], False)
         strategies = ["tensor", "token", "group"] if is_dynamic else ["tensor"]
         is_grouped = inputs.choice("strategy", strategies, _implied_strategy(inputs)) == "group"
+        _check_other_fields(inputs)
 
         weights = PackScheme(self._format, self._group_size, not self._is_symmetric)
         if weights == PackScheme(format) and is_symmetric and not is_grouped:
@@ -157,6 +171,12 @@ class _Group:
             packed = layer.take(suffix, [torch.int32], (word_count(n, bits), groups))
             return lambda: unpack_words(packed.read().T, bits)[:, :n].T
         return layer.take_tiled(suffix, [torch.int8], self._rows, groups)
+
+
+def _check_other_fields(numbers: Settings) -> None:
+    types = [prefix + name for name in _SCALE_TYPES for prefix in ("torch.", "")]
+    numbers.choice("scale_dtype", types, types[0])
+    numbers.refuse_unknown(*_NUMBER_FIELDS, *inert_fields.COMPRESSED_NUMBERS)
 
 
 def _implied_strategy(settings: Settings) -> str:

@@ -15,6 +15,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from linfuse._native import FLOAT_DTYPES
+from linfuse.model.checkpoint.dropped_tensors import check_none_dropped
 from linfuse.model.checkpoint.key_map import KeyMap
 from linfuse.model.checkpoint.methods import read_method
 from linfuse.model.checkpoint.skeleton import build_skeleton
@@ -40,9 +41,14 @@ class Checkpoint:
 
     def __init__(self, name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
         self.source = Source(name)
-        self.method = read_method(self.source)
-        config = self.source.read_config()
-        self.tensors = open_tensors(self.source)
+        try:
+            self.method = read_method(self.source)
+            config = self.source.read_config()
+            self._generation_config = self._read_generation_config()
+            self.tensors = open_tensors(self.source)
+        finally:
+            # A file that is being written also looks damaged, and this is the better error.
+            self.source.check_unchanged()
         _check_depth(config, len(self.tensors))
         self.dtype = dtype or self._own_dtype(config)
         self.skeleton = build_skeleton(config, self.dtype)
@@ -57,6 +63,17 @@ class Checkpoint:
         self._check_merged_sizes()
         self._check_size()
         self._check_has_every_weight()
+        check_none_dropped(self.skeleton, self._keys, self._unplaced_tensors())
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        """Closes the files, and raises unless what was read is one version of them."""
+        for tensor in self.tensors.values():
+            tensor.file.close()
+        if error is None:
+            self.source.check_one_version()
 
     def load_without_layers(self) -> PreTrainedModel:
         """The frozen model on the host. The weights of `layers` are shapes without memory."""
@@ -69,7 +86,7 @@ class Checkpoint:
                 config=config,
                 state_dict=self._for_transformers,
                 dtype=self.dtype,
-                generation_config=self._generation_config(),
+                generation_config=self._generation_config,
                 output_loading_info=True,
             )
         model, report = loaded
@@ -78,9 +95,13 @@ class Checkpoint:
         frozen: PreTrainedModel = model.requires_grad_(False)
         return frozen
 
-    def rearranged_tensors(self) -> list[str]:
+    def _rearranged_tensors(self) -> list[str]:
         """Those that Transformers merges or splits while loading them, as it does experts."""
         return [key for key in self._for_transformers if not self._keys[key].is_direct]
+
+    def _unplaced_tensors(self) -> list[StoredTensor]:
+        stored = (x for x in self._for_transformers.values() if isinstance(x, StoredTensor))
+        return [tensor for tensor in stored if self._keys[tensor.name].name not in self._keys.state]
 
     def _check_has_every_weight(self) -> None:
         places = [self._keys[key] for key in self._for_transformers]
@@ -103,10 +124,11 @@ class Checkpoint:
             raise ValueError(f"its type is {dtype}; pass one of {FLOAT_DTYPES} as dtype")
         return dtype
 
-    def _generation_config(self) -> GenerationConfig:
+    def _read_generation_config(self) -> GenerationConfig:
         path = self.source.find(GENERATION_FILE)
         if path is None:
-            return GenerationConfig.from_model_config(dict(self.source.fields))
+            with blaming_config():
+                return GenerationConfig.from_model_config(dict(self.source.fields))
         fields = read_json(path)
         with blaming_config(GENERATION_FILE):
             return GenerationConfig.from_dict(fields)
@@ -199,7 +221,7 @@ class Checkpoint:
     def _check_merged_sizes(self) -> None:
         """Transformers would notice a missing or misshapen expert only after reading them all."""
         counts: Counter[str] = Counter()
-        for key in self.rearranged_tensors():
+        for key in self._rearranged_tensors():
             place = self._keys[key]
             if place.is_whole and place.name in self._keys.state:
                 counts[place.name] += math.prod(self.tensors[key].shape)

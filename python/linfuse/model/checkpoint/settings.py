@@ -3,34 +3,59 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
+
+from linfuse.model.patterns import Pattern, PatternBudget
 
 # The kernels' groups are multiples of this.
 GROUP_STEP = 32
+# Enough to try a pattern for each layer of the deepest models on every layer.
+_PATTERN_SECONDS = 5.0
 
 
 class Settings:
     """A JSON object that knows its place in the config. Null counts as absent."""
 
-    def __init__(self, fields: object, path: str) -> None:
+    def __init__(self, fields: object, path: str, budget: PatternBudget | None = None) -> None:
         if not isinstance(fields, dict):
             raise ValueError(f"{path} is {fields!r}, expected an object")
         self.fields: dict[str, Any] = {k: v for k, v in fields.items() if v is not None}
-        self.path = path
+        self._path = path
+        self._places: dict[str, str] = {}
+        self._budget = budget or PatternBudget(_PATTERN_SECONDS)
+
+    def changed_by(self, changes: Settings) -> Settings:
+        """Errors still name the place that each field came from."""
+        changed = Settings(self.fields | changes.fields, changes._path, self._budget)
+        changed._places = {key: each.place(key) for each in (self, changes) for key in each.fields}
+        return changed
+
+    def place(self, key: str) -> str:
+        return self._places.get(key, f"{self._path}.{key}")
 
     def refuse(self, key: str, expected: str) -> NoReturn:
-        value = repr(self.fields.get(key))
-        shown = value if len(value) <= 80 else f"{value[:80]}..."
-        raise ValueError(f"{self.path}.{key} is {shown}, expected {expected}")
+        raise ValueError(f"{self._stated(key)}, expected {expected}")
+
+    def refuse_unknown(self, *known: str) -> None:
+        for key in sorted(self.fields.keys() - {*known}):
+            if self.fields[key] is not False and self.fields[key] not in ("", [], {}):
+                self.refuse(key, "null: linfuse does not know this field, or what it would change")
+
+    def require_agreement(self, other: Settings, but: Container[str]) -> None:
+        for key in self.fields:
+            if key in other.fields and key not in but:
+                self._require_equal(key, other, key)
 
     def spelling(self, *keys: str) -> str:
-        """The one that is present, of the names that a field has had."""
-        return next((key for key in keys if key in self.fields), keys[0])
+        """The one that is present, of the names that a field has had. Several must agree."""
+        first, *others = [key for key in keys if key in self.fields] or keys[:1]
+        for key in others:
+            self._require_equal(first, self, key)
+        return first
 
     def choice(self, key: str, allowed: Sequence[Any], default: Any = None) -> Any:
-        value = self.fields.get(key, default)
-        value = value.lower() if isinstance(value, str) else value
+        value = _folded(self.fields.get(key, default))
         if value not in allowed:
             self.refuse(key, " or ".join(map(repr, allowed)))
         return allowed[allowed.index(value)]
@@ -57,21 +82,26 @@ class Settings:
             self.refuse(key, "a list of strings")
         return names
 
-    def pattern(self, key: str, text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(
-                f"{self.path}.{key} has {text!r}, which is not a regular expression: {error}"
-            ) from error
+    def pattern(self, key: str, text: str) -> Pattern:
+        return self._budget.compile(self.place(key), text)
 
     def section(self, key: str) -> Settings:
-        return Settings(self.fields.get(key, {}), f"{self.path}.{key}")
+        return Settings(self.fields.get(key, {}), self.place(key), self._budget)
 
     def require_unset(self, features: Mapping[str, str]) -> None:
         for key, feature in features.items():
             if self.fields.get(key):
                 self.refuse(key, f"null: {feature} is not supported")
+
+    def _require_equal(self, key: str, other: Settings, other_key: str) -> None:
+        if _folded(self.fields[key]) != _folded(other.fields[other_key]):
+            raise ValueError(
+                f"{self._stated(key)} and {other._stated(other_key)}, expected them to agree"
+            )
+
+    def _stated(self, key: str) -> str:
+        value = repr(self.fields.get(key))
+        return f"{self.place(key)} is {value if len(value) <= 80 else f'{value[:80]}...'}"
 
 
 class LayerList:
@@ -81,14 +111,32 @@ class LayerList:
     """
 
     def __init__(self, settings: Settings, *keys: str) -> None:
-        self._patterns = [
-            settings.pattern(key, entry[3:] if entry.startswith("re:") else _as_pattern(entry))
-            for key in keys
-            for entry in settings.names(key)
-        ]
+        # Most entries are plain, and some configs have thousands.
+        self._plain: set[str] = set()
+        self._patterns: list[Pattern] = []
+        for key in keys:
+            for entry in settings.names(key):
+                if entry.startswith("re:"):
+                    self._patterns.append(settings.pattern(key, entry.removeprefix("re:")))
+                elif "*" in entry:
+                    self._patterns.append(settings.pattern(key, _as_pattern(entry)))
+                else:
+                    self._plain.add(entry.strip("."))
 
     def has(self, names: Iterable[str]) -> bool:
-        return any(pattern.match(name) for name in names for pattern in self._patterns)
+        return any(
+            self._plain & _runs(name) or any(pattern.match(name) for pattern in self._patterns)
+            for name in set(names)
+        )
+
+
+def _runs(name: str) -> set[str]:
+    parts = name.split(".")
+    return {".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)}
+
+
+def _folded(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _as_pattern(entry: str) -> str:

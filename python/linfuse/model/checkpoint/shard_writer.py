@@ -44,9 +44,11 @@ class ShardWriter:
 
     def _flush(self) -> None:
         path = self._unnamed(len(self._written))
+        # safetensors leaves a file readable by its owner alone, whatever the umask.
+        path.touch()
+        usual_mode = path.stat().st_mode
         save_file(self._pending, path, metadata={"format": "pt"})
-        # safetensors leaves it readable by its owner alone, whatever the umask.
-        path.chmod(self._folder.stat().st_mode & 0o666)
+        path.chmod(usual_mode)
         self._written.append(list(self._pending))
         self._pending = {}
 

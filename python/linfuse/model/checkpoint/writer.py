@@ -21,18 +21,28 @@ from linfuse.model.checkpoint.shard_writer import ShardWriter, write_json
 from linfuse.model.checkpoint.source import CONFIG_FILE
 from linfuse.model.checkpoint.stored_layers import DenseLayer, PackScheme
 from linfuse.model.checkpoint.tensor_files import StoredTensor
+from linfuse.model.checkpoint.transformers_fit import Opener, openers
 from linfuse.model.messages import naming_checkpoint
 
 _BITS = {"int4": 4, "int8": 8, "fp8": 8}
 _VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("tekken.json", "vocab.json", "vocab.txt"),
+    *(
+        "tekken.json",
+        "vocab.json",
+        "vocab.txt",
+        "sentencepiece.model",
+        "spm.model",
+        "prophetnet.tokenizer",
+    ),
 )
 _COPIED_FILES = (
     *_VOCABULARY_FILES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *(GENERATION_FILE, "preprocessor_config.json", "processor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
+    *("emoji.json", "word_shape.json", "word_pronunciation.json", "bpe.codes"),
     *("LICENSE*", "NOTICE*", "USE_POLICY*"),
 )
 
@@ -71,10 +81,10 @@ def write_quantized(
     output = Path(output).expanduser().resolve()
     scheme.check()
     check_output(output, Path(model).expanduser().resolve(), overwrite)
-    with naming_checkpoint("quantize", model):
-        checkpoint = Checkpoint(model)
-        layers = _layers_to_quantize(checkpoint, scheme)
-        _check_transformers_opens(checkpoint, layers, scheme)
+    with naming_checkpoint("quantize", model), Checkpoint(model) as checkpoint:
+        classes = openers(checkpoint)
+        layers = _layers_to_quantize(checkpoint, classes, scheme)
+        _check_transformers_opens(classes, layers, scheme)
         copied = checkpoint.source.find_all(_COPIED_FILES)
         check_holds_none(output, checkpoint.source.found)
         with staged_folder(output, overwrite) as folder:
@@ -84,10 +94,12 @@ def write_quantized(
                 shutil.copyfile(path, copy)
             fields = dict(checkpoint.source.fields)
             fields.pop("transformers_weights", None)
-            fields["quantization_config"] = _config(scheme, _left_dense(checkpoint, layers))
+            dense = _left_dense(checkpoint, classes, layers)
+            fields["quantization_config"] = _config(scheme, dense)
             write_json(folder / CONFIG_FILE, fields)
             shards = ShardWriter(folder)
             errors = _write_tensors(checkpoint, layers, scheme, shards)
+            checkpoint.source.check_unchanged()
     has_tokenizer = any(path.name in _VOCABULARY_FILES for path in copied)
     return Report(_stored_bytes(checkpoint), shards.nbytes, errors, has_tokenizer)
 
@@ -96,7 +108,9 @@ def _stored_bytes(checkpoint: Checkpoint) -> int:
     return sum(tensor.nbytes for tensor in checkpoint.tensors.values())
 
 
-def _layers_to_quantize(checkpoint: Checkpoint, scheme: PackScheme) -> dict[str, StoredTensor]:
+def _layers_to_quantize(
+    checkpoint: Checkpoint, classes: list[Opener], scheme: PackScheme
+) -> dict[str, StoredTensor]:
     """Their weights, by their names in the model."""
     if checkpoint.method is not None:
         raise ValueError("it is already quantised; start from the original model")
@@ -106,6 +120,9 @@ def _layers_to_quantize(checkpoint: Checkpoint, scheme: PackScheme) -> dict[str,
         if isinstance(layer, DenseLayer)
         and isinstance(checkpoint.skeleton.get_submodule(name), torch.nn.Linear)
     }
+    if _layout(scheme) == "pack-quantized":
+        kept = {key for each in classes for key in each.unpackable_towers(_keys(layers))}
+        layers = {name: weight for name, weight in layers.items() if weight.name not in kept}
     if not layers:
         raise ValueError(
             "it has no nn.Linear to quantise, and compressed-tensors can't hold GPT-2's Conv1D; "
@@ -122,31 +139,31 @@ def _layers_to_quantize(checkpoint: Checkpoint, scheme: PackScheme) -> dict[str,
     return layers
 
 
+def _keys(layers: dict[str, StoredTensor]) -> set[str]:
+    return {weight.name for weight in layers.values()}
+
+
 def _check_transformers_opens(
-    checkpoint: Checkpoint, layers: dict[str, StoredTensor], scheme: PackScheme
+    classes: list[Opener], layers: dict[str, StoredTensor], scheme: PackScheme
 ) -> None:
-    """The files would be valid, but Transformers 5.27 raises on them."""
-    model_type = checkpoint.skeleton.config.model_type
-    kinds = {type(checkpoint.skeleton.get_submodule(name)).__name__ for name in layers}
-    if scheme.format != "fp8" and (rearranged := checkpoint.rearranged_tensors()):
-        obstacle = f"beside unquantised weights that it merges or splits, such as {rearranged[0]}"
-    elif _layout(scheme) == "pack-quantized" and "FalconLinear" in kinds:
-        obstacle = "in Falcon's layers"
-    elif _layout(scheme) == "pack-quantized" and model_type == "gpt_bigcode":
-        obstacle = "in GPTBigCode's layers"
-    else:
-        return
-    raise ValueError(
-        f"Transformers can't open {scheme.format} {obstacle}; pass --format fp8, or quantise "
-        f"while loading, with load_model's weights={scheme.format!r}"
-    )
+    keys, is_packed = _keys(layers), _layout(scheme) == "pack-quantized"
+    for each in classes:
+        if obstacle := each.obstacle(keys, scheme.format, is_packed):
+            opens_fp8 = not any(other.obstacle(keys, "fp8", False) for other in classes)
+            raise ValueError(
+                f"Transformers can't open {scheme.format} {obstacle}; "
+                f"{'pass --format fp8, or ' * opens_fp8}quantise while loading, with load_model's "
+                f"weights={scheme.format!r}"
+            )
 
 
-def _left_dense(checkpoint: Checkpoint, layers: dict[str, StoredTensor]) -> list[str]:
-    """With the matrices of parts, such as a vision tower, that only another class would open."""
+def _left_dense(
+    checkpoint: Checkpoint, classes: list[Opener], layers: dict[str, StoredTensor]
+) -> list[str]:
+    """By each class's names, and by the stored ones for libraries that have their own classes."""
     modules = dict(checkpoint.skeleton.named_modules())
-    names = {name for name, m in modules.items() if isinstance(m, torch.nn.Linear)} - layers.keys()
-    quantized = {weight.name for weight in layers.values()}
+    quantized = _keys(layers)
+    names = {name for each in classes for name in each.dense_layers(quantized)}
     for key, tensor in checkpoint.tensors.items():
         name = key.removesuffix(".weight")
         if name != key and len(tensor.shape) == 2 and key not in quantized and name not in modules:

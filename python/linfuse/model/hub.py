@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import huggingface_hub as hub
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
@@ -44,8 +44,8 @@ class Snapshot:
 
     def find(self, file: str) -> Path | None:
         path = self.folder / file
-        if self._is_online and not path.is_file():
-            self._fetch(file)
+        if self._is_online and not path.is_file() and not self._is_known_absent(file):
+            self._download(file, self.folder.name, file)
         self._versions.setdefault(path, _version(path))
         if not path.is_file():
             return None
@@ -56,8 +56,10 @@ class Snapshot:
     def find_all(self, patterns: Sequence[str]) -> list[Path]:
         """The files with these names, in which * stands for any text."""
         if self._is_online:
-            with self._asking("the list of its files"):
+            try:
                 listed = hub.list_repo_files(self.name, revision=self.folder.name)
+            except Exception as failure:
+                raise self._not_fetched("the list of its files", failure) from failure
             names = {name for name in listed if any(fnmatchcase(name, p) for p in patterns)}
         else:
             paths = (path for pattern in patterns for path in self.folder.glob(pattern))
@@ -111,45 +113,51 @@ class Snapshot:
             # not there it would retry for half a minute.
             try:
                 hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file))
-            except RemoteEntryNotFoundError:
-                continue
             except Exception as failure:  # the HTTP client's errors have no common base
+                if isinstance(failure, RemoteEntryNotFoundError):
+                    continue
                 for each in configs:
                     if isinstance(cached := hub.try_to_load_from_cache(self.name, each), str):
                         self._hub_failure = failure
                         return Path(cached)
-            with self._asking(f"the folder does not exist, and {file}"):
-                try:
-                    return Path(hub.hf_hub_download(self.name, file))
-                except RemoteEntryNotFoundError:
-                    continue
-        raise FileNotFoundError(f"it has no {configs[0]}")
+            if path := self._download(file, None, f"the folder does not exist, and {file}"):
+                return path
+        raise FileNotFoundError(
+            f"the folder does not exist, and on the Hugging Face Hub it has no {configs[0]}"
+        )
 
-    def _fetch(self, file: str) -> None:
-        if not self._is_known_absent(file):
-            with self._asking(file), suppress(RemoteEntryNotFoundError):
-                hub.hf_hub_download(self.name, file, revision=self.folder.name)
+    def _download(self, file: str, revision: str | None, subject: str) -> Path | None:
+        try:
+            return Path(hub.hf_hub_download(self.name, file, revision=revision))
+        except Exception as failure:
+            if _says_absent(failure):
+                return None
+            raise self._not_fetched(subject, failure) from failure
 
     def _is_known_absent(self, file: str) -> bool:
         cached = hub.try_to_load_from_cache(self.name, file, revision=self.folder.name)
         return cached is hub._CACHED_NO_EXIST
 
-    @contextmanager
-    def _asking(self, subject: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as failure:
-            raise self._not_fetched(subject, failure) from failure
-
     def _not_fetched(self, subject: str, failure: Exception) -> OSError:
-        cause = failure.__cause__ if isinstance(failure, FileNotFoundError) else None
-        reason = " ".join(str(cause or failure).split())[:400]
+        reason = " ".join(str(_answer(failure)).split())[:400]
         message = f"{subject} could not be fetched from the Hugging Face Hub: {reason}"
         is_gated = isinstance(failure, GatedRepoError)
         is_unknown = isinstance(failure, RepositoryNotFoundError | HFValidationError)
         if (is_unknown and not is_gated) or hub.is_offline_mode():
             return FileNotFoundError(message)
         return OSError(f"{self.name}: {message}")
+
+
+def _answer(failure: Exception) -> BaseException:
+    """A download wraps most of the Hub's answers in an error about the cache."""
+    return (failure.__cause__ or failure) if isinstance(failure, FileNotFoundError) else failure
+
+
+def _says_absent(failure: Exception) -> bool:
+    """A mirror's 404 lacks the header by which the Hub says what it didn't find."""
+    answer = _answer(failure)
+    is_bare_404 = type(answer) is HfHubHTTPError and answer.response.status_code == 404
+    return is_bare_404 or isinstance(answer, RemoteEntryNotFoundError)
 
 
 class _Version(NamedTuple):

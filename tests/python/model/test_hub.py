@@ -57,6 +57,14 @@ def test_a_second_load_asks_only_for_the_latest_commit(hub):
     assert set(hub.requests) == {f"/{NAME}/resolve/main/config.json"}
 
 
+def test_a_mirror_whose_404_has_no_reason(hub, llama):
+    def failure(path):
+        return None if path.rpartition("/")[2] in hub.commits[hub.main] else (404, "")
+
+    hub.failure = failure
+    assert_is(linfuse.load_model(NAME), llama.folder)
+
+
 def test_every_file_is_of_the_commit_that_gave_the_config(hub, llama, tmp_path):
     newer = save_model(tmp_path / "newer", "llama", initializer_range=0.2)
     hub.failure = lambda path: hub.publish(newer) if "generation_config" in path else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import random_tokens
+from tiny_models import random_tokens, save_model
 from transformers import AutoModelForCausalLM
 
 import linfuse
@@ -25,15 +25,22 @@ def changed(file):
     return pytest.raises(ValueError, match=rf"{file}\S* changed while it was being read")
 
 
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Of 14 MiB, because a small file may be read at once and hide a mixture."""
+    sizes = {"hidden_size": 384, "intermediate_size": 1152, "tie_word_embeddings": False}
+    return save_model(tmp_path_factory.mktemp("large"), "llama", **sizes)
+
+
 @pytest.fixture
-def versions(grouped, tmp_path):
+def versions(large, tmp_path):
     """Two folders with files of the same names and sizes, and other weights."""
 
     def versions(kind="whole"):
-        model = AutoModelForCausalLM.from_pretrained(grouped.folder).requires_grad_(False)
+        model = AutoModelForCausalLM.from_pretrained(large).requires_grad_(False)
         folders = tmp_path / "old", tmp_path / "new"
         for folder in folders:
-            model.save_pretrained(folder, max_shard_size="1MB" if kind == "shards" else "1GB")
+            model.save_pretrained(folder, max_shard_size="5MB" if kind == "shards" else "1GB")
             if kind == "pickle":
                 (folder / WEIGHTS).unlink()
                 torch.save(model.state_dict(), folder / "pytorch_model.bin")

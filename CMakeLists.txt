@@ -37,6 +37,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # What the shared library, the PyTorch ops and the tests are all made from.
 add_library(linfuse_core STATIC
+  src/core/call_scratch.cpp
   src/core/check.cpp
   src/core/describe.cpp
   src/core/describe_weight.cpp
@@ -65,10 +66,12 @@ add_library(linfuse_core STATIC
   src/graph/schedule.cpp
   src/graph/siblings.cpp
   src/lora/adapter_pool.cpp
+  src/lora/embedding.cpp
   src/lora/gather.cpp
   src/lora/prepared_adapter.cpp
   src/lora/requests.cpp
   src/lora/stacked.cpp
+  src/lora/table_lock.cpp
   src/matmul/as_layer.cpp
   src/matmul/describe.cpp
   src/matmul/reference.cpp

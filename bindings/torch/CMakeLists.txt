@@ -12,7 +12,7 @@ add_library(linfuse_torch MODULE
 target_include_directories(linfuse_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(linfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020A000000000000)
 target_link_libraries(linfuse_torch PRIVATE
-  linfuse_core linfuse_warnings ${torch_root}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+  linfuse_core linfuse_warnings OpenMP::OpenMP_CXX ${torch_root}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
 # `import torch` has loaded its libraries before ours is opened. A wheel's Highway is beside us, and
 # the nvidia-cublas package beside the wheel.
 set_target_properties(linfuse_torch PROPERTIES

@@ -85,6 +85,7 @@ Tensor allspark_gemm_op(const Tensor& a, const Tensor& codes, const Tensor& scal
   args.weight.parts[0] = {codes.const_data_ptr(), DType::kInt8, device_of(codes), {n, row_bytes}};
   args.weight.scales = per_row(arguments, "b_scales", scales, padded, n);
   if (zeros) args.weight.zeros = per_row(arguments, "b_qzeros", *zeros, padded, n);
+  args.weight.seal = {args.weight, {.settled = false}};
 
   Tensor out = empty_with_columns(args.x, n, args.x.dtype);
   args.out = arguments.view("out", out);

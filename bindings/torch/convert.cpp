@@ -1,5 +1,6 @@
 #include "convert.h"
 
+#include <omp.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
@@ -90,6 +91,11 @@ struct TensorOwner {
 
 }  // namespace
 
+Arguments::Arguments(std::string_view operation) : operation_(operation) {
+  // OpenMP's setting is a thread's own, and PyTorch tells a new thread only when it is asked.
+  omp_set_num_threads(static_cast<int>(torch::stable::get_num_threads()));
+}
+
 void Arguments::fail(std::string_view name, const std::string& problem) const {
   throw InvalidArgument(std::string(operation_) + ": " + std::string(name) + " " + problem);
 }
@@ -132,9 +138,8 @@ std::optional<TensorView> Arguments::row_major(std::string_view name,
   return tensor ? std::optional(row_major(name, *tensor)) : std::nullopt;
 }
 
-TensorView Arguments::ids(const Tensor& ids) {
-  constexpr std::string_view kName = "adapter_ids";
-  return ids.dim() <= 1 || ids.is_contiguous() ? view(kName, ids) : contiguous(kName, ids);
+TensorView Arguments::ids(const Tensor& ids, std::string_view name) {
+  return ids.dim() <= 1 || ids.is_contiguous() ? view(name, ids) : contiguous(name, ids);
 }
 
 WeightView Arguments::weight(std::span<const Tensor> tensors, IntSpan spec) {
@@ -165,6 +170,7 @@ WeightView Arguments::weight(std::span<const Tensor> tensors, IntSpan spec) {
   }
   weight.group_size = spec[3];
   weight.activations = activation_quantization(spec[4], spec[5]);
+  weight.seal = {weight, {.fits_float16 = spec[6] != 0, .settled = true}};
   return weight;
 }
 

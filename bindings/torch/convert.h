@@ -20,13 +20,14 @@ using Optional = std::optional<Tensor>;
 using Ints = std::vector<std::int64_t>;
 using IntSpan = std::span<const std::int64_t>;
 
-inline constexpr std::size_t kWeightSpecSize = 6;
+inline constexpr std::size_t kWeightSpecSize = 7;
 inline constexpr std::size_t kPoolSpecSize = 6;
 
 /// Turns the arguments of one op into views, and keeps alive any copy that this takes.
 class Arguments {
  public:
-  explicit Arguments(std::string_view operation) : operation_(operation) {}
+  /// Also gives the op PyTorch's number of threads.
+  explicit Arguments(std::string_view operation);
 
   [[nodiscard]] DType dtype(std::string_view name, ScalarType type) const;
   [[nodiscard]] TensorView view(std::string_view name, const Tensor& tensor) const;
@@ -37,10 +38,11 @@ class Arguments {
   /// A view of `tensor`, or of a contiguous copy if kernels cannot walk its strides.
   TensorView row_major(std::string_view name, const Tensor& tensor);
   std::optional<TensorView> row_major(std::string_view name, const std::optional<Tensor>& tensor);
-  TensorView ids(const Tensor& ids);
+  TensorView ids(const Tensor& ids, std::string_view name = "adapter_ids");
 
   /// `spec` is (format, gate) for a dense weight's parts. For codes, scales, any zeros and any
-  /// places, K, the group size and the arguments of `activation_quantization` follow.
+  /// places, there follow K, the group size, the arguments of `activation_quantization`, and
+  /// whether W fits float16.
   WeightView weight(std::span<const Tensor> tensors, IntSpan spec);
   /// `spec` is what `pool_spec` gave.
   [[nodiscard]] PoolView pool(const Tensor& table, IntSpan spec) const;

@@ -151,6 +151,19 @@ void add_lora_op(const Tensor& y, const Tensor& x, const Tensor& table, StringHa
   output.write_back();
 }
 
+void add_embedding_lora_op(const Tensor& y, const Tensor& tokens, const Tensor& table,
+                           StringHandle pool, const Tensor& ids) {
+  Spec spec(pool);
+  Arguments arguments("add_embedding_lora");
+  const Output output(arguments, "y", y);
+  const EmbeddingLoraArgs args{.y = output.view(),
+                               .tokens = arguments.ids(tokens, "tokens"),
+                               .adapters = arguments.pool(table, spec.take(kPoolSpecSize)),
+                               .adapter_ids = arguments.ids(ids)};
+  add_lora(args, current_stream(args.y.device));
+  output.write_back();
+}
+
 /// The kernel, its tiling and its scratch bytes, then a name and a reason for each other kernel.
 void explain_op(StableIValue* stack, std::uint64_t inputs, std::uint64_t /*outputs*/) {
   const auto out = to<Tensor>(stack[0]);
@@ -190,6 +203,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
       "add_lora(Tensor(a!) y, Tensor x, Tensor table, str pool_spec, Tensor adapter_ids, "
       "str? kernel) -> ()");
   m.def(
+      "add_embedding_lora(Tensor(a!) y, Tensor tokens, Tensor table, str pool_spec, "
+      "Tensor adapter_ids) -> ()");
+  m.def(
       "adapted_linear(Tensor x, Tensor[] weight, int[] weight_spec, Tensor? bias, int activation, "
       "int[] adapted, Tensor[] a, Tensor[] b, float[] scales, Tensor? residual, "
       "ScalarType out_dtype) -> Tensor");
@@ -204,6 +220,7 @@ STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
   m.impl("explain", &explain_op);
   m.impl("adapted_linear", TORCH_BOX(&adapted_linear_op));
   m.impl("add_lora", TORCH_BOX(&add_lora_op));
+  m.impl("add_embedding_lora", TORCH_BOX(&add_embedding_lora_op));
   m.impl("kernel_names", TORCH_BOX(&kernel_names_op));
   m.impl("build_info", TORCH_BOX(&build_info_op));
 }

@@ -1,16 +1,21 @@
 // The ops behind python/linfuse/weight.py.
 #include <torch/csrc/stable/library.h>
 
+#include <tuple>
+
 #include "convert.h"
 #include "streams.h"
 
 namespace linfuse::binding {
 namespace {
 
-/// Runs `pack` with PyTorch's allocator, and returns the bytes of the weight's arrays.
+/// The bytes of a weight's arrays, and whether it fits float16.
+using Packed = std::tuple<std::vector<Tensor>, bool>;
+
+/// Runs `pack` with PyTorch's allocator.
 template <class Pack>
-std::vector<Tensor> packed_arrays(PackOptions options, const TensorView& source,
-                                  const Tensor& destination, const Pack& pack) {
+Packed packed_arrays(PackOptions options, const TensorView& source, const Tensor& destination,
+                     const Pack& pack) {
   const Device device = device_of(destination);
   if (source.device.type == DeviceType::kCuda && device.type == DeviceType::kCuda &&
       source.device != device) {
@@ -22,11 +27,11 @@ std::vector<Tensor> packed_arrays(PackOptions options, const TensorView& source,
   options.allocator = [&](std::size_t bytes, Device where) {
     return buffers.emplace_back(allocate_tensor(bytes, where));
   };
-  pack(options);
+  const WeightView view = pack(options).view();
   std::vector<Tensor> arrays;
   arrays.reserve(buffers.size());
   for (const Buffer& buffer : buffers) arrays.push_back(tensor_of(buffer));
-  return arrays;
+  return {arrays, view.seal.facts(view).value_or(Seal::Facts{}).fits_float16};
 }
 
 /// `spec` is what `Arguments::weight` takes.
@@ -37,26 +42,24 @@ PackOptions options_of(const Ints& spec) {
           .activations = activation_quantization(spec.at(4), spec.at(5))};
 }
 
-std::vector<Tensor> pack_op(const Tensor& weight, const Ints& spec, bool zero_point,
-                            const Tensor& destination) {
+Packed pack_op(const Tensor& weight, const Ints& spec, bool zero_point, const Tensor& destination) {
   const TensorView source = Arguments("pack").view("weight", weight);
   PackOptions given = options_of(spec);
   given.zero_point = zero_point;
   return packed_arrays(given, source, destination,
-                       [&](const PackOptions& options) { pack(source, options); });
+                       [&](const PackOptions& options) { return pack(source, options); });
 }
 
-std::vector<Tensor> pack_quantized_op(const Tensor& codes, const Tensor& scales,
-                                      const std::optional<Tensor>& zeros,
-                                      const std::optional<Tensor>& g_idx, const Ints& spec,
-                                      const Tensor& destination) {
+Packed pack_quantized_op(const Tensor& codes, const Tensor& scales,
+                         const std::optional<Tensor>& zeros, const std::optional<Tensor>& g_idx,
+                         const Ints& spec, const Tensor& destination) {
   const Arguments arguments("pack_quantized");
   const TensorView source = arguments.view("codes", codes);
   PackOptions given = options_of(spec);
   given.g_idx = arguments.view("g_idx", g_idx);
   return packed_arrays(given, source, destination, [&](const PackOptions& options) {
-    pack_quantized(source, arguments.view("scales", scales), arguments.view("zeros", zeros),
-                   options);
+    return pack_quantized(source, arguments.view("scales", scales), arguments.view("zeros", zeros),
+                          options);
   });
 }
 
@@ -76,11 +79,13 @@ void unpack_codes_op(const std::vector<Tensor>& weight, const Ints& spec, const 
 
 // `destination` is any tensor on the device where the result should live.
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
-  m.def("pack(Tensor weight, int[] weight_spec, bool zero_point, Tensor destination) -> Tensor[]");
+  m.def(
+      "pack(Tensor weight, int[] weight_spec, bool zero_point, Tensor destination) -> (Tensor[], "
+      "bool)");
   m.def(
       "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, int[] "
       "weight_spec, "
-      "Tensor destination) -> Tensor[]");
+      "Tensor destination) -> (Tensor[], bool)");
   m.def("dequantize(Tensor[] weight, int[] weight_spec, Tensor(a!) out) -> ()");
   m.def("unpack_codes(Tensor[] weight, int[] weight_spec, Tensor(a!) out) -> ()");
 }

@@ -50,7 +50,7 @@ struct RequestLoraArgs {
 struct AdaptedLinearArgs {
   struct Slice {
     std::int64_t width = 0;
-    std::optional<AdapterSlice> factors;  ///< on x's device
+    std::optional<AdapterSlice> factors;  ///< on x's device, with no gain or bias
   };
 
   LinearArgs layer;  ///< without adapters
@@ -61,6 +61,8 @@ struct AdaptedLinearArgs {
 LINFUSE_API std::size_t scratch_bytes(const AdaptedLinearArgs& args);
 LINFUSE_API std::size_t scratch_bytes(const StackedLoraArgs& args);
 LINFUSE_API std::size_t scratch_bytes(const RequestLoraArgs& args);
+/// As in linear.h. The other two need the most at the most tokens and the highest rank.
+LINFUSE_API std::size_t max_scratch_bytes(const AdaptedLinearArgs& args);
 
 /// Neither synchronises nor allocates on the device.
 LINFUSE_API void linear(const AdaptedLinearArgs& args, Scratch scratch, Stream stream = nullptr);

@@ -133,6 +133,13 @@ LINFUSE_API linfuse_status linfuse_add_lora_scratch_bytes(const linfuse_add_lora
 LINFUSE_API linfuse_status linfuse_add_lora(const linfuse_add_lora_args* args, void* scratch,
                                             size_t scratch_bytes, void* stream);
 
+/* The most scratch that the call needs on any leading part of its tokens: fewer may need more.
+ * These plan every count, at a few microseconds each, and read no tensor. */
+LINFUSE_API linfuse_status linfuse_linear_max_scratch_bytes(const linfuse_linear_args* args,
+                                                            size_t* bytes);
+LINFUSE_API linfuse_status linfuse_add_lora_max_scratch_bytes(const linfuse_add_lora_args* args,
+                                                              size_t* bytes);
+
 #ifdef __cplusplus
 }
 #endif

@@ -17,8 +17,8 @@ struct MatmulArgs {
   /// or each is either kind of fp8.
   TensorView a;
   TensorView b;
-  /// In the shape that `matmul_shape` gives, of a floating or fp8 type; or int32 for int8 inputs
-  /// without scales, which is exact.
+  /// In the shape that `matmul_shape` gives, of a floating or fp8 type; or int32 or int64 for int8
+  /// inputs without scales, which is exact if it fits, and otherwise keeps the low bits.
   TensorView out;
   std::optional<TensorView> bias;  ///< [N], floating; or int32 for int8 inputs
   Activation activation = Activation::kNone;
@@ -32,6 +32,8 @@ struct MatmulArgs {
 LINFUSE_API std::vector<std::int64_t> matmul_shape(const TensorView& a, const TensorView& b);
 
 LINFUSE_API std::size_t scratch_bytes(const MatmulArgs& args);
+/// The most that this call needs on any leading part of a's M rows, as in linear.h.
+LINFUSE_API std::size_t max_scratch_bytes(const MatmulArgs& args);
 
 /// Neither synchronises nor allocates on the device.
 LINFUSE_API void matmul(const MatmulArgs& args, Scratch scratch, Stream stream = nullptr);

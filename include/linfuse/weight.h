@@ -34,6 +34,39 @@ enum class Gate : std::uint8_t {
   kInterleaved,  ///< gate, up, gate, up ...
 };
 
+struct WeightView;
+
+/// Says that a quantised weight's arrays hold what `pack` wrote, which kernels count on and can't
+/// check. It holds for the arrays that the view had when it was made, and a view without one is
+/// refused. Only a binding that keeps those arrays itself has reason to make one.
+class Seal {
+ public:
+  struct Facts {
+    bool fits_float16 = false;  ///< whether every element of W does
+    bool settled = false;       ///< whether no launch that is still in flight can write the arrays
+  };
+
+  Seal() = default;
+  LINFUSE_API Seal(const WeightView& weight, Facts facts);
+
+  /// Nothing if `weight` has other arrays now.
+  [[nodiscard]] LINFUSE_API std::optional<Facts> facts(const WeightView& weight) const;
+
+ private:
+  struct Array {
+    const void* data = nullptr;
+    DType dtype = DType::kInt8;
+
+    bool operator==(const Array&) const = default;
+  };
+  using Arrays = std::array<Array, 4>;
+
+  static Arrays arrays_of(const WeightView& weight);
+
+  Arrays arrays_;
+  std::optional<Facts> facts_;
+};
+
 /// A weight that something else keeps alive: the caller's plain matrices, or a `Weight`.
 struct WeightView {
   static constexpr int kMaxParts = 8;
@@ -50,12 +83,13 @@ struct WeightView {
   int part_count = 0;
   /// A quantised weight has one part: its codes, in a private layout that may change.
   std::array<TensorView, kMaxParts> parts;
-  std::optional<TensorView> scales;  ///< as packed: kernels count on their type and range
+  std::optional<TensorView> scales;
   std::optional<TensorView> zeros;
   std::int64_t group_size = 0;
   /// For a weight packed with `g_idx`: where each input's code lies. Over `group_size`, its group.
   std::optional<TensorView> places;
   std::optional<ActivationQuantization> activations;
+  Seal seal;
 };
 
 struct PackOptions {

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from linfuse import _native
 from linfuse._matmul import matmul
-from linfuse.ops import Explanation, add_lora, explain, linear
+from linfuse.ops import Explanation, add_embedding_lora, add_lora, explain, linear
 from linfuse.pool import AdapterPool
 from linfuse.weight import Weight, pack, pack_quantized
 
@@ -19,6 +19,7 @@ __all__ = [
     "AdapterPool",
     "Explanation",
     "Weight",
+    "add_embedding_lora",
     "add_lora",
     "explain",
     "graph",

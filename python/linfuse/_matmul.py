@@ -11,6 +11,8 @@ from linfuse._native import ACTIVATIONS, FLOAT_DTYPES, check_tensor, enum_value
 _matmul = _native.ops.matmul.default
 _matmul_out = _native.ops.matmul_out.default
 
+_INT32_PRODUCTS = 1 << 17  # so many int8 products may sum past int32
+
 
 def matmul(
     a: torch.Tensor,
@@ -35,8 +37,8 @@ def matmul(
         activation: as in `linear`.
         scale_a: float32, with one element or [..., M, 1].
         scale_b: float32, with one element or [..., 1, N].
-        out_dtype: by default that of the inputs; for 8-bit inputs, int32 where that is exact and
-            otherwise float32. fp8 results saturate.
+        out_dtype: by default that of the inputs; for 8-bit inputs, int32 where that is exact (int64
+            from K = 131,072) and otherwise float32. fp8 results saturate.
         fast_accum: lets fp8 sums stay in the tensor cores' narrower type.
         allow_tf32: lets a GPU round float32 inputs to TF32.
         kernel: forces a kernel by name.
@@ -60,7 +62,9 @@ def matmul(
         exact = a.dtype == torch.int8 and scale_a is None and scale_b is None
         exact = exact and activation in (None, "relu")
         exact = exact and (bias is None or bias.dtype == torch.int32)
-        out_dtype = a.dtype if a.dtype in FLOAT_DTYPES else torch.int32 if exact else torch.float32
+        out_dtype = a.dtype if a.dtype in FLOAT_DTYPES else torch.float32
+        if exact:
+            out_dtype = torch.int64 if a.ndim and a.shape[-1] >= _INT32_PRODUCTS else torch.int32
     result: torch.Tensor = _calls.without_backward(name, _matmul, (*arguments, out_dtype))
     return result
 

@@ -33,7 +33,7 @@ DTYPES = (
 # PyTorch turns every C++ exception into a RuntimeError. A refusal starts with its operation's name.
 _REFUSAL = re.compile(
     r"(linear|matmul|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool"
-    r"|TensorView|Graph|partition|Executor)[\w.]*: "
+    r"|add_embedding_lora|TensorView|Graph|partition|Executor)[\w.]*: "
 )
 
 
@@ -189,4 +189,7 @@ torch.library.register_fake("linfuse::linear.lean", empty_linear_output)
 torch.library.register_fake("linfuse::adapted_linear", _fake_adapted_linear)
 torch.library.register_fake("linfuse::linear_out", partial(refuse_some_meta, "linear"))
 torch.library.register_fake("linfuse::add_lora", partial(refuse_some_meta, "add_lora"))
+torch.library.register_fake(
+    "linfuse::add_embedding_lora", partial(refuse_some_meta, "add_embedding_lora")
+)
 torch.library.register_fake("linfuse::dequantize", partial(refuse_some_meta, "dequantize"))

@@ -20,6 +20,7 @@ class Scheme:
     group_size: int | None = None
     activations: str | None = None
     activation_scale: float | None = None
+    fits_float16: bool = True  # every element of W, as packing finds
 
     def spec(self) -> list[int]:
         """As the compiled ops take it."""
@@ -31,6 +32,7 @@ class Scheme:
             self.group_size or 0,
             _ACTIVATION_FORMATS[self.activations],
             _NO_STATIC_SCALE if scale is None else struct.unpack("I", struct.pack("f", scale))[0],
+            int(self.fits_float16),
         ]
 
 

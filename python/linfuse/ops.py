@@ -20,6 +20,7 @@ _linear = _native.ops.linear.default
 _linear_lean = _native.ops.linear.lean
 _linear_out = _native.ops.linear_out.default
 _add_lora = _native.ops.add_lora.default
+_add_embedding_lora = _native.ops.add_embedding_lora.default
 
 _LEAN_OPERANDS = len(_linear_lean._schema.arguments)
 _MAX_PARTS = 8  # WeightView::kMaxParts
@@ -87,6 +88,23 @@ def add_lora(
     _calls.refuse_gradients(name, y, x)
     kernel = _calls.kernel_name(name, kernel)
     _native.call(_add_lora, y, x, adapters._table, adapters._spec_text, adapter_ids, kernel)
+    return _calls.mark_written(y)
+
+
+def add_embedding_lora(
+    y: torch.Tensor, tokens: torch.Tensor, adapters: AdapterPool, adapter_ids: torch.Tensor
+) -> torch.Tensor:
+    """`add_lora` for an embedding: x is one-hot, and `tokens` [...] says where each row's 1 is.
+
+    It costs tokens * rank * N whatever the vocabulary, which is the pool's `k`.
+    """
+    name = "add_embedding_lora"
+    check_tensor(name, "y", y)
+    check_tensor(name, "tokens", tokens)
+    check_tensor(name, "adapter_ids", adapter_ids)
+    _check_pool(name, adapters)
+    _calls.refuse_gradients(name, y)
+    _native.call(_add_embedding_lora, y, tokens, adapters._table, adapters._spec_text, adapter_ids)
     return _calls.mark_written(y)
 
 

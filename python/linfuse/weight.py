@@ -1,6 +1,7 @@
 """Packed weights."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -179,12 +180,14 @@ def pack(
         # The library shares a row-major matrix, so here it only checks the arguments.
         weight = weight.to(device).contiguous()
     source = _native.reachable_from(device, weight)
-    packed = _native.call(_native.ops.pack, source, scheme.spec(), zero_point, _marker(device))
+    packed, fits = _native.call(
+        _native.ops.pack, source, scheme.spec(), zero_point, _marker(device)
+    )
     if format == "dense":
         return Weight([weight], scheme, weight.dtype)
     groups = -(-scheme.k // (scheme.group_size or 1))
     arrays = _typed(packed, scheme, (len(weight), groups), weight.dtype, zero_point)
-    return Weight(arrays, scheme, weight.dtype)
+    return Weight(arrays, replace(scheme, fits_float16=fits), weight.dtype)
 
 
 def pack_quantized(
@@ -224,7 +227,7 @@ def pack_quantized(
     rows = len(codes) if codes.ndim else 0
     scales = _per_row(given("scales", scales), rows, scheme)
     dtype = check_float_dtype(name, "dtype" if dtype else "scales", dtype or scales.dtype)
-    packed = _native.call(
+    packed, fits = _native.call(
         _native.ops.pack_quantized,
         given("codes", codes),
         scales,
@@ -234,7 +237,7 @@ def pack_quantized(
         _marker(device),
     )
     arrays = _typed(packed, scheme, (rows, scales.shape[1]), scales.dtype, zeros is not None)
-    return Weight(arrays, scheme, dtype)
+    return Weight(arrays, replace(scheme, fits_float16=fits), dtype)
 
 
 def _per_row(values: torch.Tensor, rows: int, scheme: Scheme) -> torch.Tensor:

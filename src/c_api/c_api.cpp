@@ -79,7 +79,7 @@ std::optional<AdapterSlice> adapter_slice(const Arguments& in,
                       .bias = in.optional_view("bias", given.bias)};
 }
 
-Plan plan_of(const Arguments& in, const linfuse_linear_args* pointer) {
+LinearArgs call_of(const Arguments& in, const linfuse_linear_args* pointer) {
   const linfuse_linear_args& given = in.sized("args", pointer);
   LinearArgs args{.x = in.view("x", given.x),
                   .weight = in.required("weight", given.weight).weight.view(),
@@ -89,15 +89,15 @@ Plan plan_of(const Arguments& in, const linfuse_linear_args* pointer) {
                   .adapter_ids = in.optional_view("adapter_ids", given.adapter_ids),
                   .residual = in.optional_view("residual", given.residual)};
   if (given.adapters != nullptr) args.adapters = given.adapters->pool.view();
-  return Plan(args);
+  return args;
 }
 
-Plan plan_of(const Arguments& in, const linfuse_add_lora_args* pointer) {
+AddLoraArgs call_of(const Arguments& in, const linfuse_add_lora_args* pointer) {
   const linfuse_add_lora_args& given = in.sized("args", pointer);
-  return Plan(AddLoraArgs{.y = in.view("y", given.y),
-                          .x = in.view("x", given.x),
-                          .adapters = in.required("adapters", given.adapters).pool.view(),
-                          .adapter_ids = in.view("adapter_ids", given.adapter_ids)});
+  return {.y = in.view("y", given.y),
+          .x = in.view("x", given.x),
+          .adapters = in.required("adapters", given.adapters).pool.view(),
+          .adapter_ids = in.view("adapter_ids", given.adapter_ids)};
 }
 
 }  // namespace
@@ -173,26 +173,39 @@ void linfuse_pool_destroy(linfuse_pool* pool) { delete pool; }
 
 linfuse_status linfuse_linear_scratch_bytes(const linfuse_linear_args* args, size_t* bytes) {
   return guarded("linear", [&](const Arguments& in) {
-    in.required("bytes", bytes) = plan_of(in, args).scratch_bytes();
+    in.required("bytes", bytes) = linfuse::Plan(call_of(in, args)).scratch_bytes();
   });
 }
 
 linfuse_status linfuse_linear(const linfuse_linear_args* args, void* scratch, size_t scratch_bytes,
                               void* stream) {
   return guarded("linear", [&](const Arguments& in) {
-    plan_of(in, args).run({scratch, scratch_bytes}, stream);
+    linfuse::Plan(call_of(in, args)).run({scratch, scratch_bytes}, stream);
   });
 }
 
 linfuse_status linfuse_add_lora_scratch_bytes(const linfuse_add_lora_args* args, size_t* bytes) {
   return guarded("add_lora", [&](const Arguments& in) {
-    in.required("bytes", bytes) = plan_of(in, args).scratch_bytes();
+    in.required("bytes", bytes) = linfuse::Plan(call_of(in, args)).scratch_bytes();
   });
 }
 
 linfuse_status linfuse_add_lora(const linfuse_add_lora_args* args, void* scratch,
                                 size_t scratch_bytes, void* stream) {
   return guarded("add_lora", [&](const Arguments& in) {
-    plan_of(in, args).run({scratch, scratch_bytes}, stream);
+    linfuse::Plan(call_of(in, args)).run({scratch, scratch_bytes}, stream);
+  });
+}
+
+linfuse_status linfuse_linear_max_scratch_bytes(const linfuse_linear_args* args, size_t* bytes) {
+  return guarded("linear", [&](const Arguments& in) {
+    in.required("bytes", bytes) = max_scratch_bytes(call_of(in, args));
+  });
+}
+
+linfuse_status linfuse_add_lora_max_scratch_bytes(const linfuse_add_lora_args* args,
+                                                  size_t* bytes) {
+  return guarded("add_lora", [&](const Arguments& in) {
+    in.required("bytes", bytes) = max_scratch_bytes(call_of(in, args));
   });
 }

@@ -13,21 +13,18 @@ void check_out_overlaps_nothing(const Check& check, std::string_view out_name, c
   const auto check_apart = [&](std::string_view name, const Footprint& input) {
     if (overlap(out, input)) check.fail(out_name, " overlaps ", name, ", expected its own memory");
   };
-  check_apart("x", {p.x, p.tokens, p.k});
+  if (is_integer(p.x.dtype)) {
+    check_apart("tokens", {p.x, p.tokens, 1});
+  } else {
+    check_apart("x", {p.x, p.tokens, p.k});
+  }
   check_apart("bias", {p.bias, 1, p.n});
   check_apart("adapter_ids", {p.adapters.ids, p.tokens, 1});
   if (const Footprint residual(p.residual, p.tokens, p.columns()); residual != out) {
     check_apart("residual", residual);
   }
-}
-
-void check_out_spares_weight(const Problem& p, const WeightView& weight) {
-  const Footprint out(p.out, p.tokens, p.columns());
-  for (const TensorView& part : std::span(weight.parts).first(weight.part_count)) {
-    if (overlap(out, {rows_of(part), part.sizes[0], part.sizes[1]})) {
-      kCheckLinear.fail("out overlaps weight, expected its own memory");
-    }
-  }
+  for_each_footprint(p.weight, p.k, p.x.dtype,
+                     [&](const Footprint& array) { check_apart("weight", array); });
 }
 
 Problem describe_input(const Check& check, const TensorView& x, std::int64_t k) {
@@ -63,19 +60,19 @@ void check_per_token(const Check& check, std::string_view name, const TensorView
   check.row_major(name, tensor);
 }
 
-Rows describe_ids(const Check& check, const TensorView& ids, const TensorView& x,
-                  std::int64_t tokens) {
+Rows describe_ids(const Check& check, std::string_view name, const TensorView& ids,
+                  const TensorView& x, std::int64_t tokens) {
   const bool flat = ids.axes == 1 && ids.sizes[0] == tokens;
   if (!flat && !(ids.axes == x.axes - 1 && has_leading_axes_of(ids, x))) {
-    check.fail("adapter_ids has shape ", shape_text(ids), ", expected one id for each of the ",
-               tokens, " tokens of x ", shape_text(x));
+    check.fail(name, " has shape ", shape_text(ids), ", expected one id for each of the ", tokens,
+               " tokens of ", shape_text(x));
   }
   if (ids.dtype != DType::kInt32 && ids.dtype != DType::kInt64) {
-    check.fail("adapter_ids is ", ids.dtype, ", expected int32 or int64");
+    check.fail(name, " is ", ids.dtype, ", expected int32 or int64");
   }
-  check.device("adapter_ids", ids.device, x.device);
+  check.device(name, ids.device, x.device);
   const std::optional<std::int64_t> stride = tokens == 0 ? 1 : common_stride(ids, ids.axes);
-  if (!stride) check.fail("adapter_ids is not evenly strided, expected a contiguous tensor");
+  if (!stride) check.fail(name, " is not evenly strided, expected a contiguous tensor");
   return {.data = ids.data, .stride = *stride, .dtype = ids.dtype};
 }
 
@@ -94,7 +91,7 @@ AdapterData describe_adapters(const Check& check, const PoolView& pool, const Te
           .slices = pool.slices,
           .slots = pool.slots,
           .max_rank = pool.max_rank,
-          .ids = describe_ids(check, ids, x, problem.tokens)};
+          .ids = describe_ids(check, "adapter_ids", ids, x, problem.tokens)};
 }
 
 }  // namespace
@@ -146,7 +143,6 @@ Problem describe(const LinearArgs& args) {
   check_per_token(check, "out", args.out, args.x, problem.columns());
   problem.out = describe_output(check, "out", args.out);
   check_out_overlaps_nothing(check, "out", problem);
-  check_out_spares_weight(problem, args.weight);
   return problem;
 }
 
@@ -158,6 +154,22 @@ Problem describe(const AddLoraArgs& args) {
   check_per_token(check, "y", args.y, args.x, problem.n);
   problem.out = describe_output(check, "y", args.y);
   problem.residual = problem.out;
+  check_out_overlaps_nothing(check, "y", problem);
+  return problem;
+}
+
+Problem describe(const EmbeddingLoraArgs& args) {
+  const Check& check = kCheckEmbeddingLora;
+  const TensorView& y = args.y;
+  if (y.axes == 0 || y.sizes[y.axes - 1] != args.adapters.n) {
+    check.fail("y has shape ", shape_text(y), ", expected [..., ", args.adapters.n, "]");
+  }
+  check.dtype("y", y.dtype, args.adapters.dtype);
+  Problem problem{.device = y.device, .k = args.adapters.k, .n = args.adapters.n};
+  problem.residual = problem.out = describe_output(check, "y", y);
+  problem.tokens = y.elements() / std::max<std::int64_t>(problem.n, 1);
+  problem.x = describe_ids(check, "tokens", args.tokens, y, problem.tokens);
+  problem.adapters = describe_adapters(check, args.adapters, args.adapter_ids, y, problem);
   check_out_overlaps_nothing(check, "y", problem);
   return problem;
 }

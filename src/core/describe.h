@@ -8,10 +8,13 @@
 namespace linfuse {
 
 inline constexpr Check kCheckLinear{"linear"};
+inline constexpr Check kCheckEmbeddingLora{"add_embedding_lora"};
 inline constexpr Check kCheckAddLora{"add_lora"};
 
 Problem describe(const LinearArgs& args);
 Problem describe(const AddLoraArgs& args);
+/// Its x is a column of integers: the input of each token that is 1.
+Problem describe(const EmbeddingLoraArgs& args);
 
 /// Checks that kernels can write `out` without racing with themselves.
 Rows describe_output(const Check& check, std::string_view name, const TensorView& out);

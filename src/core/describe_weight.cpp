@@ -37,10 +37,13 @@ Rows describe_array(const Check& check, std::string_view name, const TensorView&
 
 void describe_codes(const Check& check, const WeightView& weight, WeightData& data) {
   const TensorView& codes = weight.parts[0];
-  if (weight.part_count != 1 || !weight.scales || (weight.places && !data.grouped()) ||
+  const std::optional<Seal::Facts> facts = weight.seal.facts(weight);
+  if (!facts || weight.part_count != 1 || !weight.scales || (weight.places && !data.grouped()) ||
       (codes.elements() > 0 && !rows_of(codes).aligned_to(kRunBytes))) {
     check.fail("weight is not a packed ", weight.format, " weight, expected the result of pack");
   }
+  data.unsettled = !facts->settled;
+  data.exceeds_float16 = !facts->fits_float16;
   const std::int64_t rows = codes.sizes[0];
   std::int64_t groups = data.grouped() ? ceil_div(weight.k, weight.group_size) : 1;
   if (weight.places) {

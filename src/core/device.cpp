@@ -38,21 +38,32 @@ Buffer allocate(std::size_t bytes, Device device) {
           [](void* memory) { ::operator delete(memory, kCacheLine); }};
 }
 
-void upload(void* destination, Device device, const void* source, std::size_t bytes,
-            Stream stream) {
-  if (bytes == 0) return;
+void start_upload(void* destination, Device device, const void* source, std::size_t bytes,
+                  Stream stream) {
   if (device.type == DeviceType::kCuda) {
-    cuda::copy(destination, source, bytes, device.index, stream);
+    cuda::start_copy(destination, source, bytes, device.index, stream);
   } else {
     std::memcpy(destination, source, bytes);
   }
+}
+
+void synchronize(Device device, Stream stream) {
+  if (device.type == DeviceType::kCuda) cuda::synchronize(device.index, stream);
+}
+
+void upload(void* destination, Device device, const void* source, std::size_t bytes,
+            Stream stream) {
+  if (bytes == 0) return;
+  start_upload(destination, device, source, bytes, stream);
+  synchronize(device, stream);
 }
 
 HostTensor::HostTensor(const TensorView& tensor, Stream stream) : view_(tensor) {
   const std::size_t bytes = Footprint::span_of(tensor).width;
   if (tensor.device.type == DeviceType::kCpu || bytes == 0) return;
   copy_ = allocate(bytes, Device{});
-  cuda::copy(copy_.get(), tensor.data, bytes, tensor.device.index, stream);
+  cuda::start_copy(copy_.get(), tensor.data, bytes, tensor.device.index, stream);
+  synchronize(tensor.device, stream);
   view_.data = copy_.get();
   view_.device = Device{};
 }

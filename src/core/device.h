@@ -15,9 +15,16 @@ struct DeviceInfo {
   int processors = 1;        ///< CPU threads or multiprocessors
   int capability = 0;        ///< 90 for compute capability 9.0
   int max_shared_bytes = 0;  ///< per block
+
+  bool operator==(const DeviceInfo&) const = default;
 };
 
 DeviceInfo query_device(Device device);
+
+/// Copies from the host, in stream order. The source must last until `synchronize`.
+void start_upload(void* destination, Device device, const void* source, std::size_t bytes,
+                  Stream stream);
+void synchronize(Device device, Stream stream);
 
 /// Copies from the host and waits until the bytes have arrived.
 void upload(void* destination, Device device, const void* source, std::size_t bytes, Stream stream);
@@ -47,8 +54,9 @@ class OutOfMemory : public DeviceError {
 
 DeviceInfo query_device(int index);
 Buffer allocate(std::size_t bytes, int index);
-/// Either side may be on the host. Returns when the copy is complete.
-void copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream);
+/// Either side may be on the host.
+void start_copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream);
+void synchronize(int index, Stream stream);
 
 }  // namespace cuda
 }  // namespace linfuse

@@ -15,6 +15,9 @@
 
 namespace linfuse {
 
+/// A sum of this many int8 products, each up to 128², may pass the reach of int32.
+inline constexpr std::int64_t kInt32Products = 1 << 17;
+
 LINFUSE_SHARED constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::kFloat8E4M3:

@@ -16,6 +16,8 @@ struct Tiling {
   int k_splits = 0;
   int workers = 0;  ///< CPU threads or CUDA blocks
   int variant = 0;  ///< any further choice, in the kernel's own numbering
+
+  bool operator==(const Tiling&) const = default;
 };
 
 /// A kernel's answer to a problem.

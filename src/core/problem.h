@@ -14,6 +14,8 @@ struct WeightData {
     const std::byte* data = nullptr;
     std::int64_t stride_bytes = 0;
     std::int64_t end_row = 0;
+
+    bool operator==(const Part&) const = default;
   };
 
   Format format = Format::kDense;
@@ -29,6 +31,8 @@ struct WeightData {
   /// column of scales or none. Only the tuned CUDA kernels read it.
   bool borrowed = false;
   bool fast_accum = false;  ///< whether fp8's sums may stay in the tensor cores
+  bool unsettled = false;   ///< whether a launch in flight may be writing the codes or their scales
+  bool exceeds_float16 = false;  ///< whether some element of W may
   /// Where each input's code lies among the `place_count` of a row; null if they are in order.
   const std::int32_t* places = nullptr;
   std::int64_t place_count = 0;
@@ -36,7 +40,7 @@ struct WeightData {
   [[nodiscard]] LINFUSE_SHARED bool grouped() const { return group_size > 0; }
   [[nodiscard]] bool is_int8_by_row() const { return format == Format::kInt8 && !grouped(); }
   /// Whether it is linfuse's memory, which a kernel may read before its predecessor ends.
-  [[nodiscard]] LINFUSE_SHARED bool owned() const { return format != Format::kDense && !borrowed; }
+  [[nodiscard]] LINFUSE_SHARED bool owned() const { return format != Format::kDense && !unsettled; }
   /// The length of the base product's sums, for `k` inputs.
   [[nodiscard]] std::int64_t depth(std::int64_t k) const {
     return places != nullptr ? place_count : k;
@@ -56,6 +60,8 @@ struct WeightData {
     while (index >= parts[part].end_row) first_row = parts[part++].end_row;
     return parts[part].data + (index - first_row) * parts[part].stride_bytes;
   }
+
+  bool operator==(const WeightData&) const = default;
 };
 
 /// A pool and the id of each token. lora/pool_table.h reads the table.
@@ -71,6 +77,8 @@ struct AdapterData {
   [[nodiscard]] LINFUSE_SHARED std::int64_t id(std::int64_t token) const {
     return load_index(ids.data, ids.dtype, token * ids.stride);
   }
+
+  bool operator==(const AdapterData&) const = default;
 };
 
 /// x as the tuned CUDA kernels' base product reads it. It comes with a borrowed weight, and they
@@ -78,6 +86,8 @@ struct AdapterData {
 struct BaseInputs {
   Rows values;
   Rows scales;  ///< a column of fp32; null data if absent
+
+  bool operator==(const BaseInputs&) const = default;
 };
 
 /// `add_lora` is the problem with no weight whose residual is its output. It leaves the rows of
@@ -97,6 +107,10 @@ struct Problem {
   Rows out;
   BaseInputs base;
 
+  /// Whether W would overflow if its groups' scales were applied in x's type.
+  [[nodiscard]] bool scaled_weights_overflow() const {
+    return weight.grouped() && weight.exceeds_float16 && x.dtype == DType::kFloat16;
+  }
   [[nodiscard]] bool empty() const { return tokens == 0 || n == 0; }
   [[nodiscard]] LINFUSE_SHARED bool has_base() const { return weight.part_count > 0; }
   [[nodiscard]] LINFUSE_SHARED bool has_adapters() const { return adapters.table != nullptr; }
@@ -107,6 +121,8 @@ struct Problem {
   [[nodiscard]] LINFUSE_SHARED std::int64_t row_of(std::int64_t column, int half) const {
     return gate == Gate::kInterleaved ? 2 * column + half : column + half * (n / 2);
   }
+
+  bool operator==(const Problem&) const = default;
 };
 
 }  // namespace linfuse

@@ -33,6 +33,8 @@ struct Rows {
   [[nodiscard]] bool aligned_to(int bytes) const {
     return is_aligned(data, bytes) && stride_bytes() % bytes == 0;
   }
+
+  bool operator==(const Rows&) const = default;
 };
 
 /// The one stride that steps through the first `axes` axes in order, if there is one.

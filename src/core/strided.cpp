@@ -26,7 +26,8 @@ TensorView matrix_of(const TensorView& tensor, std::int64_t batch) {
 
 TensorView column_range(TensorView tensor, std::int64_t first, std::int64_t count) {
   tensor.sizes[tensor.axes - 1] = std::min(count, tensor.sizes[tensor.axes - 1] - first);
-  if (first > 0) tensor.data = static_cast<std::byte*>(tensor.data) + first * size_of(tensor.dtype);
+  const std::int64_t skipped = first * tensor.strides[tensor.axes - 1] * size_of(tensor.dtype);
+  if (skipped > 0) tensor.data = static_cast<std::byte*>(tensor.data) + skipped;
   return tensor;
 }
 

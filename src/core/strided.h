@@ -89,7 +89,7 @@ TensorView transposed(TensorView tensor);
 /// One matrix of the batch, with two axes.
 TensorView matrix_of(const TensorView& tensor, std::int64_t batch);
 
-/// At most `count` places of the last axis, which is contiguous.
+/// At most `count` places of the last axis.
 TensorView column_range(TensorView tensor, std::int64_t first, std::int64_t count);
 
 /// `tensor` with a new axis of one element in place `axis`.

@@ -3,6 +3,7 @@
 #include "cuda/capture.h"
 #include "elementwise/tiles.h"
 #include "linfuse/error.h"
+#include "lora/embedding.h"
 #include "lora/gather.h"
 #include "lora/staged_adapter.h"
 #include "matmul/plain_product.h"
@@ -23,8 +24,10 @@ DeviceInfo query_device(int /*index*/) { fail(); }
 
 Buffer allocate(std::size_t /*bytes*/, int /*index*/) { fail(); }
 
-void copy(void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/, int /*index*/,
-          Stream /*stream*/) {
+void synchronize(int /*index*/, Stream /*stream*/) { fail(); }
+
+void start_copy(void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/, int /*index*/,
+                Stream /*stream*/) {
   fail();
 }
 
@@ -55,6 +58,8 @@ void run_on_cuda(const Product& /*product*/, const Table& /*source*/, Stream /*s
 namespace linfuse {
 
 void elementwise::run_on_cuda(const TiledMap& /*job*/, Stream /*stream*/) { cuda::fail(); }
+
+void run_on_cuda(const EmbeddingLora& /*job*/, Stream /*stream*/) { cuda::fail(); }
 
 void stage_on_cuda(const StagedAdapter& /*adapter*/, Stream /*stream*/) { cuda::fail(); }
 

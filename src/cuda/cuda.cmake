@@ -21,7 +21,7 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know the flag
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
-find_package(CUDAToolkit 12.4 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 set(LINFUSE_WITH_CUDA ON)
 # It was made before there were any.
 set_property(TARGET linfuse_core PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
@@ -65,6 +65,7 @@ linfuse_add_cuda_objects(linfuse_cuda src/cuda/decode/stream_of_format.cu.in
   src/cuda/gather/launch.cu
   src/cuda/lora/finish.cu
   src/cuda/plain/convert.cu
+  src/cuda/plain/embedding.cu
   src/cuda/plain/layer.cu
   src/cuda/plain/map.cu
   src/cuda/plain/product.cu

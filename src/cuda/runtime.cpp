@@ -1,5 +1,7 @@
 #include "cuda/runtime.h"
 
+#include <cudaTypedefs.h>
+
 #include <map>
 #include <utility>
 
@@ -32,7 +34,9 @@ DeviceInfo read_device(int index) {
 
 /// Lifts a kernel's shared memory to the device's limit. One carve-out for all of our kernels lets
 /// them share a multiprocessor.
-void allow_shared_memory(const void* kernel, int index) {
+void allow_shared_memory(const void* kernel) {
+  int index = 0;
+  check(cudaGetDevice(&index), "finding the current device");
   constexpr const char* kAction = "raising a kernel's shared memory";
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              query_device(index).max_shared_bytes),
@@ -42,18 +46,17 @@ void allow_shared_memory(const void* kernel, int index) {
         kAction);
 }
 
-/// Readies a kernel for the current device, once, and returns whether its code there has the waits
+/// Readies a kernel for the current context, once, and returns whether its code there has the waits
 /// of an overlapped launch. Code compiled from an older card's PTX has none.
 bool prepare(const void* kernel, bool uses_shared_memory) {
-  thread_local std::map<std::pair<const void*, int>, bool> prepared;
-  int index = 0;
-  check(cudaGetDevice(&index), "finding the current device");
-  auto found = prepared.find({kernel, index});
+  thread_local std::map<std::pair<const void*, std::uint64_t>, bool> prepared;
+  const std::pair key{kernel, context_id()};
+  auto found = prepared.find(key);
   if (found == prepared.end()) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-    if (uses_shared_memory) allow_shared_memory(kernel, index);
-    found = prepared.insert({{kernel, index}, attributes.ptxVersion >= kOverlapCapability}).first;
+    if (uses_shared_memory) allow_shared_memory(kernel);
+    found = prepared.insert({key, attributes.ptxVersion >= kOverlapCapability}).first;
   }
   return found->second;
 }
@@ -81,19 +84,40 @@ void check(cudaError_t status, const char* action) {
   throw DeviceError(message);
 }
 
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "finding a function of the driver");
+  if (function == nullptr) throw DeviceError(concat("the CUDA driver lacks ", name));
+  return function;
+}
+
+std::uint64_t context_id() {
+  static const auto get = reinterpret_cast<PFN_cuCtxGetId_v12000>(driver_function("cuCtxGetId"));
+  unsigned long long id = 0;
+  if (get(nullptr, &id) != CUDA_SUCCESS) throw DeviceError("CUDA has no current context");
+  return id;
+}
+
 DeviceScope::DeviceScope(int index) {
   int current = 0;
   check(cudaGetDevice(&current), "finding the current device");
+  static const auto get_context =
+      reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(driver_function("cuCtxGetCurrent"));
+  CUcontext context = nullptr;
+  get_context(&context);
   // A new thread has no context until it selects a device, and the driver's own calls need one.
-  thread_local int bound = -1;
-  if (current == index && bound == index) return;
+  if (current == index && context != nullptr) return;
   check(cudaSetDevice(index), "selecting a device");
-  bound = index;
-  if (current != index) previous_ = current;
+  if (current != index) previous_ = {current, context};
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+  if (previous_.device < 0) return;
+  static const auto set_context =
+      reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent"));
+  cudaSetDevice(previous_.device);
+  set_context(previous_.context);
 }
 
 DeviceInfo query_device(int index) {
@@ -113,11 +137,17 @@ Buffer allocate(std::size_t bytes, int index) {
           }};
 }
 
-void copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream) {
+void start_copy(void* destination, const void* source, std::size_t bytes, int index,
+                Stream stream) {
   const DeviceScope scope(index);
-  auto* const queue = static_cast<cudaStream_t>(stream);
-  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, queue), "copying");
-  check(cudaStreamSynchronize(queue), "copying");
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault,
+                        static_cast<cudaStream_t>(stream)),
+        "copying");
+}
+
+void synchronize(int index, Stream stream) {
+  const DeviceScope scope(index);
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "waiting for a stream");
 }
 
 void launch_erased(const void* kernel, const LaunchShape& shape, const void* params,

@@ -1,9 +1,11 @@
 // The CUDA runtime, with errors as exceptions.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/device.h"
 
@@ -14,7 +16,14 @@ inline constexpr int kReservedSharedBytes = 1024;
 
 void check(cudaError_t status, const char* action);
 
-/// Makes a device current, and restores the caller's.
+/// From the runtime, as linking the driver would keep the library from loading without one.
+void* driver_function(const char* name);
+
+/// Of the current context, and of no other in this process.
+std::uint64_t context_id();
+
+/// Makes a device current, and then restores the caller's context. One that is on this device
+/// already, such as a green context, stays current.
 class DeviceScope {
  public:
   explicit DeviceScope(int index);
@@ -23,7 +32,10 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int previous_ = -1;
+  struct {
+    int device = -1;
+    CUcontext context = nullptr;
+  } previous_;
 };
 
 /// Lets this thread allocate, free and wait, which would otherwise break anyone's graph capture.

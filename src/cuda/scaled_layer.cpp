@@ -39,7 +39,7 @@ Problem eight_bit_layer(const MatmulProblem& p) {
   WeightData& weight = layer.weight;
   weight.format = p.a.dtype == DType::kInt8 ? Format::kInt8 : Format::kFp8;
   weight.scales = column_of(p.scale_b, 1);
-  weight.quantizes_inputs = weight.borrowed = true;
+  weight.quantizes_inputs = weight.borrowed = weight.unsettled = true;
   weight.fast_accum = p.fast_accum;
   return layer;
 }

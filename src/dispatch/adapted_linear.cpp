@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/call_scratch.h"
 #include "core/describe.h"
 #include "core/scratch.h"
 #include "dispatch/launch.h"
@@ -22,6 +23,9 @@ void check_factors(const AdapterSlice& factors, std::int64_t width, const Proble
   for (const TensorView* factor : {&factors.a, &factors.b}) {
     kCheck.floating("the adapter", factor->dtype);
     kCheck.device("the adapter", factor->device, problem.device);
+  }
+  if (factors.gain || factors.bias) {
+    kCheck.fail("the adapter has a gain or a bias, expected those only in a pool");
   }
   if (!std::isfinite(factors.scale)) {
     kCheck.fail("the adapter's scale is ", factors.scale, ", expected a finite number");
@@ -57,6 +61,11 @@ class Route {
 
   [[nodiscard]] std::size_t scratch_bytes() const {
     return carver_.bytes() > 0 ? carver_.bytes() + ScratchCarver::kAlignment : 0;
+  }
+
+  [[nodiscard]] std::size_t max_scratch_bytes(std::string_view kernel) const {
+    const std::size_t most = linfuse::max_scratch_bytes(kCheck, problem_, device_, kernel);
+    return carver_.bytes() - choice_.scratch_bytes + most + ScratchCarver::kAlignment;
   }
 
   void run(Stream stream) const {
@@ -128,8 +137,19 @@ std::size_t scratch_bytes(const AdaptedLinearArgs& args) {
   return Route(args, nullptr).scratch_bytes();
 }
 
+std::size_t max_scratch_bytes(const AdaptedLinearArgs& args) {
+  return Route(args, nullptr).max_scratch_bytes(args.layer.kernel);
+}
+
 void linear(const AdaptedLinearArgs& args, Scratch scratch, Stream stream) {
-  Route(args, usable_scratch(kCheck, scratch, scratch_bytes(args))).run(stream);
+  const CallScratch memory(kCheck, scratch, scratch_bytes(args));
+  memory.check_apart(describe(args.layer));
+  for (const auto& [width, factors] : args.slices) {
+    if (!factors) continue;
+    memory.check_apart("the adapter's a", factors->a);
+    memory.check_apart("the adapter's b", factors->b);
+  }
+  Route(args, memory.aligned()).run(stream);
 }
 
 }  // namespace linfuse

@@ -1,24 +1,19 @@
 // The public calls: describe, plan, run.
 #include "linfuse/linear.h"
 
+#include "core/call_scratch.h"
 #include "core/describe.h"
 #include "dispatch/launch.h"
-#include "lora/pool_table.h"
+#include "lora/host_ids.h"
+#include "lora/table_lock.h"
 
 namespace linfuse {
 namespace {
 
-/// Only the CPU can look at ids without waiting for a device.
-void check_ids_on_host(const Check& check, const Problem& problem) {
-  const AdapterData& adapters = problem.adapters;
-  for (std::int64_t token = 0; token < problem.tokens; ++token) {
-    const std::int64_t id = adapters.id(token);
-    if (id < 0 || is_loaded(adapters, id)) continue;
-    check.fail("adapter_ids is ", id, " for token ", token, ", which is ",
-               id < adapters.slots ? "an empty slot"
-                                   : concat("past the pool's ", adapters.slots, " slots"),
-               "; expected a loaded slot, or a negative id for no adapter");
-  }
+template <class Args>
+std::size_t max_scratch_of(const Check& check, const Args& args) {
+  const Problem problem = describe(args);
+  return max_scratch_bytes(check, problem, query_device(problem.device), args.kernel);
 }
 
 template <class Args>
@@ -53,10 +48,12 @@ std::size_t Plan::scratch_bytes() const { return state_->choice.scratch_bytes; }
 
 void Plan::run(Scratch scratch, Stream stream) const {
   const auto& [check, problem, device, choice] = *state_;
-  void* memory = usable_scratch(check, scratch, choice.scratch_bytes);
+  const CallScratch memory(check, scratch, choice.scratch_bytes);
+  memory.check_apart(problem);
   if (problem.empty()) return;
+  const auto reading = lock_to_read(problem.adapters.table);
   if (problem.has_adapters() && device.type == DeviceType::kCpu) check_ids_on_host(check, problem);
-  launch(check, choice, problem, device, memory, stream);
+  launch(check, choice, problem, device, memory.aligned(), stream);
 }
 
 void linear(const LinearArgs& args, Scratch scratch, Stream stream) {
@@ -65,6 +62,12 @@ void linear(const LinearArgs& args, Scratch scratch, Stream stream) {
 
 void add_lora(const AddLoraArgs& args, Scratch scratch, Stream stream) {
   Plan(args).run(scratch, stream);
+}
+
+std::size_t max_scratch_bytes(const LinearArgs& args) { return max_scratch_of(kCheckLinear, args); }
+
+std::size_t max_scratch_bytes(const AddLoraArgs& args) {
+  return max_scratch_of(kCheckAddLora, args);
 }
 
 Explanation explain(const LinearArgs& args) { return explain_call(kCheckLinear, args); }

@@ -1,5 +1,6 @@
 #include "dispatch/planner.h"
 
+#include <algorithm>
 #include <type_traits>
 
 #include "core/scratch.h"
@@ -41,16 +42,6 @@ const KernelOf<P>& find_kernel(const Check& check, std::string_view name) {
   check.fail("kernel is '", name, "', expected one of ", names);
 }
 
-template <class P>
-ChoiceOf<P> first_taker(const Check& check, const P& problem, const DeviceInfo& device) {
-  for (const auto* kernel : kernel_list<P>()) {
-    const Offer offer = ask(*kernel, problem, device);
-    if (objection(offer) == nullptr) return accept(*kernel, offer);
-  }
-  check.fail("the input is on ", problem.device,
-             ", expected a device that this build has kernels for");
-}
-
 }  // namespace
 
 std::string tiling_text(const Tiling& tiling) {
@@ -66,8 +57,8 @@ std::string tiling_text(const Tiling& tiling) {
 }
 
 template <class P>
-ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,
-                   std::string_view forced) {
+ChoiceOf<P> choose_afresh(const Check& check, const P& problem, const DeviceInfo& device,
+                          std::string_view forced) {
   if (!forced.empty()) {
     const auto& kernel = find_kernel<P>(check, forced);
     const Offer offer = ask(kernel, problem, device);
@@ -76,15 +67,39 @@ ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& devic
     }
     return accept(kernel, offer);
   }
-  const auto search = [&] { return first_taker(check, problem, device); };
+  for (const auto* kernel : kernel_list<P>()) {
+    const Offer offer = ask(*kernel, problem, device);
+    if (objection(offer) == nullptr) return accept(*kernel, offer);
+  }
+  check.fail("the input is on ", problem.device,
+             ", expected a device that this build has kernels for");
+}
+
+template <class P>
+ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,
+                   std::string_view forced) {
+  const auto search = [&] { return choose_afresh(check, problem, device, forced); };
   if constexpr (std::is_same_v<P, Problem>) {
     // The CPU's offers take less time than a look-up.
-    if (device.type == DeviceType::kCuda) {
+    if (device.type == DeviceType::kCuda && forced.empty()) {
       thread_local RecentChoices recent;
       return recent.get(problem, device, search);
     }
   }
   return search();
+}
+
+std::size_t max_scratch_bytes(const Check& check, Problem problem, const DeviceInfo& device,
+                              std::string_view forced) {
+  std::size_t most = 0;
+  for (; problem.tokens > 0; --problem.tokens) {
+    most = std::max(most, choose_afresh(check, problem, device, forced).scratch_bytes);
+  }
+  // One row has no stride of its own, and so may be aligned otherwise.
+  problem.tokens = 1;
+  problem.x.stride = problem.k;
+  problem.out.stride = problem.residual.stride = problem.columns();
+  return std::max(most, choose_afresh(check, problem, device, forced).scratch_bytes);
 }
 
 template <class P>
@@ -105,20 +120,12 @@ Explanation explain(const Check& check, const P& problem, const DeviceInfo& devi
   return explanation;
 }
 
+template Choice choose_afresh(const Check&, const Problem&, const DeviceInfo&, std::string_view);
 template Choice choose(const Check&, const Problem&, const DeviceInfo&, std::string_view);
 template ChoiceOf<MatmulProblem> choose(const Check&, const MatmulProblem&, const DeviceInfo&,
                                         std::string_view);
 template Explanation explain(const Check&, const Problem&, const DeviceInfo&, std::string_view);
 template Explanation explain(const Check&, const MatmulProblem&, const DeviceInfo&,
                              std::string_view);
-
-void* usable_scratch(const Check& check, Scratch scratch, std::size_t bytes) {
-  const std::size_t available = scratch.data != nullptr ? scratch.bytes : 0;
-  if (available < bytes) check.fail("scratch has ", available, " bytes, expected at least ", bytes);
-  if (bytes == 0) return nullptr;
-  const auto address = reinterpret_cast<std::uintptr_t>(scratch.data);
-  return static_cast<std::byte*>(scratch.data) +
-         (round_up(address, ScratchCarver::kAlignment) - address);
-}
 
 }  // namespace linfuse

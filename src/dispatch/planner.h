@@ -21,16 +21,22 @@ using Choice = ChoiceOf<Problem>;
 /// The first kernel of the list that takes the problem, or the one named `forced`. `P` is Problem
 /// or MatmulProblem.
 template <class P>
+ChoiceOf<P> choose_afresh(const Check& check, const P& problem, const DeviceInfo& device,
+                          std::string_view forced = {});
+
+/// The same, from this thread's memory if it has been asked before.
+template <class P>
 ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,
                    std::string_view forced = {});
+
+/// Over the problem's first token, its first two, and so on. Fewer tokens may need more.
+std::size_t max_scratch_bytes(const Check& check, Problem problem, const DeviceInfo& device,
+                              std::string_view forced = {});
 
 template <class P>
 Explanation explain(const Check& check, const P& problem, const DeviceInfo& device,
                     std::string_view forced = {});
 
 std::string tiling_text(const Tiling& tiling);
-
-/// The caller's scratch as a kernel gets it. Refuses less than a choice's `bytes`.
-void* usable_scratch(const Check& check, Scratch scratch, std::size_t bytes);
 
 }  // namespace linfuse

@@ -4,9 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
-#include <string_view>
-#include <type_traits>
 #include <unordered_map>
 
 #include "dispatch/planner.h"
@@ -19,11 +16,10 @@ class RecentChoices {
   template <class Choose>
   Choice get(const Problem& problem, const DeviceInfo& device, const Choose& choose) {
     const Question question(problem, device);
-    if (const auto found = known_.find(question.bytes()); found != known_.end())
-      return found->second;
+    if (const auto found = known_.find(question); found != known_.end()) return found->second;
     const Choice choice = choose();
     if (known_.size() == kCapacity) known_.clear();
-    known_.emplace(question.bytes(), choice);
+    known_.emplace(question, choice);
     return choice;
   }
 
@@ -44,15 +40,17 @@ class RecentChoices {
       for (WeightData::Part& part : p.weight.parts) keep_alignment(part.data);
       keep_alignment(p.weight.places);
       keep_alignment(p.adapters.table);
-      // Stray bytes of padding can only make equal questions look different.
-#if __has_builtin(__builtin_clear_padding)
-      __builtin_clear_padding(this);
-#endif
     }
 
-    [[nodiscard]] std::string_view bytes() const {
-      static_assert(std::is_trivially_copyable_v<Question>);
-      return {reinterpret_cast<const char*>(this), sizeof(Question)};
+    bool operator==(const Question&) const = default;
+
+    /// Of what tells a model's calls apart. Only `==` decides whether two are the same.
+    [[nodiscard]] std::size_t hash() const {
+      std::size_t hash = 0;
+      for (const std::int64_t size : {problem_.tokens, problem_.k, problem_.n}) {
+        hash = hash * 1'000'003 + size;
+      }
+      return hash;
     }
 
    private:
@@ -66,14 +64,14 @@ class RecentChoices {
 
     Problem problem_;
     DeviceInfo device_;
-    [[maybe_unused]] bool in_place_;  ///< read only as bytes
+    bool in_place_;
   };
 
-  struct Hash : std::hash<std::string_view> {
-    using is_transparent = void;  // NOLINT(readability-identifier-naming)
+  struct Hash {
+    std::size_t operator()(const Question& question) const { return question.hash(); }
   };
 
-  std::unordered_map<std::string, Choice, Hash, std::equal_to<>> known_;
+  std::unordered_map<Question, Choice, Hash> known_;
 };
 
 }  // namespace linfuse

@@ -30,11 +30,14 @@ WeightView packed_stand_in(const Branch& branch, const TensorView& rows) {
   if (branch.weight_scale == kNoValue) {
     return WeightView::dense(TensorView(rows.data, rows.dtype, rows.device, {n, k}));
   }
-  return {.format = Format::kInt8,
-          .k = k,
-          .part_count = 1,
-          .parts = {TensorView(rows.data, DType::kInt8, rows.device, {n, int8_row_bytes(k)})},
-          .scales = TensorView(rows.data, DType::kFloat32, rows.device, {n})};
+  WeightView codes{
+      .format = Format::kInt8,
+      .k = k,
+      .part_count = 1,
+      .parts = {TensorView(rows.data, DType::kInt8, rows.device, {n, int8_row_bytes(k)})},
+      .scales = TensorView(rows.data, DType::kFloat32, rows.device, {n})};
+  codes.seal = {codes, {.settled = true}};
+  return codes;
 }
 
 }  // namespace

@@ -122,10 +122,13 @@ Value Graph::matmul(Value a, Value b, std::optional<DType> dtype) {
   }
   const std::optional<Shape> shape = product_shape(left.shape, right.shape);
   if (!shape) fail("[..., M, K] and [..., K, N] with leading axes that broadcast");
-  const DType sums = in == DType::kInt8 ? DType::kInt32 : DType::kFloat32;
+  const Axis& k = left.shape.back();
+  const DType integers =
+      !k.is_symbolic() && k.size >= kInt32Products ? DType::kInt64 : DType::kInt32;
+  const DType sums = in == DType::kInt8 ? integers : DType::kFloat32;
   const DType out = dtype.value_or(is_floating(in) ? in : sums);
-  if (is_integer(out) && out != sums) {
-    check.fail("dtype is ", out, ", expected a floating type, or int32 for int8 operands");
+  if (is_integer(out) && (in != DType::kInt8 || out == DType::kInt8)) {
+    check.fail("dtype is ", out, ", expected a floating type, or int32 or int64 for int8 operands");
   }
   return append(*body_, {Op::kMatmul, {out, shape.value()}, {a, b}});
 }

@@ -20,8 +20,8 @@ void check_shape_and_rounding(const Candidate& c) {
     const Node& node = c.body[value];
     if (node.op == Op::kTranspose) continue;
     const DType dtype = node.type.dtype;
-    const bool exact_integer =
-        dtype == DType::kInt32 && node.op != Op::kCast && node.op != Op::kMultiply;
+    const bool exact_integer = is_integer(dtype) && dtype != DType::kInt8 && node.op != Op::kCast &&
+                               node.op != Op::kMultiply;
     const bool rounds_early = value != c.match.root() && dtype != DType::kFloat32 &&
                               (dtype != wide_enough || is_fp8(dtype));
     if (!exact_integer && (rounds_early || is_integer(dtype))) {

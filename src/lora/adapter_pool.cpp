@@ -8,6 +8,7 @@
 #include "core/device.h"
 #include "core/profiler_range.h"
 #include "lora/prepared_adapter.h"
+#include "lora/table_lock.h"
 
 namespace linfuse {
 namespace {
@@ -94,9 +95,13 @@ void AdapterPool::unload(std::int64_t slot, Stream stream) {
 
 void AdapterPool::replace(std::int64_t slot, const void* entries, Slot contents, Stream stream) {
   const std::lock_guard lock(mutex_);
-  // The upload waits for the stream, so nothing on it still reads the factors freed below.
-  upload(static_cast<std::byte*>(table_.get()) + entries_offset(view_.slices, slot), view_.device,
-         entries, view_.slices * sizeof(SliceEntry), stream);
+  {
+    const auto writing = lock_to_write(table_.get());
+    start_upload(static_cast<std::byte*>(table_.get()) + entries_offset(view_.slices, slot),
+                 view_.device, entries, view_.slices * sizeof(SliceEntry), stream);
+  }
+  // After this, nothing on the stream still reads the factors that are freed below.
+  synchronize(view_.device, stream);
   slots_[slot] = std::move(contents);
 }
 

@@ -6,12 +6,11 @@ std::size_t shrunk_bytes(std::int64_t tokens, std::int64_t rank) {
   return static_cast<std::size_t>(tokens * rank) * sizeof(float);
 }
 
-Rows shrunk_in(const Check& check, Scratch scratch, std::int64_t tokens, std::int64_t rank) {
-  const std::size_t available = scratch.data != nullptr ? scratch.bytes : 0;
-  if (available < shrunk_bytes(tokens, rank)) {
-    check.fail("scratch has ", available, " bytes, expected at least ", shrunk_bytes(tokens, rank));
+Rows shrunk_in(const Check& check, const CallScratch& scratch, std::int64_t rank) {
+  if (!is_aligned(scratch.data(), 16)) {
+    check.fail("scratch is at ", scratch.data(), ", expected a multiple of 16");
   }
-  return {.data = scratch.data, .stride = rank, .dtype = DType::kFloat32};
+  return {.data = scratch.data(), .stride = rank, .dtype = DType::kFloat32};
 }
 
 template <class Source>

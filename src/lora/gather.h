@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/call_scratch.h"
 #include "core/check.h"
 #include "core/rows.h"
 #include "linfuse/linear.h"
@@ -100,7 +101,7 @@ struct Product {
 /// The bytes of an fp32 x · Aᵀ.
 std::size_t shrunk_bytes(std::int64_t tokens, std::int64_t rank);
 /// Lays that out in the caller's scratch, or refuses too little.
-Rows shrunk_in(const Check& check, Scratch scratch, std::int64_t tokens, std::int64_t rank);
+Rows shrunk_in(const Check& check, const CallScratch& scratch, std::int64_t rank);
 
 /// `Source` is Stack or Table. The back ends never see an empty output.
 template <class Source>

@@ -194,7 +194,16 @@ std::size_t scratch_bytes(const RequestLoraArgs& args) {
 void lora_by_request(const RequestLoraArgs& args, Scratch scratch, Stream stream) {
   const ProfilerRange range("lora_by_request");
   const Batch batch = describe(args);
-  const Rows shrunk = gather::shrunk_in(kCheck, scratch, batch.tokens, batch.largest_rank);
+  const CallScratch memory(kCheck, scratch, gather::shrunk_bytes(batch.tokens, batch.largest_rank));
+  memory.check_apart("out", args.out);
+  memory.check_apart("x", args.x);
+  for (const Run& run : batch.runs) {
+    memory.check_apart("A",
+                       {{const_cast<std::byte*>(run.a), 0, args.x.dtype}, 1, run.rank * batch.k});
+    memory.check_apart("B",
+                       {{const_cast<std::byte*>(run.b), 0, args.x.dtype}, 1, run.rank * batch.n});
+  }
+  const Rows shrunk = gather::shrunk_in(kCheck, memory, batch.largest_rank);
   std::int64_t first_token = 0;
   for (std::span<const Run> rest = batch.runs; !rest.empty();) {
     const std::size_t count = std::min<std::size_t>(rest.size(), gather::Table::kMaxRuns);

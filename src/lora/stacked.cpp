@@ -109,7 +109,12 @@ std::size_t scratch_bytes(const StackedLoraArgs& args) {
 
 void add_lora(const StackedLoraArgs& args, Scratch scratch, Stream stream) {
   const ProfilerRange range("add_lora");
-  check_arguments(args);
+  const CallScratch memory(kCheck, scratch, scratch_bytes(args));
+  memory.check_apart("y", args.y);
+  memory.check_apart("x", args.x);
+  memory.check_apart("a", args.a);
+  memory.check_apart("b", args.b);
+  memory.check_apart("ids", args.ids);
   const std::int64_t tokens = args.x.sizes[0];
   const std::int64_t rank = args.b.sizes[2];
   const gather::Stack b = stack_of(args.b, args.ids, args.scale);
@@ -117,8 +122,7 @@ void add_lora(const StackedLoraArgs& args, Scratch scratch, Stream stream) {
 
   gather::Product expand = product_of(args.b, tokens, rows_of(args.x), rows_of(args.y));
   if (args.a) {
-    expand.x =
-        args.buffer ? rows_of(*args.buffer) : gather::shrunk_in(kCheck, scratch, tokens, rank);
+    expand.x = args.buffer ? rows_of(*args.buffer) : gather::shrunk_in(kCheck, memory, rank);
     expand.follows_shrink = rank > 0;
     gather::Product shrink = product_of(*args.a, tokens, rows_of(args.x), expand.x);
     shrink.accumulates = args.buffer.has_value();

@@ -24,8 +24,9 @@ void check_dtypes(const MatmulArgs& args) {
   const bool exact = in == DType::kInt8 && !args.scale_a && !args.scale_b &&
                      (!args.bias || args.bias->dtype == DType::kInt32) &&
                      (args.activation == Activation::kNone || args.activation == Activation::kRelu);
-  if (!exact || args.out.dtype != DType::kInt32) {
-    kCheck.fail("out is ", args.out.dtype, ", expected a floating type; int32 is for int8 inputs ",
+  if (!exact || args.out.dtype == DType::kInt8) {
+    kCheck.fail("out is ", args.out.dtype,
+                ", expected a floating type; int32 and int64 are for int8 inputs ",
                 "with no scales, at most an int32 bias and at most relu");
   }
 }

@@ -28,6 +28,11 @@ void dequantize(const WeightView& weight, const TensorView& out, Stream stream) 
                            .n = weight.rows(),
                            .k = weight.k,
                            .out = describe_output(check, "out", out)};
+  for_each_footprint(data, job.k, job.dense_dtype, [&](const Footprint& array) {
+    if (overlap({job.out, job.n, job.k}, array)) {
+      check.fail("out overlaps weight, expected its own memory");
+    }
+  });
   if (out.elements() == 0) return;
   if (out.device.type == DeviceType::kCuda) {
     cuda::dequantize(job, out.device.index, stream);

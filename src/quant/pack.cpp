@@ -21,21 +21,23 @@ void add_quantized(WeightBuilder& builder, const TensorView& weight, const PackO
   const DType scale_dtype = grouped ? weight.dtype : DType::kFloat32;
   GroupTable scales(weight.sizes[0], grouped ? ceil_div(k, group_size) : 1);
   GroupTable zeros(options.zero_point ? weight.sizes[0] : 0, scales.groups);
-  builder.add_codes([&](std::int64_t row, std::span<float> values) {
-    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-      scales.at(row, 0) = NAN;  // reported below, outside the parallel loop
-      std::ranges::fill(values, 0.0F);
-      return;
-    }
-    for (std::int64_t group = 0; group < scales.groups; ++group) {
-      const std::int64_t first = group * group_size;
-      const std::span members = values.subspan(first, std::min(group_size, k - first));
-      const Grid grid = fit_grid(members, options.format, options.zero_point, scale_dtype);
-      round_to_codes(members, options.format, grid);
-      scales.at(row, group) = grid.scale;
-      if (options.zero_point) zeros.at(row, group) = grid.zero;
-    }
-  });
+  builder.add_codes(
+      [&](std::int64_t row, std::span<float> values) {
+        if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+          scales.at(row, 0) = NAN;  // reported below, outside the parallel loop
+          std::ranges::fill(values, 0.0F);
+          return;
+        }
+        for (std::int64_t group = 0; group < scales.groups; ++group) {
+          const std::int64_t first = group * group_size;
+          const std::span members = values.subspan(first, std::min(group_size, k - first));
+          const Grid grid = fit_grid(members, options.format, options.zero_point, scale_dtype);
+          round_to_codes(members, options.format, grid);
+          scales.at(row, group) = grid.scale;
+          if (options.zero_point) zeros.at(row, group) = grid.zero;
+        }
+      },
+      scales, zeros);
   const auto bad =
       std::ranges::find_if(scales.values, [](float scale) { return std::isnan(scale); });
   if (bad != scales.values.end()) {

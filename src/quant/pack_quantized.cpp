@@ -74,7 +74,8 @@ Places places_of(const TensorView& g_idx, std::int64_t k, std::int64_t groups,
   return in_order ? Places{} : places;
 }
 
-void add_codes(WeightBuilder& builder, Format format, const Places& places) {
+void add_codes(WeightBuilder& builder, Format format, const GroupTable& scales,
+               const GroupTable& zeros, const Places& places) {
   const float lowest =
       format == Format::kFp8 ? -kLargestE4M3 : static_cast<float>(-code_bias(format));
   const float highest = format == Format::kFp8 ? kLargestE4M3 : -lowest - 1;
@@ -86,7 +87,7 @@ void add_codes(WeightBuilder& builder, Format format, const Places& places) {
         bad_row = row;
         std::ranges::fill(codes, 0.0F);
       },
-      places);
+      scales, zeros, places);
   if (bad_row >= 0) {
     kCheck.fail("codes has a value in row ", bad_row.load(), " that ", format, " lacks, expected ",
                 lowest, " to ", highest);
@@ -121,7 +122,7 @@ Weight pack_quantized(const TensorView& codes, const TensorView& scales,
   const Places places = options.g_idx ? places_of(*options.g_idx, k, groups, options) : Places{};
 
   WeightBuilder builder(codes, options);
-  add_codes(builder, format, places);
+  add_codes(builder, format, scale_table, zero_table, places);
   builder.add_scales(scale_table, scales.dtype);
   if (zeros) builder.add_zeros(zero_table);
   builder.add_places(places);

@@ -24,6 +24,23 @@ auto encoder_of(Format format) {
   return format == Format::kFp8 ? encode_row<Format::kFp8> : encode_row<Format::kInt8>;
 }
 
+/// `codes` are by place. Most groups fit whatever their codes, which spares a look at those.
+bool row_fits_float16(std::span<const float> codes, std::int64_t group_size,
+                      const GroupTable& scales, const GroupTable& zeros, std::int64_t row) {
+  constexpr float kLargestFloat16 = 65504;
+  const std::int64_t length = group_size > 0 ? group_size : std::ssize(codes);
+  for (std::int64_t group = 0; group < scales.groups; ++group) {
+    const float scale = std::abs(scales.at(row, group));
+    if (scale * kLargestE4M3 <= kLargestFloat16) continue;
+    const float zero = zeros.values.empty() ? 0 : zeros.at(row, group);
+    const std::int64_t end = std::min((group + 1) * length, std::ssize(codes));
+    for (std::int64_t place = group * length; place < end; ++place) {
+      if (std::abs(codes[place] - zero) * scale > kLargestFloat16) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 WeightBuilder::WeightBuilder(const TensorView& source, const PackOptions& options)
@@ -50,7 +67,8 @@ void WeightBuilder::add_dense() {
   });
 }
 
-void WeightBuilder::add_codes(const VisitRow& to_codes, const Places& places) {
+void WeightBuilder::add_codes(const VisitRow& to_codes, const GroupTable& scales,
+                              const GroupTable& zeros, const Places& places) {
   const Format format = options_.format;
   const std::int64_t row_bytes = code_row_bytes(
       format, options_.group_size > 0, places.of_input.empty() ? source_.sizes[1] : places.count);
@@ -63,6 +81,7 @@ void WeightBuilder::add_codes(const VisitRow& to_codes, const Places& places) {
       if (places.of_input.empty()) std::ranges::copy(values, placed.begin());
       for (std::size_t k = 0; k < places.of_input.size(); ++k)
         placed[places.of_input[k]] = values[k];
+      if (!row_fits_float16(placed, options_.group_size, scales, zeros, row)) fits_float16_ = false;
       std::byte* packed = static_cast<std::byte*>(data) + row * row_bytes;
       std::fill_n(packed, row_bytes, std::byte{0});
       encoder_of(format)(placed, packed);
@@ -86,6 +105,11 @@ void WeightBuilder::add_places(const Places& places) {
   weight_.view_.places = add(DType::kInt32, {std::ssize(places.of_input)}, [&](void* data) {
     std::ranges::copy(places.of_input, static_cast<std::int32_t*>(data));
   });
+}
+
+Weight WeightBuilder::finish() {
+  weight_.view_.seal = {weight_.view_, {.fits_float16 = fits_float16_, .settled = true}};
+  return std::move(weight_);
 }
 
 TensorView WeightBuilder::add(DType dtype, std::initializer_list<std::int64_t> sizes,

@@ -1,6 +1,7 @@
 // Giving a Weight its arrays. They are written on the host for every device, so all get the same.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -17,6 +18,9 @@ struct GroupTable {
   GroupTable(std::int64_t rows, std::int64_t groups) : groups(groups), values(rows * groups) {}
 
   float& at(std::int64_t row, std::int64_t group) { return values[row * groups + group]; }
+  [[nodiscard]] float at(std::int64_t row, std::int64_t group) const {
+    return values[row * groups + group];
+  }
 
   std::int64_t groups;
   std::vector<float> values;
@@ -39,14 +43,15 @@ class WeightBuilder {
 
   /// Shares the source if kernels can read it where it lies.
   void add_dense();
-  /// `to_codes` turns a row of the source into codes, in place.
-  void add_codes(const VisitRow& to_codes, const Places& places = {});
+  /// `to_codes` turns a row of the source into codes, in place. By then, the tables have that row.
+  void add_codes(const VisitRow& to_codes, const GroupTable& scales, const GroupTable& zeros,
+                 const Places& places = {});
   /// Those of groups are stored in `dtype`, which must hold them exactly, or in fp32.
   void add_scales(const GroupTable& scales, DType dtype);
   void add_zeros(const GroupTable& zeros);
   void add_places(const Places& places);
 
-  Weight finish() { return std::move(weight_); }
+  Weight finish();
 
  private:
   TensorView add(DType dtype, std::initializer_list<std::int64_t> sizes,
@@ -59,6 +64,7 @@ class WeightBuilder {
   Device device_;
   Weight weight_;
   std::size_t buffer_count_ = 0;
+  std::atomic<bool> fits_float16_ = true;
 };
 
 }  // namespace linfuse

@@ -6,6 +6,20 @@
 
 namespace linfuse {
 
+Seal::Seal(const WeightView& weight, Facts facts) : arrays_(arrays_of(weight)), facts_(facts) {}
+
+std::optional<Seal::Facts> Seal::facts(const WeightView& weight) const {
+  return arrays_of(weight) == arrays_ ? facts_ : std::nullopt;
+}
+
+Seal::Arrays Seal::arrays_of(const WeightView& weight) {
+  const auto array = [](const std::optional<TensorView>& tensor) {
+    return tensor ? Array{tensor->data, tensor->dtype} : Array{};
+  };
+  return {Array{weight.parts[0].data, weight.parts[0].dtype}, array(weight.scales),
+          array(weight.zeros), array(weight.places)};
+}
+
 WeightView WeightView::dense(std::span<const TensorView> parts, Gate gate) {
   Check("weight").range("the number of matrices", std::ssize(parts), 1, kMaxParts);
   WeightView view;

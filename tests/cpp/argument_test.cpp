@@ -101,6 +101,70 @@ TEST_F(Arguments, OutMayOverlapNoInputButTheResidual) {
             "linear: out overlaps residual, expected its own memory");
 }
 
+TEST_F(Arguments, ScratchMayOverlapNoTensor) {
+  const auto inside = [&](std::initializer_list<std::int64_t> sizes, DType dtype = kFloat) {
+    return TensorView(scratch.data() + 16, dtype, {}, sizes);
+  };
+  const auto expect_refusal = [&](const char* name, const std::function<void(LinearArgs&)>& spoil) {
+    EXPECT_EQ(refusal(spoil),
+              std::string("linear: scratch overlaps ") + name + ", expected its own memory");
+  };
+  expect_refusal("x", [&](auto& args) { args.x = inside({2, 8}); });
+  expect_refusal("out", [&](auto& args) { args.out = inside({2, 4}); });
+  expect_refusal("bias", [&](auto& args) { args.bias = inside({4}); });
+  expect_refusal("residual", [&](auto& args) { args.residual = inside({2, 4}); });
+  expect_refusal("weight", [&](auto& args) { args.weight = WeightView::dense(inside({4, 8})); });
+  expect_refusal("adapter_ids", [&](auto& args) {
+    route(args);
+    args.adapter_ids = inside({2}, DType::kInt32);
+  });
+
+  const Scratch memory{scratch.data(), scratch.size()};
+  EXPECT_EQ(refusal_of([&] {
+              matmul({.a = inside({2, 8}), .b = spare({8, 4}), .out = out.view()}, memory);
+            }),
+            "matmul: scratch overlaps a, expected its own memory");
+  const TensorView id_view(ids.data(), DType::kInt32, {}, {2});
+  const StackedLoraArgs stacked{out.view(), x.view(), spare({1, 4, 8}), inside({1, 4, 4}), id_view};
+  EXPECT_EQ(refusal_of([&] { add_lora(stacked, memory); }),
+            "add_lora: scratch overlaps b, expected its own memory");
+  const AdaptedLinearArgs adapted{
+      {.x = x.view(), .weight = WeightView::dense(w.view()), .out = out.view()},
+      {{4, AdapterSlice{inside({1, 8}), spare({4, 1})}}}};
+  EXPECT_EQ(refusal_of([&] { linear(adapted, memory); }),
+            "linear: scratch overlaps the adapter's a, expected its own memory");
+}
+
+TEST_F(Arguments, APackedWeightKeepsItsOwnArrays) {
+  const Matrix wide(4, 32);
+  const Matrix tokens(2, 32);
+  const Weight packed = pack(wide.view(), {.format = Format::kInt4, .group_size = 32});
+  const auto refusal_with = [&](const std::function<void(WeightView&)>& edit) {
+    return refusal([&](auto& args) {
+      args.x = tokens.view();
+      args.weight = packed.view();
+      edit(args.weight);
+    });
+  };
+  const std::vector<std::uint16_t> large(32, 0x4480);  // 1024 in bfloat16
+  const TensorView table(large.data(), DType::kBFloat16, {}, {4, 8});
+  const std::string refused =
+      "linear: weight is not a packed int4 weight, expected the result of pack";
+  EXPECT_EQ(refusal_with([](auto&) {}), "(it was not refused)");
+  EXPECT_EQ(refusal_with([&](auto& weight) { weight.scales = table; }), refused);
+  EXPECT_EQ(refusal_with([&](auto& weight) { weight.zeros = table; }), refused);
+  EXPECT_EQ(refusal_with([](auto& weight) { weight.scales->dtype = DType::kBFloat16; }), refused);
+  EXPECT_EQ(refusal_with([](auto& weight) { weight.seal = {}; }), refused);
+}
+
+TEST_F(Arguments, ABorrowedAdapterTakesNoGain) {
+  const AdaptedLinearArgs args{
+      {.x = x.view(), .weight = WeightView::dense(w.view()), .out = out.view()},
+      {{4, AdapterSlice{spare({1, 8}), spare({4, 1}), 1.0F, spare({4})}}}};
+  EXPECT_EQ(refusal_of([&] { scratch_bytes(args); }),
+            "linear: the adapter has a gain or a bias, expected those only in a pool");
+}
+
 TEST_F(Arguments, OutAndXMayBeColumnsOfOneMatrix) {
   Matrix both(2, 12);
   both[1][0] = 3;

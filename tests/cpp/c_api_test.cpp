@@ -94,6 +94,23 @@ TEST_F(CApi, RunsTheWholeLayerInTheScratchThatItAsksFor) {
   EXPECT_EQ(out.values, (std::vector<float>{104, 100 + 2 * (7 + 30), 100, 100}));
 }
 
+TEST_F(CApi, TheMostScratchServesTheCallAndMayNotHoldATensor) {
+  std::size_t bytes = 0;
+  ASSERT_EQ(linfuse_linear_max_scratch_bytes(&args, &bytes), LINFUSE_OK);
+  scratch = std::vector<std::byte>(bytes);
+  x.tensor.data = scratch.data();
+  expect_refusal(linear(&args), "scratch overlaps x");
+  x.tensor.data = x.values.data();
+  ASSERT_EQ(linear(&args), LINFUSE_OK);
+  EXPECT_EQ(out.values, (std::vector<float>{3, 7 + 30, -4, -6}));
+
+  const linfuse_add_lora_args call{sizeof(call), &out.tensor, &x.tensor, pool, &ids.tensor};
+  ASSERT_EQ(linfuse_add_lora_max_scratch_bytes(&call, &bytes), LINFUSE_OK);
+  scratch = std::vector<std::byte>(bytes);
+  ASSERT_EQ(linfuse_add_lora(&call, scratch.data(), bytes, nullptr), LINFUSE_OK);
+  EXPECT_EQ(out.values, (std::vector<float>{3, 7 + 60, -4, -6}));
+}
+
 TEST_F(CApi, AddsTheAdaptersAloneUntilTheyAreUnloaded) {
   const linfuse_add_lora_args call{sizeof(call), &out.tensor, &x.tensor, pool, &ids.tensor};
   std::size_t bytes = 0;

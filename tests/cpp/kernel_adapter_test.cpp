@@ -1,4 +1,5 @@
 // Every kernel against the fp64 reference, over ranks, slices and routing.
+#include <array>
 #include <numeric>
 
 #include "support/device_test.h"
@@ -19,6 +20,38 @@ TEST_P(KernelAdapters, MixedRanksInOneBatch) {
         c.ids = ids;
         c.exact = exact;
       });
+    }
+  }
+  suite.check();
+}
+
+TEST_P(KernelAdapters, ShrunkValuesPastFloat16) {
+  Suite suite(backend());
+  const auto enlarge = [](Case& c) {
+    c.dtype = DType::kFloat16;
+    c.exact = false;
+    c.large_shrunk = true;
+    c.ranks = {1, 16, 7, 72};
+  };
+  for (const bool adjusted : {false, true}) {
+    for (const Ids ids : {Ids::kSomeNegative, Ids::kRuns}) {
+      const auto edit = [&](Case& c) {
+        enlarge(c);
+        c.adjusted = adjusted;
+        c.ids = ids;
+      };
+      suite.vary(edit);
+      if (adjusted) suite.vary(edit, kOtherFormats);
+    }
+  }
+  // Several windows of the shrink, and a split K.
+  for (const auto [tokens, k] : {std::array{700, 64}, {40, 8192}, {8, 8192}}) {
+    for (const Form form : kForms) {
+      Case c = suite.draw(Batch::kLarge, form);
+      enlarge(c);
+      c.tokens = tokens;
+      c.k = k;
+      suite.add(c);
     }
   }
   suite.check();

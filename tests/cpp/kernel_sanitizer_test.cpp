@@ -51,6 +51,20 @@ TEST_P(Sanitizer, OtherFormats) {
   suite.check();
 }
 
+TEST_P(Sanitizer, ShrunkValuesPastFloat16) {
+  Suite suite(backend());
+  for (const int tokens : {3, 70}) {
+    for (const Form form : {Form::kInt8, Form::kLoraOnly}) {
+      Case c = bare(suite, form, tokens, 208, 72);
+      c.dtype = DType::kFloat16;
+      c.exact = false;
+      c.large_shrunk = true;
+      suite.add(c);
+    }
+  }
+  suite.check();
+}
+
 TEST_P(Sanitizer, LongK) {
   Suite suite(backend());
   for (const int tokens : {1, 12, 40}) {

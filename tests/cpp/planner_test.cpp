@@ -9,36 +9,12 @@
 #include "core/describe.h"
 #include "cuda/decode/sizes.h"
 #include "dispatch/kernel_list.h"
-#include "dispatch/recent_choices.h"
 #include "linfuse/info.h"
+#include "support/imaginary.h"
 #include "support/refusal.h"
 
 namespace linfuse::test {
 namespace {
-
-constexpr DeviceInfo kLaptop{DeviceType::kCpu, 4};
-constexpr std::array kDevices{
-    kLaptop, DeviceInfo{DeviceType::kCpu, 96}, DeviceInfo{DeviceType::kCuda, 132, 90, 232448},
-    DeviceInfo{DeviceType::kCuda, 108, 80, 166912}, DeviceInfo{DeviceType::kCuda, 58, 89, 101376}};
-
-/// Planning reads no tensor, so these addresses are never touched.
-TensorView imaginary(std::uintptr_t number, DType dtype, Device device,
-                     std::initializer_list<std::int64_t> sizes) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return {reinterpret_cast<const void*>(number << 40U), dtype, device, sizes};
-}
-
-Problem problem_of(DeviceType type, DType dtype, int tokens, int k, int n, bool adapted) {
-  const Device device{type};
-  LinearArgs args{.x = imaginary(1, dtype, device, {tokens, k}),
-                  .weight = WeightView::dense(imaginary(2, dtype, device, {n, k})),
-                  .out = imaginary(3, dtype, device, {tokens, n})};
-  if (adapted) {
-    args.adapters = {imaginary(4, dtype, device, {}).data, k, n, 1, 16, 64, dtype, device};
-    args.adapter_ids = imaginary(5, DType::kInt32, device, {tokens});
-  }
-  return describe(args);
-}
 
 std::string prefix_of(DeviceType type) { return type == DeviceType::kCpu ? "cpu_" : "cuda_"; }
 
@@ -130,36 +106,6 @@ TEST(Planner, RefusesAnUnknownKernelAndOneOfAnotherDevice) {
             "linear: kernel 'cpu_reference' cannot run this call: runs on the CPU");
 }
 
-TEST(RecentChoices, AreReusedOnlyWhereNothingButAddressesChanged) {
-  RecentChoices recent;
-  std::size_t searches = 0;
-  const auto number_of = [&](const Problem& problem, const DeviceInfo& device = kDevices[2]) {
-    return recent.get(problem, device, [&] { return Choice{.scratch_bytes = ++searches}; })
-        .scratch_bytes;
-  };
-  const auto layer = [](int x_offset = 0) {
-    Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 8, 64, 64, true);
-    problem.x.data = problem.x.row(0) + x_offset;
-    return problem;
-  };
-  EXPECT_EQ(number_of(layer()), 1U);
-  EXPECT_EQ(number_of(layer(), kDevices[3]), 2U);
-  EXPECT_EQ(number_of(layer(2)), 3U);
-  Problem other = layer();
-  other.adapters.max_rank = 8;
-  EXPECT_EQ(number_of(other), 4U);
-  other.residual = other.out;
-  EXPECT_EQ(number_of(other), 5U);
-  other.residual = other.x;
-  EXPECT_EQ(number_of(other), 6U);
-  other.residual.data = nullptr;
-  EXPECT_EQ(number_of(other), 7U);
-#if __has_builtin(__builtin_clear_padding)
-  EXPECT_EQ(number_of(layer(4096)), 1U);
-  EXPECT_EQ(number_of(layer(4096 + 2)), 3U);
-#endif
-}
-
 #ifdef LINFUSE_WITH_CUDA
 
 constexpr std::array kGpus{kDevices[2], kDevices[3], kDevices[4]};
@@ -213,6 +159,28 @@ TEST(CudaPlanner, TheCublasLtRouteBoundsItsScratch) {
     problem.adapters.max_rank = kMaxRank;
     EXPECT_LT(choose(kCheckLinear, problem, kGpus[0], "cuda_cublaslt").scratch_bytes, 300U << 20U);
   }
+}
+
+TEST(CudaPlanner, TheMostScratchCoversEverySmallerCall) {
+  bool falls = false;
+  for (const DeviceInfo& gpu : kGpus) {
+    for (const bool has_base : {true, false}) {
+      const auto problem = [&](int tokens) {
+        Problem call = problem_of(gpu.type, DType::kBFloat16, tokens, 4096, 6144, true);
+        if (!has_base) call.weight = {};
+        return call;
+      };
+      std::size_t most = 0;
+      for (int tokens = 1; tokens <= 260; ++tokens) {
+        const std::size_t bytes = choose(kCheckLinear, problem(tokens), gpu).scratch_bytes;
+        falls |= bytes < most;
+        most = std::max(most, bytes);
+        if (tokens % 32 != 1) continue;
+        EXPECT_EQ(max_scratch_bytes(kCheckLinear, problem(tokens), gpu), most) << tokens;
+      }
+    }
+  }
+  EXPECT_TRUE(falls);
 }
 
 TEST(CudaPlanner, OneTokenWithoutAdaptersIsOneLaunchWithNoScratch) {

@@ -74,6 +74,7 @@ Case draw_any(Suite& suite) {
                          &c.out_layout, &c.id_layout}) {
     *layout = draw_layout(random);
   }
+  c.large_shrunk = c.has_pool() && !c.exact && random.one_in(6);
   return c;
 }
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 from bounds import assert_rounded_once
 
+import linfuse
 from linfuse.compat import allspark
 from linfuse.compat.allspark import (
     allspark_repack_weight,
@@ -58,6 +59,32 @@ def test_shapes_that_upstream_refuses(device, m, n, k):
     layer = Layer(device, torch.float16, n, k, has_zp=True)
     a = torch.randn(m, k).to(device, torch.float16)
     layer.check(allspark_w8a16_gemm(*layer.arguments(a)), a)
+
+
+@pytest.mark.parametrize("m", [1, 24, 100])
+def test_scales_that_the_call_before_wrote(gpu, m):
+    n, k = 256, 16384  # a long K keeps that call running while this one starts
+    ones = torch.ones(1, n, dtype=torch.half, device=gpu)
+    codes = torch.full((64, n), 129, dtype=torch.uint8, device=gpu)
+    codes, scales, zeros = allspark_repack_weight(codes, ones, ones, True)
+    a, w = ones.new_ones(m, 64), ones.new_full((2 * n, k), 1 / k)
+    w[n:] *= -1
+    both = torch.cat([scales, zeros], 1)
+    inputs = [ones.new_full((1, k), value) for value in range(1, 21)]
+
+    def calls():
+        results = []
+        for x in inputs:
+            linfuse.linear(x, w, out=both)
+            packed = codes, both[:, :n], both[:, n:]
+            results.append(allspark_w8a16_gemm(a, *packed, n, -1, 132, 90, 0, True, True))
+        return results
+
+    calls()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # so that no launch waits for the host
+        results = calls()
+    graph.replay()
+    assert [y.unique().tolist() for y in results] == [[64 * v * (1 + v)] for v in range(1, 21)]
 
 
 def test_repacked_tensors_may_move_to_a_gpu(gpu):

@@ -188,6 +188,20 @@ def test_half_precision(ranks, size, dtype):
     ranks.run(size, half_precision, dtype)
 
 
+def shares_past_float16(group):
+    x = torch.full((1, 64), 256.0, dtype=torch.half)
+    weight = torch.full((8, 64), 32.0, dtype=torch.half)
+    weight[:, 32:] *= -1
+    weight[:, 0] += 1
+    layer = RowParallelLinear(weight, group=group)
+    assert layer(x[:, layer.columns]).tolist() == [[256] * 8]
+
+
+@both_sizes
+def test_the_ranks_shares_may_pass_float16(ranks, size):
+    ranks.run(size, shares_past_float16)
+
+
 def replicated_kv_heads(group):
     whole = Whole(linfuse.pack(torch.randn(192, 64), "int8"), [128, 32, 32])
     layer, rank = whole.check_columns(group, head_size=16), group.rank()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import resource
 import sys
 import threading
@@ -56,6 +57,38 @@ def test_threads_and_streams_give_the_same_bits_while_adapters_load(device):
             finished.set()
     assert same == [True] * len(calls)
     assert loader.result() > 0
+
+
+@pytest.mark.parametrize("tokens", [4, 64])
+def test_a_call_gets_the_old_or_the_new_adapter_of_a_slot_that_is_replaced(device, tokens):
+    pool = linfuse.AdapterPool(512, 512, max_rank=1024, dtype=torch.bfloat16, device=device)
+    x = torch.ones(tokens, 512, dtype=torch.bfloat16, device=device)
+    ids = torch.zeros(tokens, dtype=torch.int32, device=device)
+    # Every output is 1024 under the first, and -24 under the second.
+    adapters = [
+        pool._prepare(x.new_full((rank, 512), a), x.new_full((512, rank), b), 1.0, None, None)
+        for rank, a, b in [(1024, 2**-9, 1), (8, -(2**-9), 3)]
+    ]
+    pool._load_prepared(0, adapters[0])
+    finished = threading.Event()
+
+    def replace():  # on the same stream as the calls
+        for adapter in itertools.takewhile(
+            lambda _: not finished.is_set(), itertools.cycle(adapters)
+        ):
+            pool._load_prepared(0, adapter)
+
+    seen = []
+    with ThreadPoolExecutor(1) as thread:
+        loader = thread.submit(replace)
+        try:
+            while len(seen) < 300 or (len(set(seen)) < 2 and not loader.done()):
+                y = linfuse.add_lora(torch.zeros_like(x), x, pool, ids)
+                seen.append(tuple(y.unique().tolist()))
+        finally:
+            finished.set()
+    loader.result()
+    assert set(seen) == {(1024,), (-24,)}
 
 
 def heap_bytes():

@@ -17,6 +17,7 @@ from linfuse.distributed._shards import take_columns, take_rows
 from linfuse.distributed._split import Split, rows_by_slice
 from linfuse.distributed._whole_adapter import checked_slices
 from linfuse.nn import Linear
+from linfuse.ops import linear
 from linfuse.pool import AdapterPool, Factors
 from linfuse.weight import DeviceLike, Weight, pack
 
@@ -166,12 +167,20 @@ class RowParallelLinear(_ParallelLinear):
         adapter_ids: torch.Tensor | None = None,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        total: torch.Tensor = self.local(x, adapter_ids)
+        half = _native.check_tensor("linear", "x", x).dtype == torch.float16
+        total = linear(
+            x,
+            self.local.weight,
+            adapters=None if adapter_ids is None else self.pool,
+            adapter_ids=adapter_ids,
+            # A rank's share may pass fp16's range where the sum does not.
+            out_dtype=torch.float32 if half else None,
+        )
         if residual is not None:
             self._check_residual(residual, x)
         dist.all_reduce(total, group=self.group)
         if all(step is None for step in (self.bias, self.activation, self.gate, residual)):
-            return total
+            return total.to(x.dtype)
         z = total.float() if self.bias is None else total.float() + self.bias
         activate = _ACTIVATIONS[self.activation]
         if self.gate is None:

@@ -75,12 +75,13 @@ struct PlanKey {
   Layout out;
   int batches;
   std::uint32_t bias_alignment;  ///< 0 without a bias
-  bool scaled;
+  bool scales_x;
+  bool scales_weight;
   bool row_scales;
   bool fast_accum;
   bool allow_tf32;
   std::uint64_t workspace_bytes;
-  std::uintptr_t handle = 0;  ///< stands for the device
+  std::uintptr_t handle = 0;  ///< stands for the context
 
   // NOLINTNEXTLINE(modernize-use-nullptr,readability-implicit-bool-conversion): in generated code
   auto operator<=>(const PlanKey&) const = default;
@@ -163,7 +164,8 @@ bool try_gemm(const Gemm& gemm, void* workspace, std::size_t workspace_bytes, St
               .out = {gemm.out, gemm.tokens, gemm.n},
               .batches = gemm.batches,
               .bias_alignment = gemm.bias != nullptr ? alignment_of(gemm.bias) : 0,
-              .scaled = gemm.x_scale != nullptr || gemm.weight_scale != nullptr,
+              .scales_x = gemm.x_scale != nullptr,
+              .scales_weight = gemm.weight_scale != nullptr,
               .row_scales = gemm.row_scales,
               .fast_accum = gemm.fast_accum,
               .allow_tf32 = gemm.allow_tf32,

@@ -30,11 +30,9 @@ void check_status(cublasStatus_t status) {
 
 cublasLtHandle_t current_handle() {
   static std::mutex mutex;
-  static std::map<int, cublasLtHandle_t> handles;
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the current device");
+  static std::map<std::uint64_t, cublasLtHandle_t> handles;
   const std::lock_guard lock(mutex);
-  cublasLtHandle_t& handle = handles[device];
+  cublasLtHandle_t& handle = handles[context_id()];
   if (handle == nullptr) {
     const RelaxedCapture relaxed;  // creating one allocates
     check_status(library().create(&handle));

@@ -134,6 +134,7 @@ class Route {
 Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return refuse("needs a base weight");
   if (problem.k == 0) return refuse("needs at least one input");
+  if (problem.scaled_weights_overflow()) return refuse("needs weights that float16 holds");
   const std::int64_t ranks =
       std::int64_t{problem.adapters.slices} * round_up(problem.adapters.max_rank, lora::kUnitRanks);
   const std::int64_t codes = problem.weight.quantizes_inputs ? problem.k : 0;

@@ -75,12 +75,12 @@ __device__ __forceinline__ void compute_tile(const StreamParams& params, const H
   // mainloop.
   const int first_index = opaque(first_row_of<kGeometry>(warp) + lane_index() / 4);
   const auto row = [&](int i) { return tile.rows.row(first_index + 8 * i); };
+  if (problem.weight.unsettled) wait_for_predecessor();
   F formats[kGeometry.row_tiles];
 #pragma unroll
   for (int r = 0; r < kGeometry.row_tiles; ++r) {
     formats[r] = F::for_rows(problem.weight, row(2 * r), row(2 * r + 1));
   }
-  if (kIsEightBit<F> && problem.weight.borrowed) wait_for_predecessor();
   float scale[2 * kGeometry.row_tiles];
 #pragma unroll
   for (int i = 0; i < 2 * kGeometry.row_tiles; ++i) scale[i] = F::scale(problem.weight, row(i));

@@ -12,12 +12,12 @@ namespace linfuse::cuda {
 /// Why the tensor-core mainloops cannot read the problem's weight, or null.
 inline const char* untuned_format(const Problem& problem) {
   constexpr std::int64_t kMaxPlaces = 1 << 29;
-  constexpr std::int64_t kInt32Inputs = 1 << 17;  // times 128², the reach of int32
   const WeightData& weight = problem.weight;
-  if (weight.format == Format::kInt8 && weight.quantizes_inputs && problem.k >= kInt32Inputs) {
+  if (weight.format == Format::kInt8 && weight.quantizes_inputs && problem.k >= kInt32Products) {
     return "needs K below 2^17 to sum int8 in int32";
   }
   if (!weight.grouped()) return nullptr;
+  if (problem.scaled_weights_overflow()) return "needs weights that float16 holds";
   if (!std::has_single_bit(static_cast<unsigned>(weight.group_size))) {
     return "needs a group_size that is a power of two";
   }

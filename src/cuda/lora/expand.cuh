@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/lora/finish_work.cuh"
+#include "cuda/lora/spill.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/shared.cuh"
 
@@ -51,6 +52,37 @@ __device__ __forceinline__ void expand(const FinishHeader& header, const Group& 
       if (row < rows && member + i % 2 < members) {
         (i % 2 == 0 ? even : odd)[row + i % 4 / 2 * 8] = scale * sums[i / 4][i % 4];
       }
+    }
+  }
+}
+
+/// Adds what the spilled values of x · Aᵀ give to the deltas that `expand` wrote.
+__device__ __forceinline__ void expand_spilled(const FinishParams& params,
+                                               const FinishHeader& header, const Group& group,
+                                               std::int64_t first_token, int slice, int rows,
+                                               SharedAddress b, SharedAddress shrunk,
+                                               float* deltas) {
+  const int pass_rows = header.share.pass_rows;
+  sync_threads<1>(kOutputThreads);  // each delta waits for the thread that wrote it
+#pragma unroll 1
+  for (int index = threadIdx.x; index < group.count * rows; index += kOutputThreads) {
+    const int member = index / rows;
+    const int row = index - member * rows;
+#pragma unroll 1
+    for (int r = 0; r < group.slices[slice].rank; ++r) {
+      const int place = group.slice_units[slice] * kUnitRanks + r;
+      const SharedAddress rounded = shrunk + 2 * (member * header.share.shrunk_pitch + place);
+      if (shared_at<std::uint16_t>(rounded) != kSpilled) continue;
+      const float* chunk =
+          params.shrunk.unit(first_token + group.tokens[member], place / kUnitRanks) +
+          place % kUnitRanks;
+      float value = 0.0F;
+#pragma unroll 1
+      for (int i = 0; i < header.spilled_chunks; ++i) value += __ldcg(chunk + i * kUnitRanks);
+      const SharedAddress factor =
+          b + 16 * (r / kFactorPadding * pass_rows + row) + 2 * (r % kFactorPadding);
+      deltas[member * (pass_rows + kDeltaSkew) + row] +=
+          group.slices[slice].scale * value * unpack_pair<Half>(shared_at<std::uint16_t>(factor)).x;
     }
   }
 }

@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   } else if (threadIdx.x == 32) {
     Ring(header.full, header.empty, 0, 0, kMaxBStages).init(kRunArrivals, kOutputThreads);
     Barrier(header.gathered).init(kGatherThreads);  // the output warps wait for x · Aᵀ
+    if (kMaySpill<T>) header.spilled_chunks = 0;
     fence_async_proxy();
   } else if (threadIdx.x <= kMaxSlices) {
     const bool inner = threadIdx.x < problem.adapters.slices;

@@ -4,6 +4,7 @@
 #include "cuda/float4.cuh"
 #include "cuda/lora/finish_work.cuh"
 #include "cuda/lora/routing.cuh"
+#include "cuda/lora/spill.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/overlap.cuh"
@@ -44,9 +45,9 @@ __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeade
 
 /// Sums x · Aᵀ over its K chunks, in order, and rounds it for the tensor cores.
 template <class T>
-__device__ __forceinline__ void gather_shrunk(const FinishParams& params,
-                                              const FinishHeader& header, const Group& group,
-                                              std::int64_t first_token, std::uint16_t* shrunk) {
+__device__ __forceinline__ void gather_shrunk(const FinishParams& params, FinishHeader& header,
+                                              const Group& group, std::int64_t first_token,
+                                              std::uint16_t* shrunk) {
   const int chunks = choose_chunks(header.routing.units, params.shrunk).count;
   const unsigned quads = group.units * (kUnitRanks / 4);
   for (unsigned index = threadIdx.x - kOutputThreads; index < group.count * quads;
@@ -65,7 +66,17 @@ __device__ __forceinline__ void gather_shrunk(const FinishParams& params,
     }
 #pragma unroll
     for (const Float4& part : rest) sum += part;
-    *destination = {pack_pair<T>(sum[0], sum[1]), pack_pair<T>(sum[2], sum[3])};
+    if constexpr (kMaySpill<T>) {
+      std::uint32_t bits[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        bits[i] = round_or_spill<T>(sum[i]);
+        if (bits[i] == kSpilled) atomicMax(&header.spilled_chunks, chunks);
+      }
+      *destination = {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
+    } else {
+      *destination = {pack_pair<T>(sum[0], sum[1]), pack_pair<T>(sum[2], sum[3])};
+    }
   }
   Barrier(header.gathered).arrive();
 }

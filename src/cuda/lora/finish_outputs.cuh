@@ -237,8 +237,13 @@ __device__ __forceinline__ void write_outputs(const FinishParams& params, Finish
 #pragma unroll 1
         for (int run = 0; run < (kGated ? segment.run_count : 1); ++run) {
           const int row = run * share.pass_columns;
-          expand<T>(header, group, run == 0 ? segment.slices[0] : segment.slices[1],
-                    segment.run_rows(columns), b + 16 * row, shrunk, header.deltas + row);
+          const int slice = run == 0 ? segment.slices[0] : segment.slices[1];
+          const int rows = segment.run_rows(columns);
+          expand<T>(header, group, slice, rows, b + 16 * row, shrunk, header.deltas + row);
+          if (kMaySpill<T> && header.spilled_chunks > 0) {
+            expand_spilled(params, header, group, first_token, slice, rows, b + 16 * row, shrunk,
+                           header.deltas + row);
+          }
         }
         ring.release();
         ring.advance();

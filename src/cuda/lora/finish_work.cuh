@@ -42,6 +42,8 @@ struct alignas(128) FinishHeader {
   Routing routing;
   int slice_bounds[kMaxSlices + 1];
   Share share;
+  /// The K chunks of x · Aᵀ if any value of it was spilled, and otherwise 0.
+  int spilled_chunks;
   /// What the adapter adds, as [token][pass_rows + kDeltaSkew].
   alignas(16) float deltas[8 * kThreadQuads * kOutputThreads + kGroupTokens * kDeltaSkew];
 };

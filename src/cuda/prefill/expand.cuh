@@ -7,6 +7,7 @@
 
 #include "cuda/prefill/routing.cuh"
 #include "cuda/prefill/shrunk.h"
+#include "cuda/prefill/spilled.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/opaque.cuh"
@@ -38,6 +39,7 @@ class ExpandRun {
   __device__ __forceinline__ ExpandRun(const ExpandParams& params, const Routing& routing,
                                        Group group, int slice, const SliceRows& rows)
       : params_(params),
+        id_(group.id),
         slice_(slice),
         entry_(entry_of(params.problem.adapters, group.id, slice)),
         b_(rows.in_plane(entry_.b, 0, 0)),
@@ -57,12 +59,15 @@ class ExpandRun {
 
   __device__ __forceinline__ void run(int begin, int end) const {
     if (entry_.rank == 0) return;
-    const bool vectors = params_.aligned && (begin | end) % 8 == 0 && !entry_.adjusted;
+    bool vectors = params_.aligned && (begin | end) % 8 == 0 && !entry_.adjusted;
     if (vectors) {
       prefetch_output(begin, end);
       prefetch_b(begin, end);
     }
     wait_for_predecessor();
+    const bool spilled = lora::kMaySpill<T> && b_ranks_ > 0 &&
+                         __any_sync(kAllLanes, load_spill_flags(params_.shrunk, blockIdx.y) != 0);
+    vectors &= !spilled;
     if (vectors && entry_.rank <= 16) {
       std::uint32_t a[4];
       load_permuted(a);
@@ -73,7 +78,7 @@ class ExpandRun {
     Held held;
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) load_in_order(held[step], 16 * step);
-    if (!vectors) return add_elements(held, begin, end);
+    if (!vectors) return add_elements(held, begin, end, spilled);
     add_vectors(begin, end, [&](Sums& sums, int chunk) {
       multiply_all_ranks(sums, held, chunk, end);
       permute(sums);
@@ -114,8 +119,9 @@ class ExpandRun {
     }
   }
 
-  /// For any type and alignment, and for an adapter with a gain or a bias.
-  __device__ __forceinline__ void add_elements(const Held& held, int begin, int end) const {
+  /// For any type and alignment, for an adapter with a gain or a bias, and for spilled values.
+  __device__ __forceinline__ void add_elements(const Held& held, int begin, int end,
+                                               bool spilled) const {
     const DType dtype = params_.problem.out.dtype;
 #pragma unroll 1
     for (int chunk = begin; chunk < end; chunk += kChunkColumns) {
@@ -128,8 +134,12 @@ class ExpandRun {
           const int column = chunk + 8 * tile + lane_index() % 4 * 2 + i % 2;
           if (has_token_[i / 2] && column < end) {
             std::byte* row = out_[i / 2];
-            store_float(row, dtype, column,
-                        adjusted(load_float(row, dtype, column) + sums[0][i], column));
+            float sum = sums[0][i];
+            if (spilled) {
+              sum += spilled_product(params_.problem.adapters, params_.shrunk, id_, tokens_[i / 2],
+                                     column);
+            }
+            store_float(row, dtype, column, adjusted(load_float(row, dtype, column) + sum, column));
           }
           // The next tile moves to the front, so that the loop can stay rolled.
 #pragma unroll
@@ -265,6 +275,7 @@ class ExpandRun {
   }
 
   const ExpandParams& params_;
+  int id_;
   int slice_;
   SliceEntry entry_;
   /// Where W's row 0 would lie in the first plane.

@@ -56,11 +56,17 @@ class TokenScales {
   float scales_[ceil_div(kTokens, 32)];
 };
 
-/// A tile's sums before the activation. Returns whether they lack some adapter's gain or bias.
+/// What a tile's sums still lack.
+struct Lacks {
+  bool adjustments = false;  ///< some adapter's gain or bias
+  std::uint32_t spill_flags = 0;
+};
+
+/// A tile's sums before the activation.
 template <WeightFormat F, int kTokens>
-__device__ __forceinline__ bool multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
-                                              const Tile& tile, Stages& stages,
-                                              GroupCursor<F>& groups, const ThreadRows<F>& rows) {
+__device__ __forceinline__ Lacks multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
+                                               const Tile& tile, Stages& stages,
+                                               GroupCursor<F>& groups, const ThreadRows<F>& rows) {
   Mainloop<F, kTokens> mainloop(params, stages, rows.place);
   const TokenScales<kTokens> token_scales(params.problem, tile);
   Sums<kTokens, typename F::Operand> products = {};
@@ -80,10 +86,14 @@ __device__ __forceinline__ bool multiply_tile(Sums<kTokens>& sums, const GemmPar
     }
   }
   pin(sums);
-  const bool adjusts =
-      params.problem.has_adapters() && mainloop.multiply_adapters(sums, params.geometry.rows());
+  Lacks lacks;
+  if (params.problem.has_adapters()) {
+    // The flags arrive while the adapters are multiplied.
+    if (lora::kMaySpill<typename F::Element>) lacks.spill_flags = spill_flags_of(params, tile);
+    lacks.adjustments = mainloop.multiply_adapters(sums, params.geometry.rows());
+  }
   pin(sums);
-  return adjusts;
+  return lacks;
 }
 
 template <WeightFormat F, int kMaxTokens>
@@ -94,23 +104,27 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
   GroupCursor<F> groups(params, header, warp);
   groups.prepare(cluster_index());
   wait_for_set_up(params.geometry);
-  // Only the bias and 8-bit operands' scales are read before a stage of x has landed.
-  if (params.problem.bias.data != nullptr || kIsEightBit<F>) wait_for_inputs(params, header);
+  // Only the bias, scales and zero points are read before a stage of x has landed.
+  if (params.problem.bias.data != nullptr || params.problem.weight.unsettled || kIsEightBit<F>) {
+    wait_for_inputs(params, header);
+  }
 
   for (int index = cluster_index(); index < params.tiles(); index += cluster_count()) {
     const Tile tile(params, index);
     const ThreadRows<F> rows(params, tile, warp);
     Sums<kMaxTokens> sums;
-    bool adjusts = false;
+    Lacks lacks;
     with_width<kLeast, kMaxTokens>(params.geometry.tokens, [&]<int kTokens>() {
       Sums<kTokens> own;
-      adjusts = multiply_tile<F, kTokens>(own, params, tile, stages, groups, rows);
+      lacks = multiply_tile<F, kTokens>(own, params, tile, stages, groups, rows);
 #pragma unroll
       for (int i = 0; i < kMaxTokens / 2; ++i)
         sums[i / 4][i % 4] = i < kTokens / 2 ? own[i / 4][i % 4] : 0.0F;
     });
     groups.prepare(index + cluster_count());
-    if (adjusts) adjust<kMaxTokens>(sums, params, tile, warp);
+    using T = typename F::Element;
+    const bool spilled = lora::kMaySpill<T> && __any_sync(kAllLanes, lacks.spill_flags != 0);
+    if (lacks.adjustments || spilled) adjust<T, kMaxTokens>(sums, params, tile, warp, spilled);
     output.write(sums, tile);
   }
   output.drain();

@@ -188,7 +188,8 @@ struct GemmParams {
   /// Clusters go through the strips once for each band of this many token tiles, which stays in L2.
   Divisor band_tiles;
   Divisor last_band_tiles;
-  Divisor band_size;  ///< in tiles
+  Divisor band_size;      ///< in tiles
+  Divisor window_tokens;  ///< the shrink's
   /// Whether W goes by only once, and so should leave x and the output in L2.
   bool streams_weights = false;
   /// Whether the copy engine can write the output and read the residual.

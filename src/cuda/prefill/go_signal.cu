@@ -10,9 +10,9 @@ namespace {
 constexpr int kWords = 1024;
 __device__ std::uint64_t words[kWords];
 
-std::uint64_t* words_on(int device) {
-  thread_local std::map<int, void*> known;
-  void*& address = known[device];
+std::uint64_t* words_of_context() {
+  thread_local std::map<std::uint64_t, void*> known;
+  void*& address = known[context_id()];
   if (address == nullptr) {
     const RelaxedCapture relaxed;  // the first look-up loads them
     check(cudaGetSymbolAddress(&address, words), "finding the kernels' signals");
@@ -22,10 +22,10 @@ std::uint64_t* words_on(int device) {
 
 }  // namespace
 
-GoSignal GoSignal::make(int device) {
+GoSignal GoSignal::make() {
   static std::atomic<std::uint64_t> calls;
   const std::uint64_t call = ++calls;
-  return {words_on(device) + call % kWords, 2 * call};
+  return {words_of_context() + call % kWords, 2 * call};
 }
 
 }  // namespace linfuse::cuda::prefill

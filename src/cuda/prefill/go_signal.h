@@ -16,7 +16,7 @@ struct GoSignal {
   std::uint64_t armed = 0;
 
   /// For one call. The device must be current.
-  static GoSignal make(int device);
+  static GoSignal make();
 };
 
 }  // namespace linfuse::cuda::prefill

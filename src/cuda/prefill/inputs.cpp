@@ -37,8 +37,13 @@ Inputs::Inputs(const Problem& problem, ScratchCarver& carver) : base_(problem, c
   if (!problem.has_adapters()) return;
   shrunk_.slice_planes = ceil_div(problem.adapters.max_rank, kPlaneRanks);
   shrunk_.tokens = static_cast<int>(problem.tokens);
-  shrunk_.data = carver.take<std::uint16_t>(problem.tokens * problem.adapters.slices *
-                                            shrunk_.slice_planes * kPlaneRanks);
+  const std::int64_t values =
+      problem.tokens * problem.adapters.slices * shrunk_.slice_planes * kPlaneRanks;
+  shrunk_.data = carver.take<std::uint16_t>(values);
+  if (problem.x.dtype != DType::kFloat16) return;
+  shrunk_.spilled = carver.take<float>(values);
+  shrunk_.spill_flags =
+      carver.take<std::uint8_t>(std::int64_t{Windows(problem).count} * kSpillFlags);
 }
 
 Problem Inputs::prepare(Problem problem, Stream stream) const {

@@ -60,28 +60,28 @@ void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream
   const int band_tiles = ceil_div(schedule.token_tiles, bands);
   // Scales of groups take no such hint, and would fill L2 in the weights' place.
   const bool streams_weights = bands == 1 && !problem.weight.grouped();
-  GemmParams params{
-      .problem = inputs.prepare(problem, stream),
-      .shrunk = inputs.shrunk(),
-      .go = problem.has_adapters() ? GoSignal::make(problem.device.index) : GoSignal{},
-      .geometry = geometry,
-      .stage_bytes = geometry.stage_bytes(),
-      .weight_bytes = geometry.weight_bytes(),
-      .stage_planes = geometry.weight_row_bytes / 16,
-      .finished_steps = geometry.finished_steps(),
-      .staging_offset = geometry.staging_offset(schedule.stages),
-      .staging_bytes = geometry.staging_bytes(),
-      .tables = {problem.weight, 0, kWindowBytes},
-      .tables_offset = geometry.tables_offset(schedule.stages),
-      .stages = schedule.stages,
-      .k_stages = schedule.k_stages,
-      .split_stages = schedule.split_stages,
-      .token_tiles = schedule.token_tiles,
-      .strips = schedule.strips,
-      .band_tiles = Divisor(band_tiles),
-      .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
-      .band_size = Divisor(band_tiles * schedule.strips),
-      .streams_weights = streams_weights};
+  GemmParams params{.problem = inputs.prepare(problem, stream),
+                    .shrunk = inputs.shrunk(),
+                    .go = problem.has_adapters() ? GoSignal::make() : GoSignal{},
+                    .geometry = geometry,
+                    .stage_bytes = geometry.stage_bytes(),
+                    .weight_bytes = geometry.weight_bytes(),
+                    .stage_planes = geometry.weight_row_bytes / 16,
+                    .finished_steps = geometry.finished_steps(),
+                    .staging_offset = geometry.staging_offset(schedule.stages),
+                    .staging_bytes = geometry.staging_bytes(),
+                    .tables = {problem.weight, 0, kWindowBytes},
+                    .tables_offset = geometry.tables_offset(schedule.stages),
+                    .stages = schedule.stages,
+                    .k_stages = schedule.k_stages,
+                    .split_stages = schedule.split_stages,
+                    .token_tiles = schedule.token_tiles,
+                    .strips = schedule.strips,
+                    .band_tiles = Divisor(band_tiles),
+                    .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
+                    .band_size = Divisor(band_tiles * schedule.strips),
+                    .window_tokens = Divisor(Windows(problem).tokens),
+                    .streams_weights = streams_weights};
   map_operands(params);
   if (problem.has_adapters()) {
     launch_shrink(params.problem, params.shrunk, schedule.shrink, params.go, stream);

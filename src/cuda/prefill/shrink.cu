@@ -64,6 +64,7 @@ __global__ void __maxnreg__(shape_of(kModest).registers)
     }
     cluster_arrive();
     hand_over(params.go);
+    if (lora::kMaySpill<T>) clear_spill_flags(params.shrunk);
     const int id = id_of_thread(params.problem, params.windows);
     const AdapterData adapters = table.store(header.table);
     // All wait for both tables.
@@ -98,7 +99,8 @@ void launch_as(ShrinkParams params, const ShrinkLaunch& how, Stream stream) {
   params.slots = (how.shared_bytes - kHeaderBytes) / kSlotBytes;
   const int cluster = 1 << how.cluster_shift;
   const int windows = params.windows.count;
-  const dim3 grid(std::max(how.processors / cluster / windows, 1) * cluster, windows);
+  const dim3 grid(
+      std::clamp(how.processors / cluster / windows, 1, kSpillFlags / cluster) * cluster, windows);
   const bool half = params.problem.x.dtype == DType::kFloat16;
   launch(half ? shrink_kernel<Half, kModest> : shrink_kernel<BFloat16, kModest>,
          {grid, kWindowTokens, how.shared_bytes, true, cluster}, params, stream);

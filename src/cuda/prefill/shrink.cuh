@@ -8,6 +8,7 @@
 #include "cuda/lora/routing.h"
 #include "cuda/prefill/routing.cuh"
 #include "cuda/prefill/shrunk.h"
+#include "cuda/prefill/spilled.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -239,8 +240,14 @@ class ShrinkItem {
         if (member >= group_.count || i / 2 * 8 >= unit.ranks()) continue;
         const int rank = i / 2 * 8 + lane_index() / 4;
         const float value = rank < unit.ranks() ? total[i] * unit.entry.scale : 0.0F;
-        *params_.shrunk.at(token_at(member), unit.slice, unit.first_rank + rank) =
-            static_cast<std::uint16_t>(pack_pair<T>(value, 0.0F));
+        const Shrunk& shrunk = params_.shrunk;
+        std::uint16_t* place = shrunk.at(token_at(member), unit.slice, unit.first_rank + rank);
+        const std::uint32_t bits = lora::round_or_spill<T>(value);
+        *place = static_cast<std::uint16_t>(bits);
+        if (lora::kMaySpill<T> && bits == lora::kSpilled) {
+          shrunk.spilled[place - shrunk.data] = value;
+          raise_spill_flag(shrunk);
+        }
       }
     }
   }

@@ -12,12 +12,19 @@ namespace linfuse::cuda::prefill {
 /// The ranks in one plane of B, which are 16 bytes.
 inline constexpr int kPlaneRanks = kFactorPadding;
 
+/// One for each block of the shrink that a window can have. A warp reads them in one load.
+inline constexpr int kSpillFlags = 256;
+
 /// scale · x · Aᵀ in x's type, in planes like B's: [slice][rank / 8][token][8]. Only a token's own
 /// planes are written, padded with zeros. A bad id has one rank, a NaN, in every slice.
 struct Shrunk {
   std::uint16_t* data = nullptr;
   int slice_planes = 0;
   int tokens = 0;
+  /// In fp16, the values that were spilled (cuda/lora/spill.cuh), each at its index in `data`.
+  float* spilled = nullptr;
+  /// And for each window, kSpillFlags bytes, which are all 0 unless one of its tokens has any.
+  std::uint8_t* spill_flags = nullptr;
 
   [[nodiscard]] LINFUSE_SHARED std::uint16_t* in_plane(int plane, int token) const {
     return data + (std::int64_t{plane} * tokens + token) * kPlaneRanks;

@@ -10,21 +10,6 @@ namespace {
 
 constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;
 
-/// From the runtime, as linking the driver would keep the library from loading without one.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "finding cuTensorMapEncodeTiled");
-#else
-  check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
-        "finding cuTensorMapEncodeTiled");
-#endif
-  if (function == nullptr) throw DeviceError("the CUDA driver lacks cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
 CUtensorMapSwizzle swizzle_of(std::int64_t row_bytes) {
   if (row_bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
   return row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
@@ -37,7 +22,8 @@ bool can_map(const Rows& rows, std::int64_t columns) {
 }
 
 CUtensorMap map_of(const Rows& rows, Extent matrix, Extent box) {
-  static const auto encode = find_encoder();
+  static const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(
+      driver_function("cuTensorMapEncodeTiled"));
   const int element = size_of(rows.dtype);
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.columns),
                               static_cast<cuuint64_t>(matrix.rows)};

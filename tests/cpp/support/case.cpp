@@ -69,8 +69,8 @@ std::ostream& operator<<(std::ostream& stream, const Case& c) {
   if (c.has_pool()) {
     stream << " ranks=" << list_text(c.ranks) << " spare_rank=" << c.spare_rank
            << " widths=" << list_text(c.slice_widths()) << (c.uneven_slices ? " uneven" : "")
-           << (c.adjusted ? " adjusted" : "") << " ids=" << kIds.at(static_cast<int>(c.ids)) << '/'
-           << c.id_dtype;
+           << (c.adjusted ? " adjusted" : "") << (c.large_shrunk ? " large_shrunk" : "")
+           << " ids=" << kIds.at(static_cast<int>(c.ids)) << '/' << c.id_dtype;
   }
   if (c.nan_token) stream << " nan_token=" << *c.nan_token;
   return stream << layout_text("x", c.x_layout) << layout_text("weight", c.weight_layout)

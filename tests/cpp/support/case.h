@@ -68,6 +68,8 @@ struct Case {
   std::vector<std::int64_t> widths;
   bool uneven_slices = false;  ///< an adapter's slices differ in rank, and some are skipped
   bool adjusted = false;       ///< most slices have a gain, a bias or both
+  /// A is so large, and B so small, that about half of x · Aᵀ passes the range of fp16.
+  bool large_shrunk = false;
   Ids ids = Ids::kShuffled;
   DType id_dtype = DType::kInt32;
 

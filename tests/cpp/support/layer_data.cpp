@@ -175,6 +175,11 @@ AdapterSlices draw_adapter(const Case& c, const std::vector<int>& slice_ranks, s
         .a = draw_values(c, c.dtype, rank, c.k, c.k, seeds),
         .b = draw_values(c, c.dtype, widths[index], rank, rank, seeds),
         .scale = c.exact ? seeds.pick({0.5F, -1.0F, 2.0F}) : 1.0F + 0.5F * seeds.uniform()};
+    if (c.large_shrunk) {
+      // A's own values stay within fp16, so x has the rest of the factor.
+      for (float& value : slices[index].a.values) value *= 0x1p12F;
+      for (float& value : slices[index].b.values) value = round_to(c.dtype, value * 0x1p-12F);
+    }
     if (c.adjusted && rank > 0) draw_adjustments(c, seeds, slices[index]);
   }
   return slices;
@@ -191,6 +196,9 @@ std::vector<std::int64_t> draw_ids(const Case& c) {
 LayerData::LayerData(const Case& c) : ids(draw_ids(c)) {
   Random seeds(c.seed);
   x = draw_values(c, c.dtype, c.tokens, c.k, 1, seeds);
+  if (c.large_shrunk) {
+    for (float& value : x.values) value *= 32;
+  }
   if (c.nan_token) x[*c.nan_token][seeds.between(0, 1) * (c.k - 1)] = NAN;
   if (!c.lora_only && c.format != Format::kDense) draw_codes(c, seeds, *this);
   if (!c.lora_only && c.format == Format::kDense) {

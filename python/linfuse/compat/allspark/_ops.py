@@ -109,8 +109,6 @@ def _rearrange(
     for source, destination in rows:
         destination[:, :N] = source
         destination[:, N:] = 0
-    if b_qweight.is_cuda:  # the kernels read weights before earlier launches have ended
-        torch.cuda.current_stream(device).synchronize()
 
 
 def _fake_gemm(

@@ -1,0 +1,83 @@
+"""Writes what users can store, for a release to leave beside this file: `python write.py FOLDER`.
+
+test_stored_files.py opens every such folder. Never write one again with a later linfuse.
+"""
+
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import linfuse
+from linfuse.cli import main
+
+N, K = 4, 128
+COMMANDS = {
+    "int4": ["--format", "int4", "--group-size", "32", "--zero-point"],
+    "int8": ["--format", "int8", "--activations", "int8"],
+    "fp8": ["--format", "fp8"],
+}
+
+
+def weights():
+    matrix, codes = torch.randn(N, K), torch.randint(-8, 8, (N, K), dtype=torch.int8)
+    scales = torch.rand(N, K // 32) + 0.5
+    return {
+        "dense": linfuse.pack(matrix.bfloat16(), gate="interleaved"),
+        "int8": linfuse.pack(matrix, "int8", zero_point=True, gate="stacked"),
+        "int8 in groups": linfuse.pack(matrix.half(), "int8", group_size=96),
+        "int4": linfuse.pack(matrix.bfloat16(), "int4", group_size=32, zero_point=True),
+        "int4 with large scales": linfuse.pack(1e4 * matrix.bfloat16(), "int4", group_size=64),
+        "fp8": linfuse.pack(matrix, "fp8", activations="fp8"),
+        "static W8A8": linfuse.pack_quantized(
+            codes, scales[:, 0], activations="int8", activation_scale=0.03
+        ),
+        "activation order": linfuse.pack_quantized(
+            codes, scales, format="int4", group_size=32, g_idx=torch.randperm(K) // 32
+        ),
+    }
+
+
+def write_layers(folder):
+    packed = weights()
+    layers = {
+        name: linfuse.nn.Linear(weight, torch.randn(N).to(weight.dtype), activation="silu")
+        for name, weight in packed.items()
+    }
+    (folder / "weights.pickle").write_bytes(pickle.dumps(packed))
+    torch.save(layers, folder / "layers.pt")
+    torch.save({name: layer.state_dict() for name, layer in layers.items()}, folder / "states.pt")
+    x = torch.randn(2, K)
+    return {
+        "x": x,
+        "described": {name: repr(weight) for name, weight in packed.items()},
+        "matrices": {name: weight.dequantize(torch.float32) for name, weight in packed.items()},
+        "outputs": {name: layer(x.to(packed[name].dtype)) for name, layer in layers.items()},
+    }
+
+
+def write_models(folder):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 16}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = AutoConfig.for_model("llama", **sizes, **heads, initializer_range=0.2)
+    tokens, logits = torch.tensor([[1, 5, 9, 3]]), {}
+    with tempfile.TemporaryDirectory() as dense:
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(dense)
+        for name, options in COMMANDS.items():
+            assert main(["quantize", dense, *options, "-o", str(folder / name)]) == 0
+            model = linfuse.load_model(folder / name, dtype=torch.float32)
+            logits[name] = model(tokens).logits
+            if name == "int4":
+                torch.save(model.state_dict(), folder / "int4_state.pt")
+    return {"tokens": tokens, "logits": logits}
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    torch.save(write_layers(folder) | write_models(folder), folder / "expected.pt")

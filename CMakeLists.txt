@@ -35,53 +35,19 @@ target_compile_options(linfuse_warnings INTERFACE
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
+# The sources of some folders of src.
+function(linfuse_sources result)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/src/)
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE host)
+  list(TRANSFORM ARGN APPEND /*.cu OUTPUT_VARIABLE device)
+  file(GLOB sources CONFIGURE_DEPENDS ${host} ${device})
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
 # What the shared library, the PyTorch ops and the tests are all made from.
-add_library(linfuse_core STATIC
-  src/core/call_scratch.cpp
-  src/core/check.cpp
-  src/core/describe.cpp
-  src/core/describe_weight.cpp
-  src/core/device.cpp
-  src/core/profiler_range.cpp
-  src/core/strided.cpp
-  src/core/tensor.cpp
-  src/dispatch/adapted_linear.cpp
-  src/dispatch/info.cpp
-  src/dispatch/kernel_list.cpp
-  src/dispatch/launch.cpp
-  src/dispatch/linear.cpp
-  src/dispatch/matmul.cpp
-  src/dispatch/planner.cpp
-  src/elementwise/map.cpp
-  src/graph/calls.cpp
-  src/graph/constants.cpp
-  src/graph/cublas_target.cpp
-  src/graph/executor.cpp
-  src/graph/graph.cpp
-  src/graph/native_target.cpp
-  src/graph/partition.cpp
-  src/graph/pattern.cpp
-  src/graph/print.cpp
-  src/graph/product_rules.cpp
-  src/graph/schedule.cpp
-  src/graph/siblings.cpp
-  src/lora/adapter_pool.cpp
-  src/lora/embedding.cpp
-  src/lora/gather.cpp
-  src/lora/prepared_adapter.cpp
-  src/lora/requests.cpp
-  src/lora/stacked.cpp
-  src/lora/table_lock.cpp
-  src/matmul/as_layer.cpp
-  src/matmul/describe.cpp
-  src/matmul/reference.cpp
-  src/matmul/staging.cpp
-  src/quant/dequantize.cpp
-  src/quant/pack.cpp
-  src/quant/pack_quantized.cpp
-  src/quant/quantize.cpp
-  src/quant/weight_builder.cpp
-  src/quant/weight_view.cpp)
+linfuse_sources(portable core formats adapters strided dispatch dispatch/matmul ops graph)
+list(FILTER portable EXCLUDE REGEX backend_without_cuda)
+add_library(linfuse_core STATIC ${portable})
 target_include_directories(linfuse_core PUBLIC include PRIVATE src)
 target_compile_features(linfuse_core PUBLIC cxx_std_20)
 target_compile_definitions(linfuse_core PRIVATE LINFUSE_VERSION="${PROJECT_VERSION}")

@@ -21,8 +21,7 @@ void add_stacked_lora_op(const Tensor& y, const Tensor& x, const Optional& a, co
       .ids = arguments.view("ids", ids),
       .scale = static_cast<float>(scale),
       .buffer = buffer ? std::optional(arguments.view("buffer", *buffer)) : std::nullopt};
-  with_scratch(scratch_bytes(args), args.x.device,
-               [&](Scratch scratch, Stream stream) { add_lora(args, scratch, stream); });
+  run(Plan(args), args.x.device);
   output.write_back();
 }
 
@@ -41,8 +40,7 @@ Tensor lora_by_request_op(const Tensor& x, std::int64_t n, ScalarType out_dtype,
                        .transposed = transposed};
   Tensor out = empty_with_columns(args.x, n, arguments.dtype("out_dtype", out_dtype));
   args.out = arguments.view("out", out);
-  with_scratch(scratch_bytes(args), args.x.device,
-               [&](Scratch scratch, Stream stream) { lora_by_request(args, scratch, stream); });
+  run(Plan(args), args.x.device);
   return out;
 }
 

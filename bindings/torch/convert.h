@@ -23,7 +23,7 @@ using IntSpan = std::span<const std::int64_t>;
 inline constexpr std::size_t kWeightSpecSize = 7;
 inline constexpr std::size_t kPoolSpecSize = 6;
 
-/// Turns the arguments of one op into views, and keeps alive any copy that this takes.
+/// StreamOrder the arguments of one op into views, and keeps alive any copy that this takes.
 class Arguments {
  public:
   /// Also gives the op PyTorch's number of threads.

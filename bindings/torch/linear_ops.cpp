@@ -132,8 +132,7 @@ Tensor adapted_linear_op(const Tensor& x, const std::vector<Tensor>& weight,
                                               static_cast<float>(scales.at(index))};
   }
   Tensor out = add_output(arguments, args.layer, out_dtype);
-  with_scratch(scratch_bytes(args), args.layer.x.device,
-               [&](Scratch scratch, Stream stream) { linear(args, scratch, stream); });
+  run(Plan(args), args.layer.x.device);
   return out;
 }
 

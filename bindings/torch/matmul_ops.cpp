@@ -23,8 +23,7 @@ void matmul_out_op(const Tensor& a, const Tensor& b, const Optional& bias, std::
                         .fast_accum = fast_accum,
                         .allow_tf32 = allow_tf32,
                         .kernel = forced_kernel(kernel)};
-  with_scratch(scratch_bytes(args), args.a.device,
-               [&](Scratch scratch, Stream stream) { matmul(args, scratch, stream); });
+  run(Plan(args), args.a.device);
 }
 
 Tensor matmul_op(const Tensor& a, const Tensor& b, const Optional& bias, std::int64_t activation,

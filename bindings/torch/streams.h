@@ -22,16 +22,9 @@ class StreamScratch {
   Optional tensor_;  ///< holds the memory, unless that comes straight from the CUDA allocator
 };
 
-/// Calls `launch(scratch, stream)`.
-template <class Launch>
-void with_scratch(std::size_t bytes, Device device, const Launch& launch) {
-  const StreamScratch scratch(bytes, device);
-  launch(scratch.memory(), current_stream(device));
-}
-
 inline void run(const Plan& plan, Device device) {
-  with_scratch(plan.scratch_bytes(), device,
-               [&](Scratch scratch, Stream stream) { plan.run(scratch, stream); });
+  const StreamScratch scratch(plan.scratch_bytes(), device);
+  plan.run(scratch.memory(), current_stream(device));
 }
 
 }  // namespace linfuse::binding

@@ -18,4 +18,9 @@ class LINFUSE_API DeviceError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+class LINFUSE_API DeviceOutOfMemory : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
+
 }  // namespace linfuse

@@ -7,11 +7,23 @@
 #include <vector>
 
 #include "linfuse/export.h"
+#include "linfuse/tensor.h"
 
 namespace linfuse {
 
 /// The kernels of `linear` and `add_lora`, in the order in which the planner asks them.
 LINFUSE_API std::vector<std::string_view> kernel_names();
+
+struct FormatDescription {
+  std::string_view name;
+  int bits = 0;                     ///< of a code; 0 if it is not quantised
+  DType code_dtype = DType::kInt8;  ///< in which `pack_quantized` takes its codes
+  bool zero_points = false;         ///< whether it may have them
+  bool quantizes_inputs = false;    ///< whether x may take it too (W8A8)
+};
+
+/// Each `Format`, at the index of its value.
+LINFUSE_API std::vector<FormatDescription> formats();
 
 /// Names and values for people to read: the version, the CUDA targets, the CPU's vector target.
 LINFUSE_API std::vector<std::pair<std::string, std::string>> build_info();

@@ -56,19 +56,45 @@ struct Scratch {
   std::size_t bytes = 0;
 };
 
+struct Explanation {
+  struct Rejection {
+    std::string kernel;
+    std::string reason;
+  };
+
+  std::string kernel;
+  /// What the kernel chose, as name=value. "product=reference" says that cuBLASLt has no algorithm.
+  std::string tiling;
+  std::size_t scratch_bytes = 0;
+  std::vector<Rejection> rejected;
+};
+
+struct AdaptedLinearArgs;
+struct MatmulArgs;
+struct RequestLoraArgs;
+struct StackedLoraArgs;
+
 /// A validated call and the kernel chosen for it. It points into the call's tensors.
 class Plan {
  public:
   LINFUSE_API explicit Plan(const LinearArgs& args);
   LINFUSE_API explicit Plan(const AddLoraArgs& args);
+  LINFUSE_API explicit Plan(const EmbeddingLoraArgs& args);
+  LINFUSE_API explicit Plan(const MatmulArgs& args);
+  LINFUSE_API explicit Plan(const AdaptedLinearArgs& args);
+  LINFUSE_API explicit Plan(const StackedLoraArgs& args);
+  /// The host's tables are read here, and not by `run`.
+  LINFUSE_API explicit Plan(const RequestLoraArgs& args);
 
   [[nodiscard]] LINFUSE_API std::string_view kernel() const;
   [[nodiscard]] LINFUSE_API std::size_t scratch_bytes() const;
+  [[nodiscard]] LINFUSE_API Explanation explain() const;
   /// Only launches: it never synchronises, so it may be captured in a CUDA graph.
   LINFUSE_API void run(Scratch scratch, Stream stream = nullptr) const;
 
+  class State;
+
  private:
-  struct State;
   std::shared_ptr<const State> state_;
 };
 
@@ -81,18 +107,6 @@ LINFUSE_API void add_lora(const EmbeddingLoraArgs& args, Stream stream = nullptr
 /// It plans every count, at a few µs each, and reads no tensor.
 LINFUSE_API std::size_t max_scratch_bytes(const LinearArgs& args);
 LINFUSE_API std::size_t max_scratch_bytes(const AddLoraArgs& args);
-
-struct Explanation {
-  struct Rejection {
-    std::string kernel;
-    std::string reason;
-  };
-
-  std::string kernel;
-  std::string tiling;
-  std::size_t scratch_bytes = 0;
-  std::vector<Rejection> rejected;
-};
 
 /// The kernel that a call would run, and why each other one was not chosen.
 LINFUSE_API Explanation explain(const LinearArgs& args);

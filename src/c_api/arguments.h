@@ -5,15 +5,28 @@
 
 #include <cstddef>
 #include <optional>
+#include <sstream>
 #include <string_view>
 
-#include "core/check.h"
+#include "linfuse/error.h"
+#include "linfuse/tensor.h"
 
 namespace linfuse::c_api {
 
-class Arguments : public Check {
+class Arguments {
  public:
-  using Check::Check;
+  explicit Arguments(std::string_view operation) : operation_(operation) {}
+
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    std::ostringstream text;
+    ((text << operation_ << ": ") << ... << parts);
+    throw InvalidArgument(text.str());
+  }
+
+  void range(std::string_view name, std::int64_t value, std::int64_t low, std::int64_t high) const {
+    if (value < low || value > high) fail(name, " is ", value, ", expected ", low, " to ", high);
+  }
 
   template <class T>
   T& required(std::string_view name, T* pointer) const {
@@ -44,6 +57,8 @@ class Arguments : public Check {
  private:
   void check_size(std::string_view name, const void* data, std::size_t size,
                   std::size_t known) const;
+
+  std::string_view operation_;
 };
 
 }  // namespace linfuse::c_api

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "c_api/arguments.h"
-#include "core/device.h"
+#include "linfuse/info.h"
 #include "linfuse/linear.h"
 
 struct linfuse_weight {
@@ -42,7 +42,7 @@ linfuse_status guarded(std::string_view operation, const Body& body) noexcept {
     return report(LINFUSE_INVALID_ARGUMENT, error.what());
   } catch (const std::bad_alloc&) {
     return report(LINFUSE_OUT_OF_MEMORY, "the host is out of memory");
-  } catch (const cuda::OutOfMemory& error) {
+  } catch (const DeviceOutOfMemory& error) {
     return report(LINFUSE_OUT_OF_MEMORY, error.what());
   } catch (const DeviceError& error) {
     return report(LINFUSE_DEVICE_ERROR, error.what());
@@ -53,7 +53,8 @@ linfuse_status guarded(std::string_view operation, const Body& body) noexcept {
 
 PackOptions pack_options(const Arguments& in, const linfuse_pack_options* pointer, Stream stream) {
   const linfuse_pack_options& given = in.sized("options", pointer);
-  PackOptions options{.format = in.choice("format", given.format, Format::kFp8),
+  const auto last_format = static_cast<Format>(formats().size() - 1);
+  PackOptions options{.format = in.choice("format", given.format, last_format),
                       .gate = in.choice("gate", given.gate, Gate::kInterleaved),
                       .group_size = given.group_size,
                       .zero_point = given.zero_point != 0,
@@ -61,7 +62,7 @@ PackOptions pack_options(const Arguments& in, const linfuse_pack_options* pointe
                       .stream = stream};
   if (given.device != nullptr) options.device = in.to_device("the result", *given.device);
   if (given.activations != 0 || given.activation_scale != 0) {
-    ActivationQuantization activations{in.choice("activations", given.activations, Format::kFp8)};
+    ActivationQuantization activations{in.choice("activations", given.activations, last_format)};
     if (given.activation_scale != 0) activations.scale = static_cast<float>(given.activation_scale);
     options.activations = activations;
   }

@@ -35,4 +35,22 @@ LINFUSE_SHARED float activate(Activation activation, float z) {
   return z;
 }
 
+/// A gated layer's output, from its activated gate.
+LINFUSE_SHARED float combine(float gate, float up) { return gate * up; }
+
+/// Calls `visit` with the activation as a constant, unless there is none. That is one branch for
+/// many values.
+template <class Visit>
+LINFUSE_SHARED void with_activation(Activation activation, const Visit& visit) {
+  using enum Activation;
+  if (activation == kNone) return;
+  switch (activation) {
+    case kNone: break;
+    case kRelu: return visit(kRelu);
+    case kSilu: return visit(kSilu);
+    case kGelu: return visit(kGelu);
+    case kGeluTanh: return visit(kGeluTanh);
+  }
+}
+
 }  // namespace linfuse

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <new>
 
+#include "core/backend.h"
 #include "core/footprint.h"
 #include "core/fp8.h"
 

@@ -1,4 +1,4 @@
-// What the portable code needs from a device. The CUDA back end supplies the `cuda` half.
+// What the portable code needs from a device.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@ namespace linfuse {
 /// All that planning may know about a device, so that tests can plan for one they don't have.
 struct DeviceInfo {
   DeviceType type = DeviceType::kCpu;
-  int processors = 1;        ///< CPU threads or multiprocessors
+  int processors = 1;        ///< CPU threads or SMs
   int capability = 0;        ///< 90 for compute capability 9.0
   int max_shared_bytes = 0;  ///< per block
 
@@ -45,18 +45,4 @@ class HostTensor {
   TensorView view_;
 };
 
-namespace cuda {
-
-class OutOfMemory : public DeviceError {
- public:
-  using DeviceError::DeviceError;
-};
-
-DeviceInfo query_device(int index);
-Buffer allocate(std::size_t bytes, int index);
-/// Either side may be on the host.
-void start_copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream);
-void synchronize(int index, Stream stream);
-
-}  // namespace cuda
 }  // namespace linfuse

@@ -20,7 +20,7 @@ LINFUSE_SHARED float output_element(const Problem& problem, std::int64_t token, 
   float value = activate(problem.activation, sum_of(row) + bias_of(problem, row));
   if (problem.gated()) {
     const std::int64_t up = problem.row_of(column, 1);
-    value *= sum_of(up) + bias_of(problem, up);
+    value = combine(value, sum_of(up) + bias_of(problem, up));
   }
   return problem.residual.data != nullptr ? value + problem.residual.load(token, column) : value;
 }

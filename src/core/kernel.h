@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string_view>
 
 #include "core/device.h"
@@ -9,25 +10,41 @@
 
 namespace linfuse {
 
-/// How a kernel divides a problem. Fields that mean nothing to it stay 0.
+template <class P>
+struct KernelOf;
+
+/// Where the segmented shrink runs.
+enum class ShrinkPlace : std::uint8_t {
+  kBefore,  ///< on the whole card, ahead of the GEMM or the expand
+  kBeside,  ///< in the room that each block of the GEMM leaves
+  kApart,   ///< on SMs that the GEMM does not use
+};
+
+/// All that a kernel has chosen for a problem. Fields that mean nothing to it stay empty.
 struct Tiling {
   int tile_tokens = 0;
   int tile_rows = 0;
   int k_splits = 0;
-  int workers = 0;  ///< CPU threads or CUDA blocks
-  int variant = 0;  ///< any further choice, in the kernel's own numbering
+  int workers = 0;         ///< CPU threads or CUDA blocks
+  int stages = 0;          ///< of the ring in shared memory
+  bool multicast = false;  ///< whether two blocks share each load of x
+  std::optional<ShrinkPlace> shrink;
+  /// For a matmul that runs as a layer: the layer's kernel, whose choices the other fields are.
+  const KernelOf<Problem>* layer = nullptr;
 
   bool operator==(const Tiling&) const = default;
 };
 
-/// A kernel's answer to a problem.
+/// A kernel's answer to a problem. It says nothing of other kernels: dispatch/policy.cpp compares.
 struct Offer {
   /// Why it cannot run the problem.
   const char* refusal = nullptr;
-  /// Why it would rather leave the problem to a later kernel. Forcing it by name overrides this.
-  const char* deferral = nullptr;
   Tiling tiling;
   std::size_t scratch_bytes = 0;
+  /// By its cost model, if it has one. Only kernels with the same model can be compared.
+  double microseconds = 0;
+  /// Of matmul on cuBLASLt: whether that reads the operands in place and writes the result itself.
+  bool is_one_launch = false;
 };
 
 inline Offer refuse(const char* reason) { return {.refusal = reason}; }
@@ -42,6 +59,9 @@ struct KernelOf {
   Offer (*offer)(const P&, const DeviceInfo&);
   /// `scratch` is aligned to ScratchCarver::kAlignment and holds garbage.
   void (*run)(const P&, const DeviceInfo&, const Tiling&, void* scratch, Stream);
+  /// If it rests on a library: whether that has no algorithm for some product of the call, which
+  /// the reference kernel then computes. Unlike `offer`, it needs the real device.
+  bool (*falls_back)(const P&, const DeviceInfo&, const Tiling&) = nullptr;
 };
 
 using Kernel = KernelOf<Problem>;

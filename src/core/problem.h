@@ -64,10 +64,10 @@ struct WeightData {
   bool operator==(const WeightData&) const = default;
 };
 
-/// A pool and the id of each token. lora/pool_table.h reads the table.
+/// A pool and the id of each token. adapters/pool_table.h reads the table.
 struct AdapterData {
-  const void* table = nullptr;  ///< null in a call without adapters
-  int slices = 0;
+  const void* table = nullptr;
+  int slices = 0;  ///< 0 in a call without adapters
   int slots = 0;
   int max_rank = 0;
   Rows ids;  ///< one int32 or int64 per row
@@ -111,9 +111,15 @@ struct Problem {
   [[nodiscard]] bool scaled_weights_overflow() const {
     return weight.grouped() && weight.exceeds_float16 && x.dtype == DType::kFloat16;
   }
+  /// Whether the result is x · Wᵀ on a dense W, with nothing to fuse.
+  [[nodiscard]] bool is_bare_product() const {
+    return weight.format == Format::kDense && !has_adapters() && bias.data == nullptr &&
+           activation == Activation::kNone && !gated() && residual.data == nullptr;
+  }
   [[nodiscard]] bool empty() const { return tokens == 0 || n == 0; }
   [[nodiscard]] LINFUSE_SHARED bool has_base() const { return weight.part_count > 0; }
-  [[nodiscard]] LINFUSE_SHARED bool has_adapters() const { return adapters.table != nullptr; }
+  /// With `>`, nvcc 13.0 restructures the wgmma loader's loops, and spills its registers.
+  [[nodiscard]] LINFUSE_SHARED bool has_adapters() const { return adapters.slices != 0; }
   [[nodiscard]] LINFUSE_SHARED bool gated() const { return gate != Gate::kNone; }
   [[nodiscard]] LINFUSE_SHARED std::int64_t columns() const { return gated() ? n / 2 : n; }
 

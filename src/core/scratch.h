@@ -13,6 +13,11 @@ class ScratchCarver {
  public:
   static constexpr std::size_t kAlignment = 256;  // what cuBLASLt asks of its workspace
 
+  /// What to ask of a caller, whose pointer may have to be aligned first.
+  static constexpr std::size_t with_slack(std::size_t bytes) {
+    return bytes > 0 ? bytes + kAlignment : 0;
+  }
+
   explicit ScratchCarver(void* memory = nullptr) : memory_(static_cast<std::byte*>(memory)) {}
 
   template <class T>

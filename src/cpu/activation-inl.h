@@ -81,6 +81,12 @@ HWY_INLINE void activate_all(Activation activation, float* values, std::int64_t 
     store(activate(activation, load(values + i)), values + i);
 }
 
+/// Gives each activated gate the layer's output.
+HWY_INLINE void combine_all(float* gates, const float* ups, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += kLanes)
+    store(load(gates + i) * load(ups + i), gates + i);
+}
+
 }  // namespace linfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <span>
 
+#include "adapters/pool_table.h"
 #include "cpu/tile.h"
-#include "lora/pool_table.h"
 
 namespace linfuse::cpu {
 

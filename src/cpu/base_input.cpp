@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/targets.h"
-#include "quant/codes.h"
+#include "formats/codes.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/base_input.cpp"
@@ -69,7 +69,7 @@ float write_base_input(const Problem& problem, std::int64_t token, float* values
   }
   const float scale = input_scale(problem, token);
   for (std::int64_t k = 0; k < problem.k; ++k) {
-    values[k] = nearest_code(Format::kFp8, x.load(token, k) / scale);
+    values[k] = nearest_code(weight.format, x.load(token, k) / scale);
   }
   return scale;
 }

@@ -14,18 +14,6 @@ if(NOT hwy_FOUND)
   endif()
 endif()
 
-target_sources(linfuse_core PRIVATE
-  src/cpu/adapter_runs.cpp
-  src/cpu/base_input.cpp
-  src/cpu/column_product.cpp
-  src/cpu/decode.cpp
-  src/cpu/epilogue.cpp
-  src/cpu/gather.cpp
-  src/cpu/lora.cpp
-  src/cpu/matmul.cpp
-  src/cpu/pipeline.cpp
-  src/cpu/prefill.cpp
-  src/cpu/reference.cpp
-  src/cpu/vector_target.cpp
-  src/cpu/w8a8.cpp)
+linfuse_sources(cpu cpu)
+target_sources(linfuse_core PRIVATE ${cpu})
 target_link_libraries(linfuse_core PRIVATE hwy::hwy)

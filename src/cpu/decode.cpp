@@ -49,6 +49,7 @@ const BaseProduct& decode_product() {
                                         .column_granule = kMaxLanes,
                                         .depth_granule = kBlockInputs,
                                         .needs_partials = false,
+                                        .reads = Formats::read,
                                         .stage = stage_rows,
                                         .multiply = multiply_rows};
   return kProduct;
@@ -64,14 +65,8 @@ namespace {
 
 HWY_EXPORT(decode_product);
 
-/// Measured with AVX2 on int8 4096 x 4096, and much the same on dense: this kernel takes about 0.8
-/// of the other's time at 12 tokens, the same at 15, and 1.1 times as long at 16.
-constexpr std::int64_t kMaxDecodeTokens = 15;
-
 Offer offer(const Problem& problem, const DeviceInfo& device) {
-  Offer result = offer_pipeline(HWY_DYNAMIC_DISPATCH(decode_product)(), problem, device);
-  if (problem.tokens > kMaxDecodeTokens) result.deferral = "is slower for this many tokens";
-  return result;
+  return offer_pipeline(HWY_DYNAMIC_DISPATCH(decode_product)(), problem, device);
 }
 
 void run(const Problem& problem, const DeviceInfo& /*device*/, const Tiling& tiling, void* scratch,

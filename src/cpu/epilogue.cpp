@@ -24,11 +24,6 @@ void add_to(float* values, const float* addends, std::int64_t count) {
     store(load(values + i) + load(addends + i), values + i);
 }
 
-void multiply_by(float* values, const float* factors, std::int64_t count) {
-  for (std::int64_t i = 0; i < count; i += kLanes)
-    store(load(values + i) * load(factors + i), values + i);
-}
-
 void add_bias(const Rows& bias, const Sums& sums) {
   HWY_ALIGN TileRow addends;
   widen(bias, 0, sums.rows, addends.data());
@@ -65,7 +60,7 @@ void finish_token(const Problem& problem, std::int64_t token, Range columns, flo
     values = stacked.data();
   }
   activate_all(problem.activation, values, columns.size());
-  if (problem.gated()) multiply_by(values, values + kUpOffset, columns.size());
+  if (problem.gated()) combine_all(values, values + kUpOffset, columns.size());
   if (problem.residual.data != nullptr) {
     HWY_ALIGN TileRow residual;
     widen(problem.residual, token, columns, residual.data());

@@ -1,6 +1,6 @@
 // Borrowed factors on the CPU. A thread takes a few tokens and outputs through all of their inputs,
 // and neighbours with one factor share its rows.
-#include "lora/gather.h"
+#include "adapters/gather.h"
 
 #include <algorithm>
 #include <array>
@@ -127,13 +127,10 @@ void multiply(const gather::Product& product, const Source& source) {
 }
 
 }  // namespace
+
+void run(const gather::Product& product, const gather::Stack& source) { multiply(product, source); }
+
+void run(const gather::Product& product, const gather::Table& source) { multiply(product, source); }
+
 }  // namespace linfuse::cpu
-
-namespace linfuse::gather {
-
-void run_on_cpu(const Product& product, const Stack& source) { cpu::multiply(product, source); }
-
-void run_on_cpu(const Product& product, const Table& source) { cpu::multiply(product, source); }
-
-}  // namespace linfuse::gather
 #endif

@@ -10,7 +10,4 @@ extern const Kernel kDecode;
 extern const Kernel kPrefill;
 extern const Kernel kReference;
 
-/// The Highway target that the tuned kernels run on here, such as "AVX2".
-const char* vector_target();
-
 }  // namespace linfuse::cpu

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "adapters/adjustment.h"
 #include "cpu/targets.h"
-#include "lora/adjustment.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/lora.cpp"

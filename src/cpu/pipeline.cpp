@@ -180,6 +180,9 @@ Offer offer_pipeline(const BaseProduct& product, const Problem& problem, const D
     return refuse(product.in_integers ? "needs int8 weights that quantise their inputs"
                                       : "does not sum int8 products in int32");
   }
+  if (problem.has_base() && product.reads != nullptr && !product.reads(problem)) {
+    return refuse("has no reader for this format");
+  }
   const Tiling tiling{.tile_tokens = block_tokens(product, problem),
                       .tile_rows = kMaxTileRows,
                       .workers = worker_count(problem, device)};

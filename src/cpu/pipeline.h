@@ -31,6 +31,8 @@ struct BaseProduct {
   bool in_integers = false;
   /// Whether `multiply` needs `partials`, a second buffer the size of a tile's sums.
   bool needs_partials;
+  /// Whether it has a reader for the problem's weight. Null if it has one for all that it takes.
+  bool (*reads)(const Problem&) = nullptr;
   /// Fills in the `inputs` of one granule of `tokens`.
   void (*stage)(const Problem&, const StagedInputs&, Range tokens, Range inputs);
   /// Sets the sums to x · Wᵀ, scales included.

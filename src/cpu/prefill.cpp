@@ -236,6 +236,7 @@ const BaseProduct& prefill_product() {
                                         .column_granule = std::lcm(kPanelRows, kMaxLanes),
                                         .depth_granule = kBlockDepth,
                                         .needs_partials = true,
+                                        .reads = Formats::read,
                                         .stage = stage_strips,
                                         .multiply = multiply_panels};
   static_assert(kUpOffset % kProduct.column_granule == 0);

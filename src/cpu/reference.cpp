@@ -1,11 +1,11 @@
 // The layer as its formula reads. It takes every problem.
+#include "adapters/lora_element.h"
 #include "core/epilogue.h"
 #include "core/scratch.h"
 #include "cpu/base_input.h"
 #include "cpu/kernels.h"
-#include "lora/lora_element.h"
-#include "quant/codes.h"
-#include "quant/weight_element.h"
+#include "formats/codes.h"
+#include "formats/weight_element.h"
 
 namespace linfuse::cpu {
 namespace {

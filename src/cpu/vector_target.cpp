@@ -1,4 +1,4 @@
-#include "cpu/kernels.h"
+#include "core/backend.h"
 #include "cpu/targets.h"
 
 // After the choice of targets.

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <numeric>
 
-#include "core/code_layout.h"
 #include "cpu/kernels.h"
 #include "cpu/pipeline.h"
 #include "cpu/targets.h"
+#include "formats/code_layout.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/w8a8.cpp"

@@ -5,8 +5,8 @@ if(LINFUSE_CUDA)
 endif()
 if(NOT LINFUSE_CUDA OR NOT CMAKE_CUDA_COMPILER)
   message(NOTICE "linfuse: building for the CPU alone (no nvcc, or LINFUSE_CUDA is off)")
-  target_sources(linfuse_core PRIVATE src/cuda/absent.cpp)
-  target_compile_definitions(linfuse_core PRIVATE LINFUSE_CUDA_BUILD="none")
+  target_sources(linfuse_core PRIVATE src/core/backend_without_cuda.cpp)
+  set_property(SOURCE src/ops/info.cpp PROPERTY COMPILE_DEFINITIONS LINFUSE_CUDA_BUILD="none")
   return()
 endif()
 
@@ -21,27 +21,35 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know the flag
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
-find_package(CUDAToolkit 12.5 REQUIRED)
+find_package(CUDAToolkit 13.0 REQUIRED)
 set(LINFUSE_WITH_CUDA ON)
 # It was made before there were any.
 set_property(TARGET linfuse_core PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
-
-# The names in src/cuda/formats/formats.cuh.
-set(formats Dense Int8 Int4 Fp8 Int8Groups Int4Groups Int4ShortGroups Int4LongGroups
-  SymmetricInt4 Fp8Groups Int8Inputs Fp8Inputs)
 
 # Builds that name the same folder share these sources' objects through ccache.
 if(NOT DEFINED LINFUSE_GENERATED_DIR)
   set(LINFUSE_GENERATED_DIR ${CMAKE_CURRENT_BINARY_DIR}/generated)
 endif()
 
-# Compiles `per_format`, a template of a source, once for each format, so that they share the cores.
-function(linfuse_add_cuda_objects name per_format)
-  add_library(${name} OBJECT ${ARGN})
-  foreach(format IN LISTS formats)
-    configure_file(${per_format} ${LINFUSE_GENERATED_DIR}/${name}/${format}.cu @ONLY)
-    target_sources(${name} PRIVATE ${LINFUSE_GENERATED_DIR}/${name}/${format}.cu)
+# Compiles a kernel's variant.cu.in once for each variant of formats.def, so that they share the cores.
+function(linfuse_variant_sources result kernel)
+  set(table ${PROJECT_SOURCE_DIR}/src/formats/formats.def)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+  set(pattern "^LINFUSE_CUDA_VARIANT\\(([A-Za-z0-9]+), ([a-z0-9_]+),")
+  file(STRINGS ${table} rows REGEX ${pattern})
+  foreach(row IN LISTS rows)
+    string(REGEX MATCH ${pattern} matched ${row})
+    set(variant ${CMAKE_MATCH_1})
+    set(header ${CMAKE_MATCH_2})
+    configure_file(src/cuda/${kernel}/variant.cu.in ${LINFUSE_GENERATED_DIR}/${kernel}/${variant}.cu @ONLY)
+    list(APPEND sources ${LINFUSE_GENERATED_DIR}/${kernel}/${variant}.cu)
   endforeach()
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
+function(linfuse_add_cuda_objects name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES ${architectures})
   target_include_directories(${name} PRIVATE include src)
   target_link_libraries(${name} PRIVATE linfuse_warnings CUDA::cudart_static)
   set(strict_flags -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
@@ -51,53 +59,38 @@ function(linfuse_add_cuda_objects name per_format)
   target_sources(linfuse_core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-linfuse_add_cuda_objects(linfuse_cuda src/cuda/decode/stream_of_format.cu.in
-  src/cuda/capture.cpp
-  src/cuda/cublaslt/gemm.cpp
-  src/cuda/cublaslt/library.cpp
-  src/cuda/cublaslt/matmul.cpp
-  src/cuda/cublaslt/route.cpp
-  src/cuda/decode/plan.cpp
-  src/cuda/decode/run.cpp
-  src/cuda/decode/sizes.cpp
-  src/cuda/decode/stream.cu
-  src/cuda/formats/base_inputs.cu
-  src/cuda/gather/launch.cu
-  src/cuda/lora/finish.cu
-  src/cuda/plain/convert.cu
-  src/cuda/plain/embedding.cu
-  src/cuda/plain/layer.cu
-  src/cuda/plain/map.cu
-  src/cuda/plain/product.cu
-  src/cuda/plain/reference.cpp
-  src/cuda/plain/stage_adapter.cu
-  src/cuda/runtime.cpp
-  src/cuda/scaled_layer.cpp)
+linfuse_sources(common cuda/common cuda/formats cuda/lora/gather cuda/lora/small_batch cuda/stream
+  cuda/reference cuda/cublaslt)
+linfuse_variant_sources(variants stream)
+list(APPEND common ${variants})
+
+# sm_89 runs sm_80's code. Its own differs only where fp8 inputs are converted (ptx/fp8.cuh).
+set(converts_fp8 "/(Fp8Inputs|base_inputs)\\.cu$")
+set(with_fp8 ${common})
+list(FILTER with_fp8 INCLUDE REGEX ${converts_fp8})
+list(FILTER common EXCLUDE REGEX ${converts_fp8})
+set(without_sm89 ${CMAKE_CUDA_ARCHITECTURES})
+if("80-real" IN_LIST without_sm89)
+  list(REMOVE_ITEM without_sm89 89-real)
+endif()
+linfuse_add_cuda_objects(linfuse_cuda "${without_sm89}" ${common})
+linfuse_add_cuda_objects(linfuse_cuda_fp8 "${CMAKE_CUDA_ARCHITECTURES}" ${with_fp8})
 
 # Hopper's own kernels exist for this one target. Without it, not even an H100 has them.
+set(kernel_lists LINFUSE_WITH_CUDA)
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
-  set(LINFUSE_WITH_HOPPER ON)
-  linfuse_add_cuda_objects(linfuse_hopper src/cuda/prefill/gemm_of_format.cu.in
-    src/cuda/prefill/add_lora.cpp
-    src/cuda/prefill/cost.cpp
-    src/cuda/prefill/expand.cu
-    src/cuda/prefill/gemm.cu
-    src/cuda/prefill/go_signal.cu
-    src/cuda/prefill/inputs.cpp
-    src/cuda/prefill/plan.cpp
-    src/cuda/prefill/run.cpp
-    src/cuda/prefill/schedule.cpp
-    src/cuda/prefill/shrink.cu
-    src/cuda/prefill/tensor_map.cpp)
-  set_property(TARGET linfuse_hopper PROPERTY CUDA_ARCHITECTURES 90a-real)
-  target_compile_definitions(linfuse_cuda PRIVATE LINFUSE_WITH_HOPPER)
-  target_compile_definitions(linfuse_core PRIVATE LINFUSE_WITH_HOPPER)
+  set(LINFUSE_WITH_SM90 ON)
+  linfuse_sources(hopper cuda/lora/segmented cuda/sm90)
+  linfuse_variant_sources(variants sm90)
+  linfuse_add_cuda_objects(linfuse_sm90 90a-real ${hopper} ${variants})
+  list(APPEND kernel_lists LINFUSE_WITH_SM90)
 endif()
 
 string(REPLACE "-real" "" targets "${CMAKE_CUDA_ARCHITECTURES}")
 string(REPLACE ";" " " targets "${targets}")
-target_compile_definitions(linfuse_core PRIVATE LINFUSE_WITH_CUDA
+set_property(SOURCE src/ops/info.cpp PROPERTY COMPILE_DEFINITIONS
   LINFUSE_CUDA_BUILD="${CUDAToolkit_VERSION} for sm ${targets}")
+set_property(SOURCE src/dispatch/kernel_list.cpp PROPERTY COMPILE_DEFINITIONS ${kernel_lists})
 set_property(SOURCE src/core/profiler_range.cpp PROPERTY COMPILE_DEFINITIONS LINFUSE_WITH_NVTX)
 # The static runtime loads the driver on first use, and we load cuBLASLt, so that a machine with
 # neither can still use the CPU.

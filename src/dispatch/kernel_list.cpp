@@ -3,8 +3,8 @@
 #include <array>
 
 #include "cpu/kernels.h"
-#include "cuda/kernels.h"
-#include "matmul/kernels.h"
+#include "cuda/common/kernels.h"
+#include "dispatch/matmul/kernels.h"
 
 namespace linfuse {
 
@@ -15,7 +15,7 @@ std::span<const Kernel* const> kernel_list() {
 #ifdef LINFUSE_WITH_CUDA
       &cuda::kDecodeDeep,
       &cuda::kDecodeWide,
-#ifdef LINFUSE_WITH_HOPPER
+#ifdef LINFUSE_WITH_SM90
       &cuda::kWgmma,
       &cuda::kSegmentedLora,
 #endif

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "core/kernel.h"
-#include "matmul/problem.h"
+#include "core/matmul_problem.h"
 
 namespace linfuse {
 
@@ -15,5 +15,14 @@ template <>
 std::span<const Kernel* const> kernel_list();
 template <>
 std::span<const MatmulKernel* const> kernel_list();
+
+/// Null if this build has none of that name.
+template <class P = Problem>
+const KernelOf<P>* find_kernel(std::string_view name) {
+  for (const auto* kernel : kernel_list<P>()) {
+    if (kernel->name == name) return kernel;
+  }
+  return nullptr;
+}
 
 }  // namespace linfuse

@@ -5,6 +5,7 @@
 
 #include "core/scratch.h"
 #include "dispatch/kernel_list.h"
+#include "dispatch/policy.h"
 #include "dispatch/recent_choices.h"
 
 namespace linfuse {
@@ -20,112 +21,133 @@ Offer ask(const KernelOf<P>& kernel, const P& problem, const DeviceInfo& device)
   return kernel.offer(problem, device);
 }
 
-const char* objection(const Offer& offer) {
-  return offer.refusal != nullptr ? offer.refusal : offer.deferral;
+template <class P>
+const char* objection(const KernelOf<P>& kernel, const Offer& offer, const P& problem,
+                      const DeviceInfo& device) {
+  if (offer.refusal != nullptr || problem.empty()) return offer.refusal;
+  return deferral(kernel, offer, problem, device);
 }
 
 template <class P>
 ChoiceOf<P> accept(const KernelOf<P>& kernel, const Offer& offer) {
-  const std::size_t slack = offer.scratch_bytes > 0 ? ScratchCarver::kAlignment : 0;
-  return {&kernel, offer.tiling, offer.scratch_bytes + slack};
+  return {&kernel, offer.tiling, ScratchCarver::with_slack(offer.scratch_bytes)};
 }
 
 template <class P>
-const KernelOf<P>& find_kernel(const Check& check, std::string_view name) {
-  for (const auto* kernel : kernel_list<P>()) {
-    if (kernel->name == name) return *kernel;
+ChoiceOf<P> force(const Check& check, const P& problem, const DeviceInfo& device,
+                  std::string_view name) {
+  const KernelOf<P>* kernel = find_kernel<P>(name);
+  if (kernel == nullptr) {
+    std::string names;
+    for (const auto* other : kernel_list<P>())
+      names += concat(names.empty() ? "" : ", ", other->name);
+    check.fail("kernel is '", name, "', expected one of ", names);
   }
-  std::string names;
-  for (const auto* kernel : kernel_list<P>()) {
-    names += concat(names.empty() ? "" : ", ", kernel->name);
+  const Offer offer = ask(*kernel, problem, device);
+  if (offer.refusal != nullptr) {
+    check.fail("kernel '", name, "' cannot run this call: ", offer.refusal);
   }
-  check.fail("kernel is '", name, "', expected one of ", names);
+  return accept(*kernel, offer);
+}
+
+const char* name_of(ShrinkPlace place) {
+  switch (place) {
+    case ShrinkPlace::kBefore: break;
+    case ShrinkPlace::kBeside: return "beside";
+    case ShrinkPlace::kApart: return "apart";
+  }
+  return "before";
 }
 
 }  // namespace
 
 std::string tiling_text(const Tiling& tiling) {
   std::string text;
-  const auto add = [&](const char* name, int value) {
-    if (value != 0) text += concat(text.empty() ? "" : " ", name, '=', value);
+  const auto add = [&](const char* name, const auto& value) {
+    text += concat(text.empty() ? "" : " ", name, '=', value);
   };
-  add("tile_tokens", tiling.tile_tokens);
-  add("tile_rows", tiling.tile_rows);
-  add("k_splits", tiling.k_splits);
-  add("workers", tiling.workers);
+  if (tiling.layer != nullptr) add("layer", tiling.layer->name);
+  for (const auto& [name, value] : {std::pair{"tile_tokens", tiling.tile_tokens},
+                                    {"tile_rows", tiling.tile_rows},
+                                    {"k_splits", tiling.k_splits},
+                                    {"workers", tiling.workers},
+                                    {"stages", tiling.stages}}) {
+    if (value != 0) add(name, value);
+  }
+  if (tiling.multicast) add("multicast", "x");
+  if (tiling.shrink) add("shrink", name_of(*tiling.shrink));
   return text;
 }
 
 template <class P>
-ChoiceOf<P> choose_afresh(const Check& check, const P& problem, const DeviceInfo& device,
-                          std::string_view forced) {
-  if (!forced.empty()) {
-    const auto& kernel = find_kernel<P>(check, forced);
-    const Offer offer = ask(kernel, problem, device);
-    if (offer.refusal != nullptr) {
-      check.fail("kernel '", forced, "' cannot run this call: ", offer.refusal);
-    }
-    return accept(kernel, offer);
-  }
+ChoiceOf<P> first_taker(const P& problem, const DeviceInfo& device) {
   for (const auto* kernel : kernel_list<P>()) {
     const Offer offer = ask(*kernel, problem, device);
-    if (objection(offer) == nullptr) return accept(*kernel, offer);
+    if (objection(*kernel, offer, problem, device) == nullptr) return accept(*kernel, offer);
   }
-  check.fail("the input is on ", problem.device,
-             ", expected a device that this build has kernels for");
+  return {};
+}
+
+Choice remembered_taker(const Problem& problem, const DeviceInfo& device) {
+  // The CPU's offers take less time than a look-up.
+  if (device.type == DeviceType::kCpu) return first_taker(problem, device);
+  thread_local RecentChoices recent;
+  return recent.get(problem, device, [&] { return first_taker(problem, device); });
 }
 
 template <class P>
 ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,
                    std::string_view forced) {
-  const auto search = [&] { return choose_afresh(check, problem, device, forced); };
+  if (!forced.empty()) return force(check, problem, device, forced);
+  ChoiceOf<P> choice;
   if constexpr (std::is_same_v<P, Problem>) {
-    // The CPU's offers take less time than a look-up.
-    if (device.type == DeviceType::kCuda && forced.empty()) {
-      thread_local RecentChoices recent;
-      return recent.get(problem, device, search);
-    }
+    choice = remembered_taker(problem, device);
+  } else {
+    choice = first_taker(problem, device);
   }
-  return search();
+  if (choice.kernel != nullptr) return choice;
+  check.fail("the input is on ", problem.device,
+             ", expected a device that this build has kernels for");
 }
 
 std::size_t max_scratch_bytes(const Check& check, Problem problem, const DeviceInfo& device,
                               std::string_view forced) {
+  const auto bytes = [&] {
+    return (forced.empty() ? first_taker(problem, device) : force(check, problem, device, forced))
+        .scratch_bytes;
+  };
   std::size_t most = 0;
-  for (; problem.tokens > 0; --problem.tokens) {
-    most = std::max(most, choose_afresh(check, problem, device, forced).scratch_bytes);
-  }
+  for (; problem.tokens > 0; --problem.tokens) most = std::max(most, bytes());
   // One row has no stride of its own, and so may be aligned otherwise.
   problem.tokens = 1;
   problem.x.stride = problem.k;
   problem.out.stride = problem.residual.stride = problem.columns();
-  return std::max(most, choose_afresh(check, problem, device, forced).scratch_bytes);
+  return std::max(most, bytes());
 }
 
 template <class P>
-Explanation explain(const Check& check, const P& problem, const DeviceInfo& device,
-                    std::string_view forced) {
-  const auto choice = choose(check, problem, device, forced);
-  Explanation explanation{.kernel = std::string(choice.kernel->name),
-                          .tiling = tiling_text(choice.tiling),
-                          .scratch_bytes = choice.scratch_bytes};
+std::vector<Explanation::Rejection> rejections(const P& problem, const DeviceInfo& device,
+                                               const KernelOf<P>& chosen) {
+  const bool is_first = first_taker(problem, device).kernel == &chosen;
+  std::vector<Explanation::Rejection> rejected;
   for (const auto* kernel : kernel_list<P>()) {
-    if (kernel == choice.kernel) continue;
-    const char* reason = objection(ask(*kernel, problem, device));
+    if (kernel == &chosen) continue;
+    const char* reason = objection(*kernel, ask(*kernel, problem, device), problem, device);
     if (reason == nullptr) {
-      reason = forced.empty() ? "comes later in the list" : "another kernel was asked for by name";
+      reason = is_first ? "comes later in the list" : "another kernel was asked for by name";
     }
-    explanation.rejected.push_back({std::string(kernel->name), reason});
+    rejected.push_back({std::string(kernel->name), reason});
   }
-  return explanation;
+  return rejected;
 }
 
-template Choice choose_afresh(const Check&, const Problem&, const DeviceInfo&, std::string_view);
+template Choice first_taker(const Problem&, const DeviceInfo&);
 template Choice choose(const Check&, const Problem&, const DeviceInfo&, std::string_view);
 template ChoiceOf<MatmulProblem> choose(const Check&, const MatmulProblem&, const DeviceInfo&,
                                         std::string_view);
-template Explanation explain(const Check&, const Problem&, const DeviceInfo&, std::string_view);
-template Explanation explain(const Check&, const MatmulProblem&, const DeviceInfo&,
-                             std::string_view);
+template std::vector<Explanation::Rejection> rejections(const Problem&, const DeviceInfo&,
+                                                        const Kernel&);
+template std::vector<Explanation::Rejection> rejections(const MatmulProblem&, const DeviceInfo&,
+                                                        const MatmulKernel&);
 
 }  // namespace linfuse

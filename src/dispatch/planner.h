@@ -18,13 +18,15 @@ struct ChoiceOf {
 
 using Choice = ChoiceOf<Problem>;
 
-/// The first kernel of the list that takes the problem, or the one named `forced`. `P` is Problem
-/// or MatmulProblem.
+/// The first kernel of the list that neither refuses nor defers, or none. `P` is Problem or
+/// MatmulProblem.
 template <class P>
-ChoiceOf<P> choose_afresh(const Check& check, const P& problem, const DeviceInfo& device,
-                          std::string_view forced = {});
+ChoiceOf<P> first_taker(const P& problem, const DeviceInfo& device);
 
 /// The same, from this thread's memory if it has been asked before.
+Choice remembered_taker(const Problem& problem, const DeviceInfo& device);
+
+/// That kernel, or the one named `forced`. It throws if there is none.
 template <class P>
 ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& device,
                    std::string_view forced = {});
@@ -33,9 +35,10 @@ ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& devic
 std::size_t max_scratch_bytes(const Check& check, Problem problem, const DeviceInfo& device,
                               std::string_view forced = {});
 
+/// Why each other kernel was not chosen.
 template <class P>
-Explanation explain(const Check& check, const P& problem, const DeviceInfo& device,
-                    std::string_view forced = {});
+std::vector<Explanation::Rejection> rejections(const P& problem, const DeviceInfo& device,
+                                               const KernelOf<P>& chosen);
 
 std::string tiling_text(const Tiling& tiling);
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/code_layout.h"
 #include "core/dtype.h"
 #include "core/strided.h"
+#include "formats/code_layout.h"
 
 namespace linfuse::graph {
 namespace {
@@ -30,12 +30,12 @@ WeightView packed_stand_in(const Branch& branch, const TensorView& rows) {
   if (branch.weight_scale == kNoValue) {
     return WeightView::dense(TensorView(rows.data, rows.dtype, rows.device, {n, k}));
   }
-  WeightView codes{
-      .format = Format::kInt8,
-      .k = k,
-      .part_count = 1,
-      .parts = {TensorView(rows.data, DType::kInt8, rows.device, {n, int8_row_bytes(k)})},
-      .scales = TensorView(rows.data, DType::kFloat32, rows.device, {n})};
+  WeightView codes{.format = Format::kInt8,
+                   .k = k,
+                   .part_count = 1,
+                   .parts = {TensorView(rows.data, DType::kInt8, rows.device,
+                                        {n, code_row_bytes(Format::kInt8, false, k)})},
+                   .scales = TensorView(rows.data, DType::kFloat32, rows.device, {n})};
   codes.seal = {codes, {.settled = true}};
   return codes;
 }

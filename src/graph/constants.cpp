@@ -2,8 +2,8 @@
 
 #include "core/device.h"
 #include "core/dtype.h"
-#include "elementwise/map.h"
 #include "graph/calls.h"
+#include "strided/map.h"
 
 namespace linfuse::graph {
 namespace {

@@ -5,11 +5,11 @@
 #include <mutex>
 #include <set>
 
+#include "core/backend.h"
 #include "core/footprint.h"
 #include "core/profiler_range.h"
-#include "cuda/capture.h"
-#include "elementwise/map.h"
 #include "graph/schedule.h"
+#include "strided/map.h"
 
 namespace linfuse::graph {
 namespace {
@@ -114,7 +114,7 @@ void copy_all(Tensors sources, Tensors destinations, Stream stream) {
 class Capture {
  public:
   Capture(ScheduleRequest request, const std::vector<bool>& weights, const Allocator& allocator)
-      : device_(request.program.options.device), pool_(allocator, device_), turns_(device_.index) {
+      : device_(request.program.options.device), pool_(allocator, device_), order_(device_.index) {
     std::vector<Buffer> leases;
     for (const TensorView& input : request.inputs) {
       if (weights[inputs_.size()]) {
@@ -142,7 +142,7 @@ class Capture {
   }
 
   void replay(Tensors inputs, Tensors outputs, Stream stream) const {
-    turns_.take(stream, [&](Stream on) {
+    order_.take(stream, [&](Stream on) {
       copy_all(inputs, inputs_, on);
       for (const cuda::Launch& segment : segments_) segment(on);
       copy_all(outputs_, outputs, on);
@@ -157,7 +157,7 @@ class Capture {
   std::vector<TensorView> inputs_;
   std::vector<TensorView> outputs_;
   std::vector<cuda::Launch> segments_;
-  cuda::Turns turns_;  ///< last, so that it waits before the rest is freed
+  cuda::StreamOrder order_;  ///< last, so that it waits before the rest is freed
 };
 
 }  // namespace

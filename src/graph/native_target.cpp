@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "core/dtype.h"
+#include "formats/codes.h"
 #include "graph/calls.h"
 #include "graph/constants.h"
 #include "graph/target.h"
-#include "quant/codes.h"
 
 namespace linfuse::graph {
 namespace {

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "core/strided.h"
-#include "elementwise/map.h"
 #include "graph/calls.h"
+#include "strided/map.h"
 
 namespace linfuse::graph {
 namespace {
@@ -89,11 +89,11 @@ class Scheduler {
   }
 
   template <class Args>
-  void add_call(Args args, void (*call)(const Args&, Scratch, Stream)) {
-    const std::size_t bytes = scratch_bytes(args);
+  void add_call(const Args& args) {
+    const Plan plan(args);
+    const std::size_t bytes = plan.scratch_bytes();
     const Scratch scratch{bytes > 0 ? pool_.lease(bytes).get() : nullptr, bytes};
-    schedule_.launches.push_back(
-        {[args = std::move(args), call, scratch](Stream stream) { call(args, scratch, stream); }});
+    schedule_.launches.push_back({[plan, scratch](Stream stream) { plan.run(scratch, stream); }});
   }
 
   void add(const Step& step) {
@@ -154,7 +154,7 @@ class Scheduler {
   void add_matmul(const Call& call, Value value) {
     const Views views = [&](Value operand) { return view(operand); };
     const Views scales = [&](Value operand) { return plain(view(operand), DType::kFloat32); };
-    add_call(matmul_args(call, views, scales, place(value)), matmul);
+    add_call(matmul_args(call, views, scales, place(value)));
   }
 
   void add_layer(const Partition& partition) {
@@ -172,7 +172,7 @@ class Scheduler {
     if (call.residual != kNoValue) args.layer.residual = plain(view(call.residual));
     args.layer.out = partition.outputs.size() == 1 ? place(partition.outputs[0])
                                                    : place_side_by_side(partition.outputs, widths);
-    add_call(std::move(args), linear);
+    add_call(args);
   }
 
   WeightView weight_of(const Call& call) {

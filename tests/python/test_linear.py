@@ -159,6 +159,15 @@ def test_explain_accounts_for_every_kernel_and_runs_nothing(device):
     assert not out.any()
 
 
+def test_explain_says_when_cublaslt_has_no_algorithm(gpu):
+    x, w = integers(1, 64, device=gpu, dtype=torch.float32), torch.ones(48, 64, device=gpu)
+    # cuBLASLt can't describe rows that overlap.
+    for inputs, falls_back in (x.repeat(40, 1), False), (x.expand(40, 64), True):
+        plan = linfuse.explain(inputs, w)
+        assert (plan.kernel, "product=reference" in plan.tiling) == ("cuda_cublaslt", falls_back)
+        assert_equal(linfuse.linear(inputs, w), inputs.double() @ w.double().T)
+
+
 def test_a_kernel_can_be_forced_by_name(device):
     layer = ExactLayer(device)
     x, ids = layer.inputs(4)

@@ -12,6 +12,7 @@ from linfuse import _native
 
 CALLS = """
 import torch, linfuse
+from linfuse.compat import punica
 x = torch.ones(3, 64)
 w = linfuse.pack(torch.ones(8, 64), "int4", group_size=32)
 pool = linfuse.AdapterPool(64, [8], max_rank=4)
@@ -19,6 +20,7 @@ pool.load(0, torch.ones(2, 64), torch.ones(8, 2))
 y = linfuse.linear(x, w, adapters=pool, adapter_ids=torch.zeros(3).int())
 linfuse.add_lora(y, x, pool, torch.zeros(3).int(), kernel="cpu_reference")
 linfuse.matmul(x.expand(2, 3, 64), torch.ones(2, 64, 5), kernel="cpu_reference")
+punica.bgmv(y, x, torch.ones(1, 1, 8, 64), torch.zeros(3).int(), 0, 1.0)
 linfuse.explain(x, w)
 """
 
@@ -65,6 +67,7 @@ def test_each_call_that_runs_logs_its_plan_only_when_asked():
         ("linear cpu float32 tokens=3 k=64 n=8 weight=int4 group_size=32 max_rank=4", "cpu_decode"),
         ("add_lora cpu float32 tokens=3 k=64 n=8 max_rank=4", "cpu_reference"),
         ("matmul cpu float32 batch=2 m=3 k=64 n=5", "cpu_reference"),
+        ("add_lora cpu float32 tokens=3 k=64 n=8 rank=64", "cpu_gather"),
     ]
     assert lines_printed("linfuse: ", LINFUSE_LOG_PLANS="0") == []
 
@@ -85,4 +88,5 @@ def test_a_profiler_sees_each_call_by_name(tmp_path):
         "linear: cpu_decode ended",
         "add_lora: cpu_reference ended",
         "matmul: cpu_reference ended",
+        "add_lora: cpu_gather ended",
     ]

@@ -8,9 +8,9 @@
 
 #include <cstdint>
 
-#include "core/code_layout.h"
 #include "core/problem.h"
 #include "cpu/vectors-inl.h"
+#include "formats/code_layout.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {

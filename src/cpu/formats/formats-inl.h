@@ -60,6 +60,8 @@ concept RowFormat = std::constructible_from<Row, const WeightData&, std::int64_t
 
 template <RowFormat... Row>
 struct FormatList {
+  static bool read(const Problem& problem) { return (Row::reads(problem) || ...); }
+
   /// Calls `visit.operator()<Row>()` with the first format that reads the problem's weight.
   template <class Visit>
   static HWY_INLINE void with_format_of(const Problem& problem, const Visit& visit) {

@@ -1,5 +1,5 @@
-// Rows of codes in the layouts of core/code_layout.h, scaled as they are read. A row with one scale
-// is one long group.
+// Rows of codes in the layouts of formats/code_layout.h, scaled as they are read. A row with one
+// scale is one long group.
 #if defined(LINFUSE_CPU_FORMATS_GROUPED_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LINFUSE_CPU_FORMATS_GROUPED_INL_H
 #undef LINFUSE_CPU_FORMATS_GROUPED_INL_H
@@ -9,9 +9,9 @@
 
 #include <cstdint>
 
-#include "core/code_layout.h"
 #include "core/problem.h"
 #include "cpu/vectors-inl.h"
+#include "formats/code_layout.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {

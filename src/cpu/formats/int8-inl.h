@@ -8,9 +8,9 @@
 
 #include <cstdint>
 
-#include "core/code_layout.h"
 #include "core/problem.h"
 #include "cpu/vectors-inl.h"
+#include "formats/code_layout.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {
@@ -21,7 +21,9 @@ class Int8Row {
   static constexpr int kInputsPerLine = kCacheLineBytes;
 
   static bool reads(const Problem& problem) { return problem.weight.is_int8_by_row(); }
-  static constexpr std::int64_t positions(std::int64_t k) { return int8_row_bytes(k); }
+  static constexpr std::int64_t positions(std::int64_t k) {
+    return code_row_bytes(Format::kInt8, false, k);
+  }
   static constexpr std::int64_t position_of(std::int64_t input) { return byte_position(input); }
 
   Int8Row() = default;

@@ -9,10 +9,10 @@
 
 #include <cstdint>
 
-#include "core/code_layout.h"
 #include "core/problem.h"
 #include "cpu/formats/grouped-inl.h"
 #include "cpu/vectors-inl.h"
+#include "formats/code_layout.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {

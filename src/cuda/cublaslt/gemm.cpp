@@ -105,13 +105,11 @@ cublasLtMatmulDescOpaque_t operation_of(const Gemm& gemm) {
   }
   if (gemm.weight_scale != nullptr) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.weight_scale);
   if (gemm.x_scale != nullptr) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.x_scale);
-#if CUBLAS_VER_MAJOR >= 13
   if (gemm.row_scales) {
     const std::int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
   }
-#endif
   if (is_fp8(in) && gemm.fast_accum) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
   return operation;
 }
@@ -147,47 +145,63 @@ Algorithm cached_algorithm(const PlanKey& key, const Search& search) {
   return plans.emplace(key, search()).first->second;
 }
 
+/// A product as cuBLASLt is told of it.
+struct Description {
+  Description(const Gemm& gemm, std::size_t workspace_bytes)
+      : key{.weight = {gemm.weight, gemm.n, gemm.k},
+            .x = {gemm.x, gemm.tokens, gemm.k},
+            .out = {gemm.out, gemm.tokens, gemm.n},
+            .batches = gemm.batches,
+            .bias_alignment = gemm.bias != nullptr ? alignment_of(gemm.bias) : 0,
+            .scales_x = gemm.x_scale != nullptr,
+            .scales_weight = gemm.weight_scale != nullptr,
+            .row_scales = gemm.row_scales,
+            .fast_accum = gemm.fast_accum,
+            .allow_tf32 = gemm.allow_tf32,
+            .workspace_bytes = workspace_bytes} {
+    if (!key.weight.supported() || !key.x.supported() || !key.out.supported()) return;
+    handle = current_handle();
+    key.handle = reinterpret_cast<std::uintptr_t>(handle);
+    operation = operation_of(gemm);
+    weight = key.weight.describe(gemm.batches);
+    x = key.x.describe(gemm.batches);
+    out = key.out.describe(gemm.batches);
+    algorithm = cached_algorithm(key, [&] { return search(); });
+  }
+
+  Algorithm search() {
+    auto preference = preference_for(key);
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    const cublasStatus_t status = library().heuristic(handle, &operation, &weight, &x, &out, &out,
+                                                      &preference, 1, &best, &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_status(status);
+    return found > 0 ? Algorithm(best.algo) : std::nullopt;
+  }
+
+  PlanKey key;
+  cublasLtHandle_t handle = nullptr;
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatrixLayoutOpaque_t weight{};
+  cublasLtMatrixLayoutOpaque_t x{};
+  cublasLtMatrixLayoutOpaque_t out{};
+  Algorithm algorithm;
+};
+
 }  // namespace
 
-// They came in 12.9, but a build for 12 may load any library of that series.
-bool takes_row_scales(const DeviceInfo& device) {
-  return CUBLAS_VER_MAJOR >= 13 && device.capability == 90;
-}
+bool takes_row_scales(const DeviceInfo& device) { return device.capability == 90; }
 
 std::size_t gemm_workspace_bytes(const DeviceInfo& device) {
   return std::size_t{device.capability >= 90 ? 32U : 4U} << 20U;
 }
 
-bool try_gemm(const Gemm& gemm, void* workspace, std::size_t workspace_bytes, Stream stream) {
-  PlanKey key{.weight = {gemm.weight, gemm.n, gemm.k},
-              .x = {gemm.x, gemm.tokens, gemm.k},
-              .out = {gemm.out, gemm.tokens, gemm.n},
-              .batches = gemm.batches,
-              .bias_alignment = gemm.bias != nullptr ? alignment_of(gemm.bias) : 0,
-              .scales_x = gemm.x_scale != nullptr,
-              .scales_weight = gemm.weight_scale != nullptr,
-              .row_scales = gemm.row_scales,
-              .fast_accum = gemm.fast_accum,
-              .allow_tf32 = gemm.allow_tf32,
-              .workspace_bytes = workspace_bytes};
-  if (!key.weight.supported() || !key.x.supported() || !key.out.supported()) return false;
-  const Library& lt = library();
-  auto* const handle = current_handle();
-  key.handle = reinterpret_cast<std::uintptr_t>(handle);
-  auto operation = operation_of(gemm);
-  auto weight = key.weight.describe(gemm.batches);
-  auto x = key.x.describe(gemm.batches);
-  auto out = key.out.describe(gemm.batches);
+bool has_algorithm(const Gemm& gemm, std::size_t workspace_bytes) {
+  return Description(gemm, workspace_bytes).algorithm.has_value();
+}
 
-  const Algorithm algorithm = cached_algorithm(key, [&] {
-    auto preference = preference_for(key);
-    cublasLtMatmulHeuristicResult_t best{};
-    int found = 0;
-    const cublasStatus_t status =
-        lt.heuristic(handle, &operation, &weight, &x, &out, &out, &preference, 1, &best, &found);
-    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_status(status);
-    return found > 0 ? Algorithm(best.algo) : std::nullopt;
-  });
+bool try_gemm(const Gemm& gemm, void* workspace, std::size_t workspace_bytes, Stream stream) {
+  auto [key, handle, operation, weight, x, out, algorithm] = Description(gemm, workspace_bytes);
   if (!algorithm) return false;
 
   const std::int32_t integer_one = 1;
@@ -196,9 +210,9 @@ bool try_gemm(const Gemm& gemm, void* workspace, std::size_t workspace_bytes, St
   const void* one =
       key.x.dtype == DType::kInt8 ? static_cast<const void*>(&integer_one) : &real_one;
   const cublasStatus_t launched =
-      lt.matmul(handle, &operation, one, gemm.weight.rows.data, &weight, gemm.x.rows.data, &x,
-                &zero, gemm.out.rows.data, &out, gemm.out.rows.data, &out, &*algorithm, workspace,
-                workspace_bytes, static_cast<cudaStream_t>(stream));
+      library().matmul(handle, &operation, one, gemm.weight.rows.data, &weight, gemm.x.rows.data,
+                       &x, &zero, gemm.out.rows.data, &out, gemm.out.rows.data, &out, &*algorithm,
+                       workspace, workspace_bytes, static_cast<cudaStream_t>(stream));
   if (launched == CUBLAS_STATUS_NOT_SUPPORTED) return false;
   check_status(launched);
   return true;

@@ -38,6 +38,9 @@ bool takes_row_scales(const DeviceInfo& device);
 /// What NVIDIA recommends.
 std::size_t gemm_workspace_bytes(const DeviceInfo& device);
 
+/// On the current device. It reads no operand.
+bool has_algorithm(const Gemm& gemm, std::size_t workspace_bytes);
+
 /// Launches on the current device, or returns false if cuBLASLt has no kernel for `gemm`.
 bool try_gemm(const Gemm& gemm, void* workspace, std::size_t workspace_bytes, Stream stream);
 

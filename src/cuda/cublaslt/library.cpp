@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/runtime.h"
+#include "cuda/common/runtime.h"
 
 namespace linfuse::cuda {
 

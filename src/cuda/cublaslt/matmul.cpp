@@ -1,15 +1,13 @@
 // Any matmul on cuBLASLt. What it would refuse is copied to padded scratch first, and what it
 // cannot fuse is done afterwards, on its raw sums.
-#include "cuda/cublaslt/matmul.h"
-
 #include <algorithm>
 #include <optional>
 
+#include "cuda/common/kernels.h"
+#include "cuda/common/runtime.h"
 #include "cuda/cublaslt/gemm.h"
-#include "cuda/runtime.h"
-#include "matmul/kernels.h"
-#include "matmul/plain_product.h"
-#include "matmul/staging.h"
+#include "strided/plain_product.h"
+#include "strided/staging.h"
 
 namespace linfuse::cuda {
 namespace {
@@ -54,9 +52,9 @@ bool widens(const MatmulProblem& p, const DeviceInfo& device) {
 }
 
 /// The scratch of a call, and the steps that use it.
-class Route {
+class CublasLtMatmul {
  public:
-  Route(const MatmulProblem& p, const DeviceInfo& device, void* scratch)
+  CublasLtMatmul(const MatmulProblem& p, const DeviceInfo& device, void* scratch)
       : problem_(p),
         widens_(widens(p, device)),
         bytewise_(size_of(p.a.dtype) == 1 && !widens_),
@@ -82,10 +80,17 @@ class Route {
 
   [[nodiscard]] bool is_one_launch() const { return fused_ && !staged_a_ && !staged_b_; }
 
+  [[nodiscard]] bool falls_back() const {
+    return !for_all_gemms([&](const Gemm& gemm) { return has_algorithm(gemm, workspace_bytes_); });
+  }
+
   void run(Stream stream) const {
     if (staged_a_) fill(*staged_a_, problem_.a, stream);
     if (staged_b_) fill(*staged_b_, problem_.b, stream);
-    if (!multiply(stream)) run_on_cuda(product_, stream);
+    const auto launch = [&](const Gemm& gemm) {
+      return try_gemm(gemm, workspace_, workspace_bytes_, stream);
+    };
+    if (!for_all_gemms(launch)) cuda::run(product_, stream);
     if (!fused_) staging::finish(problem_, sums_ ? sums_->view() : problem_.out, stream);
   }
 
@@ -133,8 +138,10 @@ class Route {
     block.fill(operand, stream);
   }
 
-  /// One launch takes the longest batch axis, and the others are stepped through here.
-  [[nodiscard]] bool multiply(Stream stream) const {
+  /// One launch takes the longest batch axis, and the others are stepped through here, until
+  /// `holds` gives false.
+  template <class Holds>
+  [[nodiscard]] bool for_all_gemms(const Holds& holds) const {
     const int batch_axes = product_.out.axes - 2;
     const auto sizes = std::span(product_.out.sizes).first(batch_axes);
     const auto axis = static_cast<int>(std::ranges::max_element(sizes) - sizes.begin());
@@ -165,7 +172,7 @@ class Route {
                         .row_scales = fused_ && row_scales_,
                         .fast_accum = problem_.fast_accum,
                         .allow_tf32 = problem_.allow_tf32};
-        if (!try_gemm(gemm, workspace_, workspace_bytes_, stream)) return false;
+        if (!holds(gemm)) return false;
       }
     }
     return true;
@@ -188,21 +195,23 @@ class Route {
 
 Offer offer(const MatmulProblem& problem, const DeviceInfo& device) {
   if (problem.k() == 0) return refuse("needs at least one input");
-  return {.scratch_bytes = Route(problem, device, nullptr).scratch_bytes()};
+  const CublasLtMatmul call(problem, device, nullptr);
+  return {.scratch_bytes = call.scratch_bytes(), .is_one_launch = call.is_one_launch()};
 }
 
 void run(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /*tiling*/,
          void* scratch, Stream stream) {
   const DeviceScope scope(problem.device.index);
-  Route(problem, device, scratch).run(stream);
+  CublasLtMatmul(problem, device, scratch).run(stream);
+}
+
+bool falls_back(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /*tiling*/) {
+  const DeviceScope scope(problem.device.index);
+  return CublasLtMatmul(problem, device, nullptr).falls_back();
 }
 
 }  // namespace
 
-bool is_one_cublaslt_launch(const MatmulProblem& problem, const DeviceInfo& device) {
-  return Route(problem, device, nullptr).is_one_launch();
-}
-
-const MatmulKernel kMatmulCublasLt{"cuda_cublaslt", DeviceType::kCuda, offer, run};
+const MatmulKernel kMatmulCublasLt{"cuda_cublaslt", DeviceType::kCuda, offer, run, falls_back};
 
 }  // namespace linfuse::cuda

@@ -1,11 +1,11 @@
 // A block takes one token. It lets the layer's kernel start at once, to fetch its weights.
+#include "cuda/common/runtime.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/formats/base_inputs.h"
 #include "cuda/formats/tuned.h"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/overlap.cuh"
-#include "cuda/runtime.h"
-#include "cuda/warp.cuh"
-#include "quant/codes.h"
+#include "formats/codes.h"
 
 namespace linfuse::cuda {
 namespace {
@@ -64,7 +64,10 @@ __device__ __forceinline__ float divide(float value, float scale, float reciproc
 /// The codes of two values, in the low 16 bits.
 template <Format kFormat>
 __device__ __forceinline__ std::uint32_t encode_pair(float low, float high) {
-  if (kFormat == Format::kFp8) return round_to_e4m3(low, high);
+  constexpr Encoding kEncoding = info_of(kFormat).encoding;
+  static_assert(info_of(kFormat).bits == 8 &&
+                (kEncoding == Encoding::kE4M3 || kEncoding == Encoding::kInteger));
+  if (kEncoding == Encoding::kE4M3) return round_to_e4m3(low, high);
   // The sum has the nearest whole number in its low bits, and is quicker than a conversion.
   const auto code = [](float value) {
     return __float_as_uint(fminf(fmaxf(value, -128.0F), 127.0F) + 0x1.8p23F);
@@ -101,8 +104,11 @@ __global__ void __launch_bounds__(kMaxQuantizeThreads, 2)
 
 template <class T>
 auto quantizer_for(Format format) {
-  return format == Format::kFp8 ? quantize_kernel<T, Format::kFp8>
-                                : quantize_kernel<T, Format::kInt8>;
+  void (*kernel)(Problem) = nullptr;
+  with_format(format, [&]<Format kFormat>(std::integral_constant<Format, kFormat>) {
+    if constexpr (info_of(kFormat).quantizes_inputs) kernel = quantize_kernel<T, kFormat>;
+  });
+  return kernel;
 }
 
 /// It scatters within shared memory, where two bytes do not cost a whole sector.

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "cuda/load_floats.cuh"
+#include "cuda/common/load_floats.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace linfuse::cuda {

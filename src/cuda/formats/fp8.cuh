@@ -1,6 +1,7 @@
-// e4m3 in the layout of core/code_layout.h, converted exactly by moving its fields into T's.
+// e4m3 in the layout of formats/code_layout.h, converted exactly by moving its fields into T's.
 #pragma once
 
+#include "cuda/formats/grouped.cuh"
 #include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -33,5 +34,10 @@ struct Fp8Codes {
     return multiply_pairs<T>(pair << 4 & 0x87F087F0, 0x7B807B80);
   }
 };
+
+template <class T>
+using Fp8 = ByRow<Fp8Codes<T>>;
+template <class T>
+using Fp8Groups = Grouped<Fp8Codes<T>, float, kLongGroup>;
 
 }  // namespace linfuse::cuda

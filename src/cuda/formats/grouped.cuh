@@ -5,6 +5,7 @@
 #include "cuda/formats/group_tables.h"
 #include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/shared.cuh"
+#include "formats/format_info.h"
 
 namespace linfuse::cuda {
 

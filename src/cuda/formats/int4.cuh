@@ -1,6 +1,7 @@
-// Int4 in the layout of core/code_layout.h, converted exactly with two instructions a pair.
+// Int4 in the layout of formats/code_layout.h, converted exactly with two instructions a pair.
 #pragma once
 
+#include "cuda/formats/grouped.cuh"
 #include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -48,5 +49,14 @@ struct Int4Codes {
     }
   }
 };
+
+template <class T>
+using Int4 = ByRow<Int4Codes<T>>;
+template <class T>
+using Int4Groups = Grouped<Int4Codes<T>, float, kBlockInputs>;
+template <class T>
+using Int4ShortGroups = Grouped<Int4Codes<T>, T, kBlockInputs>;
+template <class T>
+using Int4LongGroups = Grouped<Int4Codes<T>, T, kLongGroup>;
 
 }  // namespace linfuse::cuda

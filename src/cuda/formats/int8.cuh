@@ -1,6 +1,7 @@
-// Int8 in the layout of core/code_layout.h, converted exactly with two instructions a pair.
+// Int8 in the layout of formats/code_layout.h, converted exactly with two instructions a pair.
 #pragma once
 
+#include "cuda/formats/grouped.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace linfuse::cuda {
@@ -36,5 +37,10 @@ struct Int8Codes {
     }
   }
 };
+
+template <class T>
+using Int8 = ByRow<Int8Codes<T>>;
+template <class T>
+using Int8Groups = Grouped<Int8Codes<T>, float, kBlockInputs>;
 
 }  // namespace linfuse::cuda

@@ -1,9 +1,9 @@
 // Int4 in long groups without zero points, with scales of x's type.
 #pragma once
 
-#include "core/code_layout.h"
 #include "cuda/formats/grouped.cuh"
 #include "cuda/formats/int4.cuh"
+#include "formats/code_layout.h"
 
 namespace linfuse::cuda {
 
@@ -27,8 +27,8 @@ struct SymmetricInt4 : SymmetricInt4Groups<T> {
 /// alike, for scales above 2^-112, with a third fewer instructions. fp16 lacks the range for it.
 template <>
 struct SymmetricInt4<BFloat16> : SymmetricInt4Groups<BFloat16> {
-  /// The factors then stay finite for every scale below kInt4ScaleLimit.
-  static constexpr float kHeadroom = kInt4ScaleLimit / 2;
+  /// The factors then stay finite for every scale that is kept in bfloat16.
+  static constexpr float kHeadroom = info_of(Format::kInt4).bfloat16_scale_limit / 2;
   static constexpr float kUnit = Codes::kUnit * kHeadroom;
 
   struct Conversion {

@@ -1,13 +1,29 @@
-// What the host knows of the formats in formats.cuh.
+// Which variant of formats/formats.def reads a weight, and the sizes that follow from its format.
 #pragma once
 
 #include <bit>
+#include <optional>
 
-#include "core/code_layout.h"
 #include "core/problem.h"
 #include "cuda/formats/group_tables.h"
+#include "formats/code_layout.h"
 
 namespace linfuse::cuda {
+
+/// The kernels are compiled for each.
+enum class Variant : std::uint8_t {
+#define LINFUSE_CUDA_VARIANT(Name, ...) k##Name,
+#include "formats/formats.def"
+};
+
+inline std::optional<Variant> variant_of(const Problem& problem) {
+  const WeightData& w = problem.weight;
+  const DType x = problem.x.dtype;
+#define LINFUSE_CUDA_VARIANT(Name, header, FormatName, condition) \
+  if (w.format == Format::k##FormatName && (condition)) return Variant::k##Name;
+#include "formats/formats.def"
+  return std::nullopt;
+}
 
 /// Why the tensor-core mainloops cannot read the problem's weight, or null.
 inline const char* untuned_format(const Problem& problem) {
@@ -16,13 +32,11 @@ inline const char* untuned_format(const Problem& problem) {
   if (weight.format == Format::kInt8 && weight.quantizes_inputs && problem.k >= kInt32Products) {
     return "needs K below 2^17 to sum int8 in int32";
   }
+  if (!variant_of(problem)) return "is not compiled for this format and group_size";
   if (!weight.grouped()) return nullptr;
   if (problem.scaled_weights_overflow()) return "needs weights that float16 holds";
   if (!std::has_single_bit(static_cast<unsigned>(weight.group_size))) {
     return "needs a group_size that is a power of two";
-  }
-  if (weight.format == Format::kFp8 && weight.group_size < kLongGroup) {
-    return "needs fp8 in groups of at least 128";
   }
   if (weight.place_count > kMaxPlaces) return "needs groups with room for at most 2^29 inputs";
   const bool readable_zeros =
@@ -34,8 +48,7 @@ inline const char* untuned_format(const Problem& problem) {
 
 /// Products with 32 bytes of x, for each 32 bytes of weights.
 inline int steps_of(const WeightData& weight) {
-  if (weight.format == Format::kDense || weight.quantizes_inputs) return 1;
-  return weight.format == Format::kInt4 ? 4 : 2;
+  return weight.quantizes_inputs ? 1 : 16 / info_of(weight.format).bits;
 }
 
 /// Of a row of W.

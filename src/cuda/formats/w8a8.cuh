@@ -45,4 +45,9 @@ __device__ __forceinline__ float token_scale(const Problem& problem, int token) 
   return static_cast<const float*>(scales.data)[min(token, last) * scales.stride];
 }
 
+template <class T>
+using Int8Inputs = EightBit<T, std::int8_t>;
+template <class T>
+using Fp8Inputs = EightBit<T, E4M3>;
+
 }  // namespace linfuse::cuda

@@ -1,7 +1,8 @@
 // The pool owns its table, so a block may fetch it ahead of the ids that will index it.
 #pragma once
 
-#include "cuda/lora/routing.h"
+#include "adapters/pool_table.h"
+#include "cuda/lora/sizes.h"
 
 namespace linfuse::cuda::lora {
 

@@ -43,7 +43,7 @@ __device__ __forceinline__ void sync_from_anywhere() {
   asm volatile("barrier.sync %0;" ::"n"(kBarrier) : "memory");
 }
 
-/// Orders this thread's view of shared memory before what `wgmma` and the copy engine do there
+/// Orders this thread's view of shared memory before what `wgmma` and TMA do there
 /// next.
 __device__ __forceinline__ void fence_async_proxy() {
 #if __CUDA_ARCH__ >= 900

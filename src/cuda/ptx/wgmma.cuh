@@ -16,7 +16,7 @@ inline constexpr bool kHasWgmma = false;
 #define LINFUSE_WGMMA_ASM(...) __trap()
 #endif
 
-/// Describes 32 bytes of each row of a box of cuda/box.cuh; `address` is that of row 0's,
+/// Describes 32 bytes of each row of a box of cuda/common/box.cuh; `address` is that of row 0's,
 /// unswizzled. The box starts at a multiple of 1024 bytes. Adding 1 moves on by 16 bytes. This is
 /// the low word, and the high one always says "128-byte swizzle, 1024 bytes to the next eight
 /// rows".

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/describe_weight.h"
+#include "ops/describe_weight.h"
 
 namespace linfuse::test {
 namespace {

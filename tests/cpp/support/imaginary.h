@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "core/describe.h"
 #include "core/device.h"
+#include "ops/describe.h"
 
 namespace linfuse::test {
 

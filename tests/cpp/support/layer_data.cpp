@@ -4,8 +4,8 @@
 #include <cmath>
 #include <iterator>
 
-#include "core/describe_weight.h"
 #include "core/fp8.h"
+#include "ops/describe_weight.h"
 #include "support/random.h"
 
 namespace linfuse::test {
@@ -160,7 +160,7 @@ Weight pack_codes(const Case& c, const LayerData& data, PackOptions options) {
   }
   const std::vector<std::uint8_t> codes = code_bytes(c, data);
   return pack_quantized(
-      {codes.data(), code_dtype(c.format), Device{}, {c.n(), c.k}},
+      {codes.data(), info_of(c.format).code_dtype(), Device{}, {c.n(), c.k}},
       {scale_memory.data(), c.scale_dtype, Device{}, {c.n(), data.scales.columns}},
       c.zero_point ? std::optional(data.zeros.view()) : std::nullopt, options);
 }

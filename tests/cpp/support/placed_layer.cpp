@@ -4,7 +4,7 @@
 
 #include "core/check.h"
 
-#include "core/describe.h"
+#include "ops/describe.h"
 
 namespace linfuse::test {
 namespace {

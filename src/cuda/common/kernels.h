@@ -1,0 +1,19 @@
+// The CUDA back end's entries in the kernel list.
+#pragma once
+
+#include "core/kernel.h"
+#include "core/matmul_problem.h"
+
+namespace linfuse::cuda {
+
+extern const Kernel kDecodeDeep;
+extern const Kernel kDecodeWide;
+extern const Kernel kWgmma;
+extern const Kernel kSegmentedLora;
+extern const Kernel kLora;
+extern const Kernel kCublasLt;
+extern const Kernel kReference;
+
+extern const MatmulKernel kMatmulCublasLt;
+
+}  // namespace linfuse::cuda

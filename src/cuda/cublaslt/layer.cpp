@@ -1,0 +1,182 @@
+// The layer around cuBLASLt: dequantise into scratch if need be, multiply to fp32, then finish.
+#include <algorithm>
+
+#include "cuda/common/kernels.h"
+#include "cuda/common/runtime.h"
+#include "cuda/cublaslt/gemm.h"
+#include "cuda/reference/convert.h"
+#include "cuda/reference/layer.h"
+#include "cuda/stream/run.h"
+#include "formats/dequantization.h"
+
+namespace linfuse::cuda {
+namespace {
+
+/// Longer calls go a tile of tokens at a time, so that the fp32 product and x · Aᵀ stay below this.
+constexpr std::int64_t kMaxTileBytes = 256 << 20;
+constexpr std::int64_t kTokenStep = 128;
+
+/// Whether the product is the result, so that cuBLASLt can write it.
+bool is_bare(const Problem& p) {
+  return p.is_bare_product() && (p.out.dtype == p.x.dtype || p.out.dtype == DType::kFloat32);
+}
+
+Problem token_range(Problem problem, std::int64_t begin, std::int64_t count) {
+  problem.tokens = std::min(count, problem.tokens - begin);
+  for (Rows* rows : {&problem.x, &problem.adapters.ids, &problem.residual, &problem.out}) {
+    if (rows->data != nullptr) rows->data = rows->row(begin);
+  }
+  return problem;
+}
+
+/// The scratch of a call, and the steps that use it.
+class CublasLtLayer {
+ public:
+  CublasLtLayer(const Problem& problem, const DeviceInfo& device, int tile_tokens, void* scratch)
+      : problem_(problem), device_(device), carver_(scratch) {
+    const Problem tile = token_range(problem, 0, tile_tokens);
+    workspace_ = carver_.take<std::byte>(static_cast<std::int64_t>(gemm_workspace_bytes(device)));
+    if (problem.weight.format != Format::kDense) {
+      dense_ = {nullptr, round_up(problem.k, 8), problem.x.dtype};
+      dense_.data = carver_.take<std::byte>(problem.n * dense_.stride_bytes());
+    }
+    if (problem.weight.quantizes_inputs) {
+      inputs_ = {{carver_.take<std::byte>(tile.tokens * dense_.stride_bytes()), dense_.stride,
+                  dense_.dtype},
+                 carver_.take<float>(tile.tokens)};
+    }
+    if (is_bare(problem)) return;
+    products_ = lora::small_batch::Products::carve(tile, 1, true, carver_);
+    if (stream::unsupported(problem, device) == nullptr) {
+      lora_.emplace(tile, device, carver_);
+    } else {
+      plain_shrunk_ = carve_plain_shrunk(tile, carver_);
+    }
+  }
+
+  [[nodiscard]] std::size_t scratch_bytes() const { return carver_.bytes(); }
+
+  /// Scales of whole rows wait for the finish, which keeps this exact.
+  void dequantize(Stream stream) const {
+    if (problem_.weight.format == Format::kDense) return;
+    Dequantization job{problem_.device, problem_.weight, problem_.x.dtype,
+                       problem_.n,      problem_.k,      dense_};
+    if (!job.weight.grouped()) job.weight.scales = {};
+    cuda::run(job, stream);
+  }
+
+  [[nodiscard]] bool falls_back(const Problem& tile) const {
+    bool lacks = false;
+    for_each_gemm(tile, [&](const Gemm& gemm) {
+      lacks |= !has_algorithm(gemm, gemm_workspace_bytes(device_));
+    });
+    return lacks;
+  }
+
+  void run(Problem tile, Stream stream) const {
+    if (tile.weight.quantizes_inputs) quantize_inputs(tile, inputs_, stream);
+    for_each_gemm(tile, [&](const Gemm& gemm) { multiply(gemm, stream); });
+    if (is_bare(tile)) return;
+    if (tile.weight.quantizes_inputs) scale_products(tile, inputs_, products_.split(0), stream);
+    if (tile.weight.grouped()) tile.weight = plain_weight();  // which has its scales in it
+    if (lora_) {
+      stream::shrink_and_finish(tile, device_, *lora_, products_, stream);
+    } else {
+      launch_plain_layer(tile, products_.split(0), plain_shrunk_, stream);
+    }
+  }
+
+ private:
+  [[nodiscard]] WeightData plain_weight() const {
+    if (problem_.weight.format == Format::kDense) return problem_.weight;
+    return {.part_count = 1, .parts = {{dense_.row(0), dense_.stride_bytes(), problem_.n}}};
+  }
+
+  /// One for each part of the weight that has rows.
+  template <class Visit>
+  void for_each_gemm(const Problem& tile, const Visit& visit) const {
+    const WeightData weight = plain_weight();
+    const Rows x = tile.weight.quantizes_inputs ? inputs_.codes : tile.x;
+    const Rows out = is_bare(tile) ? tile.out : products_.split(0);
+    std::int64_t first_row = 0;
+    for (const WeightData::Part& part : std::span(weight.parts, weight.part_count)) {
+      if (part.end_row == first_row) continue;
+      visit(
+          Gemm{tile.tokens,
+               part.end_row - first_row,
+               tile.k,
+               {x},
+               {{const_cast<std::byte*>(part.data), part.stride_bytes / size_of(x.dtype), x.dtype}},
+               {{out.row(0) + first_row * size_of(out.dtype), out.stride, out.dtype}}});
+      first_row = part.end_row;
+    }
+  }
+
+  void multiply(const Gemm& gemm, Stream stream) const {
+    if (try_gemm(gemm, workspace_, gemm_workspace_bytes(device_), stream)) return;
+    const Rows& weight = gemm.weight.rows;
+    const Problem bare{
+        .device = problem_.device,
+        .tokens = gemm.tokens,
+        .k = gemm.k,
+        .n = gemm.n,
+        .x = gemm.x.rows,
+        .weight = {.part_count = 1, .parts = {{weight.row(0), weight.stride_bytes(), gemm.n}}},
+        .out = gemm.out.rows};
+    launch_plain_layer(bare, {}, nullptr, stream);
+  }
+
+  const Problem& problem_;
+  const DeviceInfo& device_;
+  ScratchCarver carver_;
+  void* workspace_ = nullptr;
+  Rows dense_;
+  QuantizedInputs inputs_;
+  lora::small_batch::Products products_;
+  std::optional<stream::LoraScratch> lora_;
+  float* plain_shrunk_ = nullptr;
+};
+
+Offer offer(const Problem& problem, const DeviceInfo& device) {
+  if (!problem.has_base()) return refuse("needs a base weight");
+  if (problem.weight.borrowed) return refuse("reads only packed codes");
+  if (problem.k == 0) return refuse("needs at least one input");
+  if (problem.scaled_weights_overflow()) return refuse("needs weights that float16 holds");
+  const std::int64_t ranks =
+      std::int64_t{problem.adapters.slices} * round_up(problem.adapters.max_rank, lora::kUnitRanks);
+  const std::int64_t codes = problem.weight.quantizes_inputs ? problem.k : 0;
+  const std::int64_t token_bytes =
+      4 * (lora::small_batch::Products::stride_for(problem.n) + ranks + codes);
+  const std::int64_t fitting =
+      is_bare(problem)
+          ? 1 << 20
+          : std::max(kMaxTileBytes / token_bytes / kTokenStep * kTokenStep, kTokenStep);
+  const auto tile_tokens = static_cast<int>(std::min(fitting, problem.tokens));
+  return {.tiling = {.tile_tokens = tile_tokens},
+          .scratch_bytes = CublasLtLayer(problem, device, tile_tokens, nullptr).scratch_bytes()};
+}
+
+void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling, void* scratch,
+         Stream stream) {
+  const DeviceScope scope(problem.device.index);
+  const CublasLtLayer layer(problem, device, tiling.tile_tokens, scratch);
+  layer.dequantize(stream);
+  for (std::int64_t token = 0; token < problem.tokens; token += tiling.tile_tokens) {
+    layer.run(token_range(problem, token, tiling.tile_tokens), stream);
+  }
+}
+
+bool falls_back(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
+  const DeviceScope scope(problem.device.index);
+  const CublasLtLayer layer(problem, device, tiling.tile_tokens, nullptr);
+  for (std::int64_t token = 0; token < problem.tokens; token += tiling.tile_tokens) {
+    if (layer.falls_back(token_range(problem, token, tiling.tile_tokens))) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+const Kernel kCublasLt{"cuda_cublaslt", DeviceType::kCuda, offer, run, falls_back};
+
+}  // namespace linfuse::cuda

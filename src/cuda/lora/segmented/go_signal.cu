@@ -1,0 +1,31 @@
+#include <atomic>
+#include <map>
+
+#include "cuda/common/runtime.h"
+#include "cuda/lora/segmented/go_signal.h"
+
+namespace linfuse::cuda::lora::segmented {
+namespace {
+
+constexpr int kWords = 1024;
+__device__ std::uint64_t words[kWords];
+
+std::uint64_t* words_of_context() {
+  thread_local std::map<std::uint64_t, void*> known;
+  void*& address = known[context_id()];
+  if (address == nullptr) {
+    const RelaxedCapture relaxed;  // the first look-up loads them
+    check(cudaGetSymbolAddress(&address, words), "finding the kernels' signals");
+  }
+  return static_cast<std::uint64_t*>(address);
+}
+
+}  // namespace
+
+GoSignal GoSignal::make() {
+  static std::atomic<std::uint64_t> calls;
+  const std::uint64_t call = ++calls;
+  return {words_of_context() + call % kWords, 2 * call};
+}
+
+}  // namespace linfuse::cuda::lora::segmented

@@ -1,0 +1,95 @@
+// The wgmma kernel's offer: the tiling that a model of its time likes best.
+#include <limits>
+
+#include "cuda/common/kernels.h"
+#include "cuda/common/tensor_map.h"
+#include "cuda/formats/tuned.h"
+#include "cuda/lora/segmented/inputs.h"
+#include "cuda/sm90/cost.h"
+#include "cuda/sm90/run.h"
+
+namespace linfuse::cuda {
+namespace sm90 {
+namespace {
+
+/// Whether every box of a tile lies in one part of W.
+bool fits_parts(const Problem& problem, int tile_rows) {
+  const std::int64_t up_rows = problem.gate == Gate::kStacked ? problem.n / 2 : problem.n;
+  std::int64_t first_row = 0;
+  for (int part = 0; part < problem.weight.part_count; ++part) {
+    if (problem.weight.parts[part].end_row == first_row) return false;
+    if (first_row % up_rows % (tile_rows / 2) != 0) return false;
+    first_row = problem.weight.parts[part].end_row;
+  }
+  return true;
+}
+
+const char* refusal(const Problem& problem, const DeviceInfo& device) {
+  if (!problem.has_base()) return "needs a base weight";
+  if (const char* reason = untuned_format(problem)) return reason;
+  if (const char* reason = segmented::unsupported(problem, device)) return reason;
+  for (int part = 0; part < problem.weight.part_count; ++part) {
+    if (!can_map(rows_of_part(problem, part), weight_row_bytes(problem))) {
+      return "needs the weight's rows aligned to 16 bytes";
+    }
+  }
+  return fits_parts(problem, kWarpgroupRows) ? nullptr : "needs parts in multiples of 32 rows";
+}
+
+Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
+  Tiling best;
+  double least = std::numeric_limits<double>::infinity();
+  const auto consider = [&](const Tiling& tiling) {
+    const auto [schedule, time] = estimate(problem, device, tiling);
+    if (tiling.k_splits > 2 &&
+        schedule.block_tiles() > segmented::processors_for_large_clusters(device))
+      return;
+    // Over several rounds, these measure up to 13% slower than whole tiles.
+    const bool wide_split = tiling.k_splits > 1 && tiling.tile_tokens > kNarrowTokens;
+    if (wide_split && schedule.block_tiles() > device.processors) return;
+    if (time >= least) return;
+    least = time;
+    best = tiling;
+    best.workers = schedule.workers;
+    best.stages = schedule.stages;
+    best.multicast = schedule.geometry.multicast;
+    if (problem.has_adapters()) best.shrink = schedule.shrink.place;
+  };
+  // A fourth warpgroup pays only where it hides the conversion of weights that go by once.
+  const bool takes_four = steps_of(problem.weight) > 1 && problem.tokens <= kNarrowTokens;
+  const int most_warpgroups = takes_four ? kMaxWarpgroups : kMaxWarpgroups - 1;
+  for (int rows = kWarpgroupRows; rows <= most_warpgroups * kWarpgroupRows;
+       rows += kWarpgroupRows) {
+    if (!fits_parts(problem, rows)) continue;
+    const int most_tokens = rows == 2 * kWarpgroupRows ? kWideTokens : kNarrowTokens;
+    std::int64_t narrower_tiles = 0;
+    for (int tokens = kMinTokens; tokens <= most_tokens; tokens += kTokenStep) {
+      const std::int64_t tiles = ceil_div(problem.tokens, tokens);
+      if (tiles == narrower_tiles || loses_bits(problem.weight, tokens)) continue;
+      narrower_tiles = tiles;
+      for (int splits = 1; splits <= kMaxSplits; ++splits) consider({tokens, rows, splits});
+    }
+  }
+  return best;
+}
+
+Offer offer(const Problem& problem, const DeviceInfo& device) {
+  if (const char* reason = refusal(problem, device)) return refuse(reason);
+  ScratchCarver carver;
+  const segmented::Inputs inputs(problem, carver);
+  return {.tiling = best_tiling(problem, device), .scratch_bytes = carver.bytes()};
+}
+
+void run_tiling(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
+                void* scratch, Stream stream) {
+  const auto place = tiling.shrink.value_or(ShrinkPlace::kBefore);
+  run(problem, Schedule(problem, device, tiling, place), scratch, stream);
+}
+
+}  // namespace
+
+}  // namespace sm90
+
+const Kernel kWgmma{"cuda_wgmma", DeviceType::kCuda, sm90::offer, sm90::run_tiling};
+
+}  // namespace linfuse::cuda

@@ -1,0 +1,96 @@
+#include "cuda/sm90/run.h"
+
+#include "cuda/common/tensor_map.h"
+#include "cuda/formats/tuned.h"
+#include "cuda/lora/segmented/inputs.h"
+
+namespace linfuse::cuda::sm90 {
+namespace {
+
+/// The tokens whose x stays in L2 while W goes by.
+constexpr int kBandTokens = 2048;
+
+bool can_box(const Problem& problem, const Rows& rows) {
+  return rows.dtype == problem.x.dtype && problem.columns() % 8 == 0 &&
+         can_map(rows, problem.columns());
+}
+
+void map_operands(GemmParams& params) {
+  const Problem& problem = params.problem;
+  const Geometry& geometry = params.geometry;
+  const auto last_tokens = static_cast<int>((problem.tokens - 1) % geometry.tokens + 1);
+  // The second half of a shared box starts where the swizzle does, at a multiple of 8 rows.
+  params.last_box_tokens = geometry.multicast ? round_up(last_tokens, 16) / 2 : last_tokens;
+  const Rows x{problem.base.values.data, problem.base.values.stride_bytes(), DType::kInt8};
+  const Extent inputs{problem.tokens, input_row_bytes(problem)};
+  params.x = map_of(x, inputs, {geometry.box_tokens(), kPanelBytes});
+  params.last_x = map_of(x, inputs, {params.last_box_tokens, kPanelBytes});
+  std::int64_t first_row = 0;
+  for (int part = 0; part < problem.weight.part_count; ++part) {
+    const std::int64_t end_row = problem.weight.parts[part].end_row;
+    params.weights[part] =
+        map_of(rows_of_part(problem, part), {end_row - first_row, weight_row_bytes(problem)},
+               {geometry.rows() / 2, geometry.weight_row_bytes});
+    first_row = end_row;
+  }
+
+  const bool has_residual = problem.residual.data != nullptr;
+  params.boxed_output =
+      can_box(problem, problem.out) && (!has_residual || can_box(problem, problem.residual));
+  if (!params.boxed_output) return;
+  const Extent matrix{problem.tokens, problem.columns()};
+  const Extent box{kTokenStep, problem.gated() ? kWarpgroupRows / 2 : kWarpgroupRows};
+  params.out = map_of(problem.out, matrix, box);
+  if (has_residual) params.residual = map_of(problem.residual, matrix, box);
+}
+
+}  // namespace
+
+Rows rows_of_part(const Problem& problem, int part) {
+  const WeightData::Part& data = problem.weight.parts[part];
+  return {const_cast<std::byte*>(data.data), data.stride_bytes, DType::kInt8};
+}
+
+void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream stream) {
+  const DeviceScope scope(problem.device.index);
+  ScratchCarver carver(scratch);
+  const segmented::Inputs inputs(problem, carver);
+  const Geometry& geometry = schedule.geometry;
+  const int bands = ceil_div(schedule.token_tiles, kBandTokens / geometry.tokens);
+  const int band_tiles = ceil_div(schedule.token_tiles, bands);
+  // Scales of groups take no such hint, and would fill L2 in the weights' place.
+  const bool streams_weights = bands == 1 && !problem.weight.grouped();
+  GemmParams params{
+      .problem = inputs.prepare(problem, stream),
+      .shrunk = inputs.shrunk(),
+      .go = problem.has_adapters() ? segmented::GoSignal::make() : segmented::GoSignal{},
+      .geometry = geometry,
+      .stage_bytes = geometry.stage_bytes(),
+      .weight_bytes = geometry.weight_bytes(),
+      .stage_planes = geometry.weight_row_bytes / 16,
+      .finished_steps = geometry.finished_steps(),
+      .staging_offset = geometry.staging_offset(schedule.stages),
+      .staging_bytes = geometry.staging_bytes(),
+      .tables = {problem.weight, 0, kWindowBytes},
+      .tables_offset = geometry.tables_offset(schedule.stages),
+      .stages = schedule.stages,
+      .k_stages = schedule.k_stages,
+      .split_stages = schedule.split_stages,
+      .token_tiles = schedule.token_tiles,
+      .strips = schedule.strips,
+      .band_tiles = Divisor(band_tiles),
+      .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
+      .band_size = Divisor(band_tiles * schedule.strips),
+      .window_tokens = Divisor(segmented::Windows(problem).tokens),
+      .streams_weights = streams_weights};
+  map_operands(params);
+  if (problem.has_adapters()) {
+    segmented::launch_shrink(params.problem, params.shrunk, schedule.shrink, params.go, stream);
+  }
+  launch_gemm(params,
+              {dim3(schedule.workers), (geometry.warpgroups + 1) * kWarpgroupThreads,
+               geometry.shared_bytes(schedule.stages), true, geometry.blocks()},
+              stream);
+}
+
+}  // namespace linfuse::cuda::sm90

@@ -1,0 +1,13 @@
+// From a schedule to the launches of the wgmma kernel.
+#pragma once
+
+#include "cuda/sm90/schedule.h"
+
+namespace linfuse::cuda::sm90 {
+
+/// A part of W as TMA reads it, in bytes.
+Rows rows_of_part(const Problem& problem, int part);
+
+void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream stream);
+
+}  // namespace linfuse::cuda::sm90

@@ -1,0 +1,62 @@
+#include "cuda/sm90/schedule.h"
+
+#include "cuda/formats/tuned.h"
+
+namespace linfuse::cuda::sm90 {
+namespace {
+
+Geometry geometry_of(const WeightData& weight, const Tiling& tiling) {
+  const int panels = panels_for(steps_of(weight), tiling.tile_tokens);
+  return {.tokens = tiling.tile_tokens,
+          .warpgroups = tiling.tile_rows / kWarpgroupRows,
+          .panels = panels,
+          .weight_row_bytes = panels * kPanelBytes / steps_of(weight),
+          .has_tables = weight.grouped(),
+          .k_splits = tiling.k_splits};
+}
+
+/// The SMs that the shrink has in `place`, or 0. It needs a cluster for each window.
+int shrink_processors(const Problem& problem, const DeviceInfo& device, const Schedule& schedule,
+                      ShrinkPlace place) {
+  if (place == ShrinkPlace::kBefore) return device.processors;
+  const int windows = segmented::Windows(problem).count;
+  if (place == ShrinkPlace::kApart) {
+    const int spare = (device.processors - schedule.workers) / 2 * 2;
+    return spare >= std::max(2 * windows, device.processors / 8) ? spare : 0;
+  }
+  const Geometry& geometry = schedule.geometry;
+  // The shrink has the registers of two warpgroups, and an SM those of five.
+  const bool leaves_registers = geometry.tokens <= kNarrowTokens && geometry.warpgroups <= 2;
+  // More blocks would double up on some SMs, where the GEMM would have to wait.
+  const int reached = segmented::processors_for_large_clusters(device);
+  return leaves_registers && schedule.block_tiles() <= device.processors && 4 * windows <= reached
+             ? reached
+             : 0;
+}
+
+}  // namespace
+
+Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
+                   ShrinkPlace place)
+    : geometry(geometry_of(problem.weight, tiling)),
+      k_stages(ceil_div(input_row_bytes(problem), geometry.panels * kPanelBytes)),
+      split_stages(ceil_div(k_stages, tiling.k_splits)),
+      token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
+  const auto row_tiles = static_cast<int>(ceil_div(problem.n, tiling.tile_rows));
+  // Sharing x saves L2 bandwidth, which only wide tiles lack, and makes a block slower to start.
+  geometry.multicast = row_tiles > 1 && geometry.tokens > kNarrowTokens && !geometry.splits_k();
+  strips = ceil_div(row_tiles, geometry.sharers());
+
+  const int clusters = token_tiles * strips;
+  const int rounds = ceil_div(clusters, std::max(device.processors / geometry.blocks(), 1));
+  workers = geometry.splits_k() ? block_tiles() : geometry.blocks() * ceil_div(clusters, rounds);
+
+  shrink = segmented::plan_shrink(problem, device, place,
+                                  shrink_processors(problem, device, *this, place));
+  if (shrink.processors == 0) return;
+  int room = device.max_shared_bytes - geometry.shared_bytes(0);
+  if (place == ShrinkPlace::kBeside) room -= shrink.shared_bytes + kReservedSharedBytes;
+  stages = std::min(room / geometry.stage_bytes(), kMaxStages);
+}
+
+}  // namespace linfuse::cuda::sm90

@@ -1,0 +1,131 @@
+#include "ops/describe_weight.h"
+
+#include <cmath>
+
+#include "formats/code_layout.h"
+
+namespace linfuse {
+namespace {
+
+constexpr std::int64_t kMaxGroupSize = 1 << 20;
+
+void check_activations(const Check& check, const Scheme& scheme,
+                       const ActivationQuantization& activations) {
+  if (!info_of(scheme.format).quantizes_inputs || activations.format != scheme.format) {
+    check.fail("activations is ", activations.format, " beside ", scheme.format,
+               " weights, expected both ",
+               formats_that([](const FormatInfo& info) { return info.quantizes_inputs; }));
+  }
+  if (scheme.group_size > 0 || scheme.zero_point) {
+    check.fail("activations is set beside ", scheme.zero_point ? "zero points" : "a group_size",
+               ", expected one scale a row and no zero points");
+  }
+  if (const std::optional<float> scale = activations.scale;
+      scale && !(std::isnormal(*scale) && *scale > 0)) {
+    check.fail("activation_scale is ", *scale, ", expected a positive, finite number");
+  }
+}
+
+Rows describe_array(const Check& check, std::string_view name, const TensorView& values,
+                    const TensorView& codes, std::initializer_list<std::int64_t> shape) {
+  check.shape(name, values, shape);
+  check.device(name, values.device, codes.device);
+  check.row_major(name, values);
+  return rows_of(values);
+}
+
+void describe_codes(const Check& check, const WeightView& weight, WeightData& data) {
+  const TensorView& codes = weight.parts[0];
+  const std::optional<Seal::Facts> facts = weight.seal.facts(weight);
+  if (!facts || weight.part_count != 1 || !weight.scales || (weight.places && !data.grouped()) ||
+      (codes.elements() > 0 && !rows_of(codes).aligned_to(kRunBytes))) {
+    check.fail("weight is not a packed ", weight.format, " weight, expected the result of pack");
+  }
+  data.unsettled = !facts->settled;
+  data.exceeds_float16 = !facts->fits_float16;
+  const std::int64_t rows = codes.sizes[0];
+  std::int64_t groups = data.grouped() ? ceil_div(weight.k, weight.group_size) : 1;
+  if (weight.places) {
+    groups = codes.sizes[1] / code_row_bytes(weight.format, true, weight.group_size);
+    check.dtype("weight's places", weight.places->dtype, DType::kInt32);
+    data.places = static_cast<const std::int32_t*>(
+        describe_array(check, "weight's places", *weight.places, codes, {weight.k}).data);
+    data.place_count = groups * weight.group_size;
+  }
+  check.dtype("weight's codes", codes.dtype, DType::kInt8);
+  if (rows > 0) {
+    const std::int64_t bytes = code_row_bytes(weight.format, data.grouped(), data.depth(weight.k));
+    check.shape("weight's codes", codes, {rows, bytes});
+  }
+  const auto per_group = [&](std::string_view name, const TensorView& values) {
+    check.floating(name, values.dtype);
+    return data.grouped()
+               ? describe_array(check, name, values, codes, {rows, table_columns(groups)})
+               : describe_array(check, name, values, codes, {rows});
+  };
+  data.scales = per_group("weight's scales", *weight.scales);
+  if (weight.zeros) data.zeros = per_group("weight's zeros", *weight.zeros);
+}
+
+}  // namespace
+
+std::string formats_that(bool (*hold)(const FormatInfo&)) {
+  std::string text;
+  for (const Format format : kFormats) {
+    if (hold(info_of(format))) text += concat(text.empty() ? "" : ", ", format);
+  }
+  const std::size_t last = text.rfind(", ");
+  return last == std::string::npos ? text : text.replace(last, 2, " or ");
+}
+
+void check_scheme(const Check& check, const Scheme& scheme) {
+  check.range("format", static_cast<int>(scheme.format), 0, std::ssize(kFormats) - 1);
+  const bool dense = scheme.format == Format::kDense;
+  if (scheme.zero_point && !info_of(scheme.format).has_zero_points()) {
+    check.fail("zero_point is set, expected none for ", scheme.format, " weights");
+  }
+  const std::int64_t size = scheme.group_size;
+  if (dense && size != 0) check.fail("group_size is ", size, ", expected none for a dense weight");
+  if (size < 0 || size > kMaxGroupSize || size % kBlockInputs != 0) {
+    check.fail("group_size is ", size, ", expected a multiple of 32, up to ", kMaxGroupSize);
+  }
+  if (scheme.activations) check_activations(check, scheme, *scheme.activations);
+}
+
+void check_gate(const Check& check, Gate gate, std::int64_t rows) {
+  check.range("gate", static_cast<int>(gate), 0, static_cast<int>(Gate::kInterleaved));
+  if (gate != Gate::kNone && rows % 2 != 0) {
+    check.fail("weight has ", rows, " rows, expected an even number for a gate");
+  }
+}
+
+WeightData describe(const Check& check, const WeightView& weight) {
+  check.range("the number of matrices in weight", weight.part_count, 1, WeightView::kMaxParts);
+  check_scheme(check,
+               {weight.format, weight.group_size, weight.zeros.has_value(), weight.activations});
+  WeightData data{.format = weight.format,
+                  .part_count = weight.part_count,
+                  .group_size = static_cast<int>(weight.group_size),
+                  .quantizes_inputs = weight.activations.has_value(),
+                  .input_scale = weight.activations ? weight.activations->scale.value_or(0) : 0};
+  std::int64_t rows = 0;
+  for (int index = 0; index < weight.part_count; ++index) {
+    const TensorView& part = weight.parts[index];
+    check.axes("weight", part, 2);
+    check.row_major("weight", part);
+    check.device("weight", part.device, weight.parts[0].device);
+    if (weight.format == Format::kDense) {
+      check.floating("weight", part.dtype);
+      check.dtype("weight", part.dtype, weight.parts[0].dtype);
+      check.shape("weight", part, {part.sizes[0], weight.k});
+    }
+    rows += part.sizes[0];
+    const Rows matrix = rows_of(part);
+    data.parts[index] = {matrix.row(0), matrix.stride_bytes(), rows};
+  }
+  check_gate(check, weight.gate, rows);
+  if (weight.format != Format::kDense) describe_codes(check, weight, data);
+  return data;
+}
+
+}  // namespace linfuse

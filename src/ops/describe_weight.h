@@ -1,0 +1,50 @@
+// Validating a weight, and the ways in which one may be quantised.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/check.h"
+#include "core/footprint.h"
+#include "core/problem.h"
+#include "formats/format_info.h"
+
+namespace linfuse {
+
+/// "int8, int4 or fp8"
+std::string formats_that(bool (*hold)(const FormatInfo&));
+
+struct Scheme {
+  Format format;
+  std::int64_t group_size;
+  bool zero_point;
+  std::optional<ActivationQuantization> activations;
+};
+
+void check_scheme(const Check& check, const Scheme& scheme);
+
+/// Checks that `rows` rows can be paired up as `gate` asks.
+void check_gate(const Check& check, Gate gate, std::int64_t rows);
+
+/// Checks that the parts of `weight` agree with each other.
+WeightData describe(const Check& check, const WeightView& weight);
+
+/// Calls `visit` with the memory of each of the weight's arrays.
+template <class Visit>
+void for_each_footprint(const WeightData& weight, std::int64_t k, DType dense_dtype,
+                        const Visit& visit) {
+  std::int64_t rows = 0;
+  for (const WeightData::Part& part : std::span(weight.parts, weight.part_count)) {
+    const Rows bytes{const_cast<std::byte*>(part.data), part.stride_bytes, DType::kInt8};
+    const bool dense = weight.format == Format::kDense;
+    visit(Footprint(bytes, part.end_row - rows, dense ? k * size_of(dense_dtype) : bytes.stride));
+    rows = part.end_row;
+  }
+  for (const Rows& table : {weight.scales, weight.zeros}) {
+    visit(Footprint(table, weight.grouped() ? rows : 1, table.stride));
+  }
+  visit(Footprint({const_cast<std::int32_t*>(weight.places), k, DType::kInt32}, 1, k));
+}
+
+}  // namespace linfuse

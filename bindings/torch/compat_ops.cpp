@@ -4,6 +4,7 @@
 #include <string>
 
 #include "convert.h"
+#include "errors.h"
 #include "streams.h"
 
 namespace linfuse::binding {
@@ -108,9 +109,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
-  m.impl("add_stacked_lora", TORCH_BOX(&add_stacked_lora_op));
-  m.impl("lora_by_request", TORCH_BOX(&lora_by_request_op));
-  m.impl("allspark_w8a16_gemm", TORCH_BOX(&allspark_gemm_op));
+  m.impl("add_stacked_lora", LINFUSE_BOX(&add_stacked_lora_op));
+  m.impl("lora_by_request", LINFUSE_BOX(&lora_by_request_op));
+  m.impl("allspark_w8a16_gemm", LINFUSE_BOX(&allspark_gemm_op));
 }
 
 }  // namespace linfuse::binding

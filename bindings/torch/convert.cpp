@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <string>
 #include <utility>
 
@@ -142,63 +141,6 @@ TensorView Arguments::ids(const Tensor& ids, std::string_view name) {
   return ids.dim() <= 1 || ids.is_contiguous() ? view(name, ids) : contiguous(name, ids);
 }
 
-WeightView Arguments::weight(std::span<const Tensor> tensors, IntSpan spec) {
-  if (tensors.empty() || tensors.size() > WeightView::kMaxParts) {
-    fail("weight", "has " + std::to_string(tensors.size()) + " matrices, expected 1 to " +
-                       std::to_string(WeightView::kMaxParts));
-  }
-  const bool dense = spec.size() >= 2 && static_cast<Format>(spec[0]) == Format::kDense;
-  if (!dense && (spec.size() != kWeightSpecSize || tensors.size() < 2)) {
-    fail("weight", "is not a packed weight, expected the result of pack");
-  }
-  WeightView weight;
-  weight.format = static_cast<Format>(spec[0]);
-  weight.gate = static_cast<Gate>(spec[1]);
-  if (dense) {
-    for (const Tensor& part : tensors) {
-      weight.parts[weight.part_count++] = row_major("weight", part);
-    }
-    weight.k = weight.parts[0].sizes[1];
-    return weight;
-  }
-  weight.k = spec[2];
-  weight.parts[weight.part_count++] = view("weight", tensors[0]);
-  weight.scales = view("scales", tensors[1]);
-  for (const Tensor& tensor : tensors.subspan(2)) {
-    (tensor.scalar_type() == ScalarType::Int ? weight.places : weight.zeros) =
-        view("weight", tensor);
-  }
-  weight.group_size = spec[3];
-  weight.activations = activation_quantization(spec[4], spec[5]);
-  weight.seal = {weight, {.fits_float16 = spec[6] != 0, .settled = true}};
-  return weight;
-}
-
-std::optional<ActivationQuantization> activation_quantization(std::int64_t format,
-                                                              std::int64_t scale_bits) {
-  ActivationQuantization activations{static_cast<Format>(format)};
-  if (activations.format == Format::kDense) return std::nullopt;
-  if (scale_bits >= 0)
-    activations.scale = std::bit_cast<float>(static_cast<std::uint32_t>(scale_bits));
-  return activations;
-}
-
-Ints pool_spec(const PoolView& pool) {
-  return {pool.k, pool.n, pool.slices, pool.slots, pool.max_rank, static_cast<int>(pool.dtype)};
-}
-
-PoolView Arguments::pool(const Tensor& table, IntSpan spec) const {
-  const TensorView memory = view("adapters", table);
-  return {.table = memory.data,
-          .k = spec[0],
-          .n = spec[1],
-          .slices = static_cast<int>(spec[2]),
-          .slots = static_cast<int>(spec[3]),
-          .max_rank = static_cast<int>(spec[4]),
-          .dtype = static_cast<DType>(spec[5]),
-          .device = memory.device};
-}
-
 Output::Output(const Arguments& arguments, std::string_view name, const Tensor& tensor)
     : tensor_(tensor), view_(arguments.view(name, tensor)) {
   if (is_row_major(view_)) return;
@@ -226,10 +168,9 @@ Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, DType dtype, Device
     return torch::stable::empty(sizes, names_of(dtype).theirs, std::nullopt, torch_device(device),
                                 pinned ? std::optional(true) : std::nullopt);
   } catch (const std::runtime_error& error) {
-    // The stable ABI drops the error's type. python/linfuse/_native.py restores it from these
-    // words.
-    throw std::runtime_error(std::string("linfuse is out of memory on the ") +
-                             (device.type == DeviceType::kCuda ? "GPU: " : "CPU: ") + error.what());
+    throw DeviceOutOfMemory(
+        std::string(device.type == DeviceType::kCuda ? "on the GPU: " : "on the CPU: ") +
+        error.what());
   }
 }
 

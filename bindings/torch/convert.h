@@ -20,10 +20,7 @@ using Optional = std::optional<Tensor>;
 using Ints = std::vector<std::int64_t>;
 using IntSpan = std::span<const std::int64_t>;
 
-inline constexpr std::size_t kWeightSpecSize = 7;
-inline constexpr std::size_t kPoolSpecSize = 6;
-
-/// StreamOrder the arguments of one op into views, and keeps alive any copy that this takes.
+/// Turns the arguments of one op into views, and keeps alive any copy that this takes.
 class Arguments {
  public:
   /// Also gives the op PyTorch's number of threads.
@@ -39,13 +36,6 @@ class Arguments {
   TensorView row_major(std::string_view name, const Tensor& tensor);
   std::optional<TensorView> row_major(std::string_view name, const std::optional<Tensor>& tensor);
   TensorView ids(const Tensor& ids, std::string_view name = "adapter_ids");
-
-  /// `spec` is (format, gate) for a dense weight's parts. For codes, scales, any zeros and any
-  /// places, there follow K, the group size, the arguments of `activation_quantization`, and
-  /// whether W fits float16.
-  WeightView weight(std::span<const Tensor> tensors, IntSpan spec);
-  /// `spec` is what `pool_spec` gave.
-  [[nodiscard]] PoolView pool(const Tensor& table, IntSpan spec) const;
 
   [[noreturn]] void fail(std::string_view name, const std::string& problem) const;
 
@@ -69,12 +59,6 @@ class Output {
   std::optional<Tensor> copy_;
   TensorView view_;
 };
-
-/// A dense `format` stands for none. `scale_bits` are a float's, or negative for no static scale.
-std::optional<ActivationQuantization> activation_quantization(std::int64_t format,
-                                                              std::int64_t scale_bits);
-
-Ints pool_spec(const PoolView& pool);
 
 /// Optional, as older PyTorch headers leak every string that they unbox.
 using KernelName = std::optional<std::string>;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "convert.h"
+#include "errors.h"
 #include "handles.h"
 
 namespace linfuse::binding {
@@ -129,16 +130,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
-  m.impl("graph_create", TORCH_BOX(&create_op));
-  m.impl("graph_destroy", TORCH_BOX(&destroy_op));
-  m.impl("graph_input", TORCH_BOX(&input_op));
-  m.impl("graph_constant", TORCH_BOX(&constant_op));
-  m.impl("graph_scalar", TORCH_BOX(&scalar_op));
-  m.impl("graph_apply", TORCH_BOX(&apply_op));
-  m.impl("graph_opaque", TORCH_BOX(&opaque_op));
-  m.impl("graph_output", TORCH_BOX(&output_op));
-  m.impl("graph_type", TORCH_BOX(&type_op));
-  m.impl("graph_text", TORCH_BOX(&text_op));
+  m.impl("graph_create", LINFUSE_BOX(&create_op));
+  m.impl("graph_destroy", LINFUSE_BOX(&destroy_op));
+  m.impl("graph_input", LINFUSE_BOX(&input_op));
+  m.impl("graph_constant", LINFUSE_BOX(&constant_op));
+  m.impl("graph_scalar", LINFUSE_BOX(&scalar_op));
+  m.impl("graph_apply", LINFUSE_BOX(&apply_op));
+  m.impl("graph_opaque", LINFUSE_BOX(&opaque_op));
+  m.impl("graph_output", LINFUSE_BOX(&output_op));
+  m.impl("graph_type", LINFUSE_BOX(&type_op));
+  m.impl("graph_text", LINFUSE_BOX(&text_op));
 }
 
 }  // namespace linfuse::binding

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "convert.h"
+#include "errors.h"
 #include "streams.h"
 
 namespace linfuse::binding {
@@ -48,8 +49,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
-  m.impl("matmul", TORCH_BOX(&matmul_op));
-  m.impl("matmul_out", TORCH_BOX(&matmul_out_op));
+  m.impl("matmul", LINFUSE_BOX(&matmul_op));
+  m.impl("matmul_out", LINFUSE_BOX(&matmul_out_op));
 }
 
 }  // namespace linfuse::binding

@@ -4,8 +4,9 @@
 #include <memory>
 #include <tuple>
 
-#include "convert.h"
+#include "errors.h"
 #include "handles.h"
+#include "operands.h"
 #include "streams.h"
 
 namespace linfuse::binding {
@@ -14,7 +15,7 @@ namespace {
 using Pools = Handles<AdapterPool>;
 using PreparedAdapters = Handles<PreparedAdapter>;
 
-/// Returns the handle, the table and the spec that the layer ops take.
+/// Returns the handle, and the table and fields of LINFUSE_POOL_SCHEMA.
 std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints& widths,
                                                       std::int64_t slots, std::int64_t max_rank,
                                                       const Tensor& like) {
@@ -34,7 +35,7 @@ std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints
                     if (!*table) *table = buffer;
                     return buffer;
                   }});
-  Ints spec = pool_spec(pool->view());
+  Ints spec = PoolOperands::fields_of(pool->view());
   return {Pools::add(std::move(pool)), tensor_of(*table), std::move(spec)};
 }
 
@@ -98,13 +99,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
-  m.impl("pool_create", TORCH_BOX(&pool_create_op));
-  m.impl("pool_prepare", TORCH_BOX(&pool_prepare_op));
-  m.impl("prepared_destroy", TORCH_BOX(&prepared_destroy_op));
-  m.impl("pool_load", TORCH_BOX(&pool_load_op));
-  m.impl("pool_unload", TORCH_BOX(&pool_unload_op));
-  m.impl("pool_bytes", TORCH_BOX(&pool_bytes_op));
-  m.impl("pool_destroy", TORCH_BOX(&pool_destroy_op));
+  m.impl("pool_create", LINFUSE_BOX(&pool_create_op));
+  m.impl("pool_prepare", LINFUSE_BOX(&pool_prepare_op));
+  m.impl("prepared_destroy", LINFUSE_BOX(&prepared_destroy_op));
+  m.impl("pool_load", LINFUSE_BOX(&pool_load_op));
+  m.impl("pool_unload", LINFUSE_BOX(&pool_unload_op));
+  m.impl("pool_bytes", LINFUSE_BOX(&pool_bytes_op));
+  m.impl("pool_destroy", LINFUSE_BOX(&pool_destroy_op));
 }
 
 }  // namespace linfuse::binding

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "convert.h"
+#include "errors.h"
 #include "handles.h"
 #include "streams.h"
 
@@ -132,16 +133,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
-  m.impl("program_create", TORCH_BOX(&create_op));
-  m.impl("program_destroy", TORCH_BOX(&destroy_op));
-  m.impl("program_partition", TORCH_BOX(&partition_op));
-  m.impl("program_call", TORCH_BOX(&call_op));
-  m.impl("program_refusals", TORCH_BOX(&refusals_op));
-  m.impl("program_text", TORCH_BOX(&text_op));
-  m.impl("executor_create", TORCH_BOX(&executor_create_op));
-  m.impl("executor_destroy", TORCH_BOX(&executor_destroy_op));
-  m.impl("executor_run", TORCH_BOX(&executor_run_op));
-  m.impl("executor_statistics", TORCH_BOX(&executor_statistics_op));
+  m.impl("program_create", LINFUSE_BOX(&create_op));
+  m.impl("program_destroy", LINFUSE_BOX(&destroy_op));
+  m.impl("program_partition", LINFUSE_BOX(&partition_op));
+  m.impl("program_call", LINFUSE_BOX(&call_op));
+  m.impl("program_refusals", LINFUSE_BOX(&refusals_op));
+  m.impl("program_text", LINFUSE_BOX(&text_op));
+  m.impl("executor_create", LINFUSE_BOX(&executor_create_op));
+  m.impl("executor_destroy", LINFUSE_BOX(&executor_destroy_op));
+  m.impl("executor_run", LINFUSE_BOX(&executor_run_op));
+  m.impl("executor_statistics", LINFUSE_BOX(&executor_statistics_op));
 }
 
 }  // namespace linfuse::binding

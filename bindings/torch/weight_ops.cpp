@@ -1,100 +1,111 @@
 // The ops behind python/linfuse/weight.py.
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
-#include <tuple>
-
-#include "convert.h"
+#include "errors.h"
+#include "operands.h"
 #include "streams.h"
 
 namespace linfuse::binding {
 namespace {
 
-/// The bytes of a weight's arrays, and whether it fits float16.
-using Packed = std::tuple<std::vector<Tensor>, bool>;
+#define LINFUSE_PACKED_SCHEMA \
+  "(Tensor? codes, Tensor? scales, Tensor? zeros, Tensor? places, bool fits_float16)"
 
-/// Runs `pack` with PyTorch's allocator.
-template <class Pack>
-Packed packed_arrays(PackOptions options, const TensorView& source, const Tensor& destination,
-                     const Pack& pack) {
-  const Device device = device_of(destination);
-  if (source.device.type == DeviceType::kCuda && device.type == DeviceType::kCuda &&
-      source.device != device) {
-    throw InvalidArgument("pack: the source is on another GPU, expected it there or on the CPU");
-  }
-  std::vector<Buffer> buffers;
-  options.device = device;
-  options.stream = current_stream(device.type == DeviceType::kCuda ? device : source.device);
-  options.allocator = [&](std::size_t bytes, Device where) {
-    return buffers.emplace_back(allocate_tensor(bytes, where));
+/// Packs on the host, or only checks a dense `source`, which Python has put in place.
+PackOptions options_of(const Scheme& scheme, const TensorView& source) {
+  return {.format = scheme.format,
+          .gate = scheme.gate,
+          .group_size = scheme.group_size,
+          .activations = scheme.quantization(),
+          .device = scheme.format == Format::kDense ? source.device : Device{},
+          .stream = current_stream(source.device)};
+}
+
+/// Copies each array of a quantised weight to a tensor of its type and shape.
+void give_arrays(const Stack& stack, const Weight& packed, Device device) {
+  const auto copy_of = [&](const std::optional<TensorView>& array) -> Optional {
+    if (!array || packed.view().format == Format::kDense) return std::nullopt;
+    Tensor copy =
+        empty({array->sizes.data(), static_cast<std::size_t>(array->axes)}, array->dtype, device);
+    torch::stable::copy_(copy, borrow(*array));
+    return copy;
   };
-  const WeightView view = pack(options).view();
-  std::vector<Tensor> arrays;
-  arrays.reserve(buffers.size());
-  for (const Buffer& buffer : buffers) arrays.push_back(tensor_of(buffer));
-  return {arrays, view.seal.facts(view).value_or(Seal::Facts{}).fits_float16};
+  const WeightView& view = packed.view();
+  const std::array arrays{copy_of(view.parts[0]), copy_of(view.scales), copy_of(view.zeros),
+                          copy_of(view.places)};
+  int index = 0;
+  for (const Optional& array : arrays) stack.give(array, index++);
+  stack.give(view.seal.facts(view).value_or(Seal::Facts{}).fits_float16, index);
 }
 
-/// `spec` is what `Arguments::weight` takes.
-PackOptions options_of(const Ints& spec) {
-  return {.format = static_cast<Format>(spec.at(0)),
-          .gate = static_cast<Gate>(spec.at(1)),
-          .group_size = spec.at(3),
-          .activations = activation_quantization(spec.at(4), spec.at(5))};
-}
-
-Packed pack_op(const Tensor& weight, const Ints& spec, bool zero_point, const Tensor& destination) {
+void pack_op(StableIValue* values, std::uint64_t inputs, std::uint64_t /*outputs*/) {
+  Stack stack(values, inputs);
+  const auto weight = stack.take<Tensor>();
+  const auto zero_point = stack.take<bool>();
+  const auto destination = stack.take<Tensor>();
+  const Scheme scheme = Scheme::take(stack);
   const TensorView source = Arguments("pack").view("weight", weight);
-  PackOptions given = options_of(spec);
-  given.zero_point = zero_point;
-  return packed_arrays(given, source, destination,
-                       [&](const PackOptions& options) { return pack(source, options); });
+  PackOptions options = options_of(scheme, source);
+  options.zero_point = zero_point;
+  give_arrays(stack, pack(source, options), device_of(destination));
 }
 
-Packed pack_quantized_op(const Tensor& codes, const Tensor& scales,
-                         const std::optional<Tensor>& zeros, const std::optional<Tensor>& g_idx,
-                         const Ints& spec, const Tensor& destination) {
+void pack_quantized_op(StableIValue* values, std::uint64_t inputs, std::uint64_t /*outputs*/) {
+  Stack stack(values, inputs);
+  const auto codes = stack.take<Tensor>();
+  const auto scales = stack.take<Tensor>();
+  const auto zeros = stack.take<Optional>();
+  const auto g_idx = stack.take<Optional>();
+  const Device device = device_of(stack.take<Tensor>());
+  const Scheme scheme = Scheme::take(stack);
   const Arguments arguments("pack_quantized");
   const TensorView source = arguments.view("codes", codes);
-  PackOptions given = options_of(spec);
-  given.g_idx = arguments.view("g_idx", g_idx);
-  return packed_arrays(given, source, destination, [&](const PackOptions& options) {
-    return pack_quantized(source, arguments.view("scales", scales), arguments.view("zeros", zeros),
-                          options);
-  });
+  PackOptions options = options_of(scheme, source);
+  options.stream = current_stream(device);
+  options.g_idx = arguments.view("g_idx", g_idx);
+  give_arrays(stack,
+              pack_quantized(source, arguments.view("scales", scales),
+                             arguments.view("zeros", zeros), options),
+              device);
 }
 
-void dequantize_op(const std::vector<Tensor>& weight, const Ints& spec, const Tensor& out) {
+void dequantize_op(StableIValue* values, std::uint64_t inputs, std::uint64_t /*outputs*/) {
+  Stack stack(values, inputs);
+  const auto out = stack.take<Tensor>();
+  const WeightOperands weight = WeightOperands::take(stack);
   Arguments arguments("dequantize");
-  dequantize(arguments.weight(weight, spec), arguments.view("dtype", out),
-             current_stream(device_of(out)));
+  dequantize(weight.view(arguments), arguments.view("dtype", out), current_stream(device_of(out)));
 }
 
-void unpack_codes_op(const std::vector<Tensor>& weight, const Ints& spec, const Tensor& out) {
+void unpack_codes_op(StableIValue* values, std::uint64_t inputs, std::uint64_t /*outputs*/) {
+  Stack stack(values, inputs);
+  const auto out = stack.take<Tensor>();
+  const WeightOperands weight = WeightOperands::take(stack);
   Arguments arguments("unpack");
-  const WeightView view = arguments.weight(weight, spec);
+  const WeightView view = weight.view(arguments);
   unpack_codes(view, arguments.view("out", out), current_stream(view.parts[0].device));
 }
 
 }  // namespace
 
-// `destination` is any tensor on the device where the result should live.
+// `destination` is any tensor on the device where the result should live. Every other tensor is
+// there too, or on the CPU.
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
+  m.def("pack(Tensor weight, bool zero_point, Tensor destination, " LINFUSE_SCHEME_SCHEMA
+        ") -> " LINFUSE_PACKED_SCHEMA);
   m.def(
-      "pack(Tensor weight, int[] weight_spec, bool zero_point, Tensor destination) -> (Tensor[], "
-      "bool)");
-  m.def(
-      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, int[] "
-      "weight_spec, "
-      "Tensor destination) -> (Tensor[], bool)");
-  m.def("dequantize(Tensor[] weight, int[] weight_spec, Tensor(a!) out) -> ()");
-  m.def("unpack_codes(Tensor[] weight, int[] weight_spec, Tensor(a!) out) -> ()");
+      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, Tensor "
+      "destination, " LINFUSE_SCHEME_SCHEMA ") -> " LINFUSE_PACKED_SCHEMA);
+  m.def("dequantize(Tensor(a!) out, " LINFUSE_WEIGHT_SCHEMA ") -> ()");
+  m.def("unpack_codes(Tensor(a!) out, " LINFUSE_WEIGHT_SCHEMA ") -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
-  m.impl("pack", TORCH_BOX(&pack_op));
-  m.impl("pack_quantized", TORCH_BOX(&pack_quantized_op));
-  m.impl("dequantize", TORCH_BOX(&dequantize_op));
-  m.impl("unpack_codes", TORCH_BOX(&unpack_codes_op));
+  m.impl("pack", &tagged<&pack_op>);
+  m.impl("pack_quantized", &tagged<&pack_quantized_op>);
+  m.impl("dequantize", &tagged<&dequantize_op>);
+  m.impl("unpack_codes", &tagged<&unpack_codes_op>);
 }
 
 }  // namespace linfuse::binding

@@ -1,7 +1,6 @@
 """Loads the compiled ops, and tells PyTorch's tracers what they return."""
 
 import operator
-import re
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
@@ -19,7 +18,6 @@ torch.ops.load_library(str(_LIBRARY))
 ops: Any = torch.ops.linfuse
 
 # The values of the enums in include/linfuse.
-FORMATS = {"dense": 0, "int8": 1, "int4": 2, "fp8": 3}
 GATES = {None: 0, "stacked": 1, "interleaved": 2}
 ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu": 3, "gelu_tanh": 4}
 
@@ -30,11 +28,9 @@ DTYPES = (
 )
 
 
-# PyTorch turns every C++ exception into a RuntimeError. A refusal starts with its operation's name.
-_REFUSAL = re.compile(
-    r"(linear|matmul|add_lora|lora_by_request|allspark|pack|dequantize|unpack|AdapterPool"
-    r"|add_embedding_lora|TensorView|Graph|partition|Executor)[\w.]*: "
-)
+# How bindings/torch/errors.h starts a message.
+_REFUSED = "linfuse refused: "
+_OUT_OF_MEMORY = "linfuse is out of memory"
 
 
 def call(op: Any, *arguments: Any) -> Any:
@@ -46,18 +42,16 @@ def apply(op: Any, arguments: tuple[Any, ...]) -> Any:
     try:
         # Calling `op` only passes the arguments on to `_op`, in half a microsecond.
         return op(*arguments) if is_dynamo_compiling() else op._op(*arguments)
-    except (RuntimeError, MemoryError) as error:
-        if _REFUSAL.match(str(error)):
-            raise ValueError(str(error)) from None
-        if str(error).startswith("linfuse is out of memory"):
+    except RuntimeError as error:
+        if str(error).startswith(_REFUSED):
+            raise ValueError(str(error).removeprefix(_REFUSED)) from None
+        if str(error).startswith(_OUT_OF_MEMORY):
             raise torch.OutOfMemoryError(str(error)) from None
-        if str(error) == "std::bad_alloc":
-            raise torch.OutOfMemoryError("linfuse is out of memory on the CPU") from None
         raise
 
 
 def spec_text(values: Iterable[int]) -> str:
-    """Integers as the ops of a layer take them, since PyTorch is slow to pass on a list."""
+    """Integers as the eager op takes them, since PyTorch is slow to pass on a list."""
     return "".join(f"{value} " for value in values)
 
 
@@ -151,45 +145,34 @@ def refuse_some_meta(operation: str, *arguments: Any) -> None:
 
 
 def _empty_output(
-    x: torch.Tensor, weight: list[torch.Tensor], spec: list[int], dtype: torch.dtype | None
+    x: torch.Tensor, weight: list[torch.Tensor], gate: int, dtype: torch.dtype | None
 ) -> torch.Tensor:
-    rows = sum(part.shape[0] for part in (weight if spec[0] == FORMATS["dense"] else weight[:1]))
-    columns = rows if spec[1] == GATES[None] else rows // 2
-    return x.new_empty([*x.shape[:-1], columns], dtype=dtype)
+    rows = sum(part.shape[0] for part in weight)
+    return x.new_empty([*x.shape[:-1], rows if gate == GATES[None] else rows // 2], dtype=dtype)
 
 
-def empty_linear_output(
-    x: torch.Tensor,
-    spec: str,
-    weight: torch.Tensor,
-    weight_second: torch.Tensor | None = None,
-    table: torch.Tensor | None = None,
-    adapter_ids: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    residual: torch.Tensor | None = None,
-    weight_rest: list[torch.Tensor] | None = None,
-    kernel_name: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> torch.Tensor:
+def empty_linear_output(*operands: Any) -> torch.Tensor:
     """Takes the operands of the `linear` op."""
-    arrays = [weight] if weight_second is None else [weight, weight_second, *(weight_rest or [])]
-    refuse_some_meta("linear", x, arrays, table, adapter_ids, bias, residual)
-    return _empty_output(x, arrays, [int(value) for value in spec.split()], out_dtype)
+    refuse_some_meta("linear", *operands)
+    x, weight, _scales, _zeros, _places, _format, gate, *_, out_dtype = operands
+    return _empty_output(x, weight, gate, out_dtype)
 
 
-def _fake_adapted_linear(
-    x: torch.Tensor, weight: list[torch.Tensor], spec: list[int], *rest: Any
-) -> torch.Tensor:
+def _fake_eager_linear(x: torch.Tensor, spec: str, weight: torch.Tensor, *rest: Any) -> Any:
     refuse_some_meta("linear", x, weight, *rest)
-    return _empty_output(x, weight, spec, rest[-1])
+    _format, gate, *_ = spec.split()
+    return _empty_output(x, [weight], int(gate), None)
+
+
+def _fake_adapted_linear(x: torch.Tensor, weight: list[torch.Tensor], gate: int, *rest: Any) -> Any:
+    refuse_some_meta("linear", x, weight, *rest)
+    return _empty_output(x, weight, gate, rest[-1])
 
 
 torch.library.register_fake("linfuse::linear", empty_linear_output)
-torch.library.register_fake("linfuse::linear.lean", empty_linear_output)
+torch.library.register_fake("linfuse::_eager_linear", _fake_eager_linear)
+torch.library.register_fake("linfuse::_eager_linear.lean", _fake_eager_linear)
 torch.library.register_fake("linfuse::adapted_linear", _fake_adapted_linear)
 torch.library.register_fake("linfuse::linear_out", partial(refuse_some_meta, "linear"))
-torch.library.register_fake("linfuse::add_lora", partial(refuse_some_meta, "add_lora"))
-torch.library.register_fake(
-    "linfuse::add_embedding_lora", partial(refuse_some_meta, "add_embedding_lora")
-)
-torch.library.register_fake("linfuse::dequantize", partial(refuse_some_meta, "dequantize"))
+for _name in "add_lora", "add_embedding_lora", "dequantize":
+    torch.library.register_fake(f"linfuse::{_name}", partial(refuse_some_meta, _name))

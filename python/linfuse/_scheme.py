@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from linfuse._native import FORMATS, GATES, check_integer, enum_value
+from linfuse._formats import ACTIVATION_FORMATS, FORMATS
+from linfuse._native import GATES, check_integer, enum_value, spec_text
 
-_ACTIVATION_FORMATS = {None: FORMATS["dense"], "int8": FORMATS["int8"], "fp8": FORMATS["fp8"]}
+_FORMAT_VALUES = {name: info.value for name, info in FORMATS.items()}
+_ACTIVATION_FORMATS = {None: _FORMAT_VALUES["dense"]} | {
+    name: _FORMAT_VALUES[name] for name in ACTIVATION_FORMATS
+}
 _NO_STATIC_SCALE = -1
 
 
@@ -22,18 +26,23 @@ class Scheme:
     activation_scale: float | None = None
     fits_float16: bool = True  # every element of W, as packing finds
 
-    def spec(self) -> list[int]:
+    def operands(self) -> tuple[int, int, int, int, int, float | None, bool]:
         """As the compiled ops take it."""
-        scale = self.activation_scale
-        return [
-            FORMATS[self.format],
+        return (
+            _FORMAT_VALUES[self.format],
             GATES[self.gate],
             self.k,
             self.group_size or 0,
             _ACTIVATION_FORMATS[self.activations],
-            _NO_STATIC_SCALE if scale is None else struct.unpack("I", struct.pack("f", scale))[0],
-            int(self.fits_float16),
-        ]
+            self.activation_scale,
+            self.fits_float16,
+        )
+
+    def spec(self) -> str:
+        """As the eager op takes it."""
+        *fields, scale, fits_float16 = self.operands()
+        bits = _NO_STATIC_SCALE if scale is None else struct.unpack("I", struct.pack("f", scale))[0]
+        return spec_text([*fields, bits, int(fits_float16)])
 
 
 def checked_scheme(
@@ -46,7 +55,7 @@ def checked_scheme(
     activation_scale: float | torch.Tensor | None = None,
 ) -> Scheme:
     """Checks each option's own type and value. The library checks that they go together."""
-    enum_value(operation, "format", format, FORMATS)
+    enum_value(operation, "format", format, _FORMAT_VALUES)
     enum_value(operation, "gate", gate, GATES)
     enum_value(operation, "activations", activations, _ACTIVATION_FORMATS)
     if group_size is not None:

@@ -49,7 +49,7 @@ class Linear(torch.nn.Module):
         else:
             self.gate = weight.gate
             dense = weight.format == "dense"
-            self.weight = _frozen("weight", weight._arrays[0]) if dense else weight
+            self.weight = _frozen("weight", weight._arrays.values) if dense else weight
         self.register_parameter("bias", None if bias is None else _frozen("bias", bias))
         self.activation = activation
         self.adapters = adapters

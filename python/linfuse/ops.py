@@ -6,26 +6,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from linfuse import _calls, _native
 from linfuse._native import ACTIVATIONS, GATES, check_tensor, enum_value
 from linfuse._scheme import Scheme
 from linfuse.pool import AdapterPool
-from linfuse.weight import Weight, weight_operands
+from linfuse.weight import Weight
 
 WeightLike = Weight | torch.Tensor | Sequence[torch.Tensor]
 
 _linear = _native.ops.linear.default
-_linear_lean = _native.ops.linear.lean
+_eager_linear = _native.ops._eager_linear.default
+_lean_linear = _native.ops._eager_linear.lean
 _linear_out = _native.ops.linear_out.default
 _add_lora = _native.ops.add_lora.default
 _add_embedding_lora = _native.ops.add_embedding_lora.default
 
-_LEAN_OPERANDS = len(_linear_lean._schema.arguments)
+_NO_POOL = None, 0, 0, 0, 0, 0, 0
 _MAX_PARTS = 8  # WeightView::kMaxParts
 _ACTIVATION_SPECS = {name: _native.spec_text([value]) for name, value in ACTIVATIONS.items()}
-_DENSE_SPECS = {gate: _native.spec_text(Scheme("dense", gate, k=0).spec()) for gate in GATES}
+_DENSE_SCHEMES = {gate: Scheme("dense", gate, k=0).operands() for gate in GATES}
+_DENSE_SPECS = {gate: Scheme("dense", gate, k=0).spec() for gate in GATES}
 
 
 def linear(
@@ -55,12 +57,16 @@ def linear(
         out: where to write the result. It may be `residual`, and no other input.
         kernel: forces a kernel by name; `explain` lists them.
     """
+    y: torch.Tensor
+    if out_dtype is None and out is None and kernel is None and not is_compiling():
+        y = _eager_call(x, w, bias, activation, adapters, adapter_ids, residual, gate)
+        if y is not None:
+            return y
     operands = _operands(
         x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel, out_dtype
     )
     if out is None:
-        op = _linear_lean if len(operands) <= _LEAN_OPERANDS else _linear
-        y: torch.Tensor = _calls.without_backward("linear", op, operands)
+        y = _calls.without_backward("linear", _linear, operands)
         return y
     _calls.check_out("linear", out, out_dtype)
     _calls.refuse_gradients("linear", out, *operands)
@@ -87,7 +93,7 @@ def add_lora(
     _check_pool(name, adapters)
     _calls.refuse_gradients(name, y, x)
     kernel = _calls.kernel_name(name, kernel)
-    _native.call(_add_lora, y, x, adapters._table, adapters._spec_text, adapter_ids, kernel)
+    _native.call(_add_lora, y, x, *adapters._operands, adapter_ids, kernel)
     return _calls.mark_written(y)
 
 
@@ -104,7 +110,7 @@ def add_embedding_lora(
     check_tensor(name, "adapter_ids", adapter_ids)
     _check_pool(name, adapters)
     _calls.refuse_gradients(name, y)
-    _native.call(_add_embedding_lora, y, tokens, adapters._table, adapters._spec_text, adapter_ids)
+    _native.call(_add_embedding_lora, y, tokens, *adapters._operands, adapter_ids)
     return _calls.mark_written(y)
 
 
@@ -150,6 +156,51 @@ def explain(
     return Explanation(chosen, tiling, int(scratch_bytes), rejected)
 
 
+def _eager_call(
+    x: torch.Tensor,
+    w: WeightLike,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    adapters: AdapterPool | None,
+    adapter_ids: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    gate: str | None,
+) -> Any:
+    """The usual call, on an op that takes few operands. It gives None for any other, right or not.
+
+    Every eager call pays for this, so it calls no helper to check an argument.
+    """
+    if isinstance(w, Weight) and gate is None:
+        spec, values, scales, zeros, places = w._eager_operands
+    elif isinstance(w, Tensor) and (gate is None or (type(gate) is str and gate in GATES)):
+        spec, values, scales, zeros, places = _DENSE_SPECS[gate], w, None, None, None
+    else:
+        return None
+    if not (
+        isinstance(x, Tensor)
+        and (bias is None or isinstance(bias, Tensor))
+        and (adapter_ids is None or isinstance(adapter_ids, Tensor))
+        and (residual is None or isinstance(residual, Tensor))
+        and (activation is None or (type(activation) is str and activation in ACTIVATIONS))
+        and (adapters is None or isinstance(adapters, AdapterPool))
+    ):
+        return None
+    spec += _ACTIVATION_SPECS[activation]
+    table = None
+    if adapters is not None:
+        table = adapters._table
+        spec += adapters._eager_spec
+
+    # An operand that is left out takes less time than a None.
+    if not (bias is None and residual is None and zeros is None and places is None):
+        whole = x, spec, values, scales, table, adapter_ids, bias, residual, zeros, places
+        return _calls.without_backward("linear", _eager_linear, whole)
+    if table is None and adapter_ids is None:
+        return _calls.without_backward("linear", _lean_linear, (x, spec, values, scales))
+    lean = x, spec, values, scales, table, adapter_ids
+    return _calls.without_backward("linear", _lean_linear, lean)
+
+
 def _operands(
     x: torch.Tensor,
     w: WeightLike,
@@ -162,61 +213,27 @@ def _operands(
     kernel: str | None,
     out_dtype: torch.dtype | None,
 ) -> tuple[Any, ...]:
-    """Checks what only Python can see, and returns the operands that the layer ops share.
-
-    Every eager call pays for this, so the usual arguments pass without a call to a helper.
-    """
-    if not (
-        isinstance(x, Tensor)
-        and (bias is None or isinstance(bias, Tensor))
-        and (adapter_ids is None or isinstance(adapter_ids, Tensor))
-        and (residual is None or isinstance(residual, Tensor))
-    ):
-        _check_tensors(x, bias=bias, adapter_ids=adapter_ids, residual=residual)
-    if isinstance(w, Weight) and gate is None:
-        spec, first, second, rest = w._operands
-    else:
-        spec, first, second, rest = _weight_operands(w, gate)
-    if activation is not None:
-        enum_value("linear", "activation", activation, ACTIVATIONS)
-    spec += _ACTIVATION_SPECS[activation]
-    table = None
-    if adapters is not None:
-        if not isinstance(adapters, AdapterPool) or is_exporting():
-            _check_pool("linear", adapters)
-        table = adapters._table
-        spec += adapters._spec_text
-
-    # An operand that is left out takes less time than a None.
-    if kernel is None and out_dtype is None:
-        if rest is not None:
-            return x, spec, first, second, table, adapter_ids, bias, residual, rest
-        if bias is not None or residual is not None:
-            return x, spec, first, second, table, adapter_ids, bias, residual
-        if table is not None or adapter_ids is not None:
-            return x, spec, first, second, table, adapter_ids
-        return x, spec, first, second
-    kernel = _calls.kernel_name("linear", kernel)
-    _calls.check_out("linear", None, out_dtype)
-    return x, spec, first, second, table, adapter_ids, bias, residual, rest, kernel, out_dtype
-
-
-def _check_tensors(x: object, **optional: object) -> None:
+    """Checks what only Python can see, and returns the operands that the layer ops share."""
     check_tensor("linear", "x", x)
-    for argument, value in optional.items():
+    for argument, value in ("bias", bias), ("adapter_ids", adapter_ids), ("residual", residual):
         if value is not None:
             check_tensor("linear", argument, value)
+    weight = _weight_operands(w, gate)
+    activation_value = enum_value("linear", "activation", activation, ACTIVATIONS)
+    if adapters is not None:
+        _check_pool("linear", adapters)
+    pool = _NO_POOL if adapters is None else adapters._operands
+    kernel = _calls.kernel_name("linear", kernel)
+    _calls.check_out("linear", None, out_dtype)
+    return x, *weight, bias, activation_value, residual, *pool, adapter_ids, kernel, out_dtype
 
 
 def _weight_operands(w: WeightLike, gate: str | None) -> tuple[Any, ...]:
     if isinstance(w, Weight):
-        if gate != w.gate:
+        if gate is not None and gate != w.gate:
             raise ValueError(f"linear: gate is {gate!r}, expected the Weight's own {w.gate!r}")
         return w._operands
-    if gate is not None:
-        enum_value("linear", "gate", gate, GATES)
-    if isinstance(w, Tensor):
-        return _DENSE_SPECS[gate], w, None, None
+    enum_value("linear", "gate", gate, GATES)
     parts: Sequence[Any] = w if isinstance(w, list | tuple) else [w]
     if not parts:
         raise ValueError(f"linear: weight has 0 matrices, expected 1 to {_MAX_PARTS}")
@@ -226,7 +243,7 @@ def _weight_operands(w: WeightLike, gate: str | None) -> tuple[Any, ...]:
                 f"linear: w holds a {type(part).__name__}, expected a Weight, a tensor or a list "
                 "of tensors"
             )
-    return weight_operands(parts, _DENSE_SPECS[gate])
+    return list(parts), None, None, None, *_DENSE_SCHEMES[gate]
 
 
 def _check_pool(operation: str, adapters: object) -> None:

@@ -53,10 +53,11 @@ class AdapterPool:
         self._dtype = _native.check_float_dtype(name, "dtype", dtype or torch.get_default_dtype())
         device = torch.get_default_device() if device is None else device
         like = torch.empty(0, dtype=self._dtype, device=_native.resolve_device(name, device))
-        self._handle, self._table, spec = _native.call(
+        self._handle, self._table, fields = _native.call(
             _native.ops.pool_create, self._k, self._widths, self._slots, self._max_rank, like
         )
-        self._spec_text = _native.spec_text(spec)
+        self._operands = self._table, *fields
+        self._eager_spec = _native.spec_text(fields)
         weakref.finalize(self, _native.ops.pool_destroy, self._handle)
 
     @property

@@ -1,12 +1,13 @@
 """Packed weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from linfuse import _native
+from linfuse._formats import FORMATS
 from linfuse._native import check_float_dtype, check_tensor
 from linfuse._scheme import Scheme, checked_scheme
 
@@ -14,29 +15,30 @@ DeviceLike = torch.device | str | int
 
 # The rows and inputs that share a scale in block-scaled checkpoints.
 _BLOCK = 128
-_TABLE_STEP = 8  # the library pads the rows of scales and zeros to a multiple of this
 
 
-def weight_operands(
-    arrays: Sequence[torch.Tensor], spec: str
-) -> tuple[str, torch.Tensor, torch.Tensor | None, list[torch.Tensor] | None]:
-    """A weight as the `linear` op takes it: its spec, first and second arrays, and any others."""
-    return spec, arrays[0], arrays[1] if len(arrays) > 1 else None, list(arrays[2:]) or None
+class Arrays(NamedTuple):
+    """What a weight keeps on its device. A quantised one's layout is private."""
+
+    values: torch.Tensor  # the dense matrix, or the packed codes
+    scales: torch.Tensor | None = None  # [N], or [N, groups] with padded rows
+    zeros: torch.Tensor | None = None  # likewise
+    places: torch.Tensor | None = None  # with `g_idx`: where each input's code lies
 
 
 class Weight:
     """A layer's matrix W [N, K], ready for `linear`. `pack` and `pack_quantized` make one."""
 
-    def __init__(self, arrays: list[torch.Tensor], scheme: Scheme, dtype: torch.dtype) -> None:
-        self._arrays = arrays  # the matrix; or packed codes, scales, any zeros and any places
+    def __init__(self, arrays: Arrays, scheme: Scheme, dtype: torch.dtype) -> None:
+        self._arrays = arrays
         self._scheme = scheme
-        self._spec = scheme.spec()
-        self._operands = weight_operands(arrays, _native.spec_text(self._spec))
         self._dtype = dtype
+        self._operands = [arrays.values], *arrays[1:], *scheme.operands()
+        self._eager_operands = scheme.spec(), *arrays
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._arrays[0].shape[0], self._scheme.k))
+        return torch.Size((self._arrays.values.shape[0], self._scheme.k))
 
     @property
     def out_features(self) -> int:
@@ -58,8 +60,8 @@ class Weight:
     @property
     def g_idx(self) -> torch.Tensor | None:
         """The group of each input, or None if the groups are in order."""
-        places = self._arrays[-1]
-        return places // self.group_size if self.group_size and places.ndim == 1 else None
+        places = self._arrays.places
+        return None if places is None else places // self.group_size
 
     @property
     def activations(self) -> str | None:
@@ -76,17 +78,17 @@ class Weight:
 
     @property
     def device(self) -> torch.device:
-        return self._arrays[0].device
+        return self._arrays.values.device
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays)
+        return sum(array.nbytes for array in self._arrays if array is not None)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns W as a new [N, K] tensor, in the caller's row order."""
         dtype = check_float_dtype("dequantize", "dtype", dtype or self._dtype)
         out = torch.empty(self.shape, dtype=dtype, device=self.device)
-        _native.call(_native.ops.dequantize, self._arrays, self._spec, out)
+        _native.call(_native.ops.dequantize, out, *self._operands)
         return out
 
     def unpack(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -115,16 +117,15 @@ class Weight:
         return Weight(self._arrays, self._scheme, check_float_dtype("Weight", "dtype", dtype))
 
     def _unpack_to_cpu(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        dtype = torch.float8_e4m3fn if self.format == "fp8" else torch.int8
-        codes = torch.empty(self.shape, dtype=dtype, device="cpu")
-        _native.call(_native.ops.unpack_codes, self._arrays, self._spec, codes)
+        codes = torch.empty(self.shape, dtype=FORMATS[self.format].code_dtype, device="cpu")
+        _native.call(_native.ops.unpack_codes, codes, *self._operands)
         groups = self._group_count()
         scales, *zeros = (
-            (array[:, :groups] if self.group_size else array[:, None]).to(
+            (table[:, :groups] if self.group_size else table[:, None]).to(
                 "cpu", copy=True, memory_format=torch.contiguous_format
             )
-            for array in self._arrays[1:]
-            if array.is_floating_point()
+            for table in (self._arrays.scales, self._arrays.zeros)
+            if table is not None
         )
         return codes, scales, zeros[0].float() if zeros else None
 
@@ -132,10 +133,10 @@ class Weight:
         """Not the width of the tables, which are padded."""
         if self.group_size is None:
             return 1
-        if self._arrays[-1].ndim == 2:
+        if self._arrays.places is None:
             return -(-self._scheme.k // self.group_size)
         # With `g_idx` there may be more, and each has its room among the codes.
-        return self._arrays[0].shape[1] * (2 if self.format == "int4" else 1) // self.group_size
+        return self._arrays.values.shape[1] * 8 // FORMATS[self.format].bits // self.group_size
 
     def _options(self) -> dict[str, Any]:
         """The arguments of `pack_quantized`, other than tensors, that gave this weight."""
@@ -145,7 +146,7 @@ class Weight:
     def _contents(self) -> dict[str, Any]:
         """All the arguments that `pack` or `pack_quantized` needs to make it again."""
         if self.format == "dense":
-            return {"weight": self._arrays[0], "gate": self.gate}
+            return {"weight": self._arrays.values, "gate": self.gate}
         codes, scales, zeros = self._unpack_to_cpu()
         tensors = {"codes": codes, "scales": scales, "zeros": zeros, "g_idx": self.g_idx}
         return tensors | self._options()
@@ -180,14 +181,12 @@ def pack(
         # The library shares a row-major matrix, so here it only checks the arguments.
         weight = weight.to(device).contiguous()
     source = _native.reachable_from(device, weight)
-    packed, fits = _native.call(
-        _native.ops.pack, source, scheme.spec(), zero_point, _marker(device)
+    *arrays, fits = _native.call(
+        _native.ops.pack, source, zero_point, _marker(device), *scheme.operands()
     )
     if format == "dense":
-        return Weight([weight], scheme, weight.dtype)
-    groups = -(-scheme.k // (scheme.group_size or 1))
-    arrays = _typed(packed, scheme, (len(weight), groups), weight.dtype, zero_point)
-    return Weight(arrays, replace(scheme, fits_float16=fits), weight.dtype)
+        return Weight(Arrays(weight), scheme, weight.dtype)
+    return Weight(Arrays(*arrays), replace(scheme, fits_float16=fits), weight.dtype)
 
 
 def pack_quantized(
@@ -227,17 +226,16 @@ def pack_quantized(
     rows = len(codes) if codes.ndim else 0
     scales = _per_row(given("scales", scales), rows, scheme)
     dtype = check_float_dtype(name, "dtype" if dtype else "scales", dtype or scales.dtype)
-    packed, fits = _native.call(
+    *arrays, fits = _native.call(
         _native.ops.pack_quantized,
         given("codes", codes),
         scales,
         None if zeros is None else _per_row(given("zeros", zeros).float(), rows, scheme),
         None if g_idx is None else given("g_idx", g_idx),
-        scheme.spec(),
         _marker(device),
+        *scheme.operands(),
     )
-    arrays = _typed(packed, scheme, (rows, scales.shape[1]), scales.dtype, zeros is not None)
-    return Weight(arrays, replace(scheme, fits_float16=fits), dtype)
+    return Weight(Arrays(*arrays), replace(scheme, fits_float16=fits), dtype)
 
 
 def _per_row(values: torch.Tensor, rows: int, scheme: Scheme) -> torch.Tensor:
@@ -253,31 +251,6 @@ def _per_row(values: torch.Tensor, rows: int, scheme: Scheme) -> torch.Tensor:
 
 def _marker(device: torch.device) -> torch.Tensor:
     return torch.empty(0, device=device)
-
-
-def _typed(
-    packed: list[torch.Tensor],
-    scheme: Scheme,
-    table_shape: tuple[int, int],
-    scale_dtype: torch.dtype,
-    has_zeros: bool,
-) -> list[torch.Tensor]:
-    """Gives the library's byte arrays their shapes and types."""
-    codes, *rest = packed
-    rows, groups = table_shape
-    if scheme.group_size is None:
-        codes = codes.view(rows, codes.numel() // rows if rows else scheme.k)
-        return [codes, *(array.view(torch.float32) for array in rest)]
-    room = groups * scheme.group_size // (2 if scheme.format == "int4" else 1)
-    codes = codes.view(rows, codes.numel() // rows if rows else room)
-    table_shape = rows, -(-groups // _TABLE_STEP) * _TABLE_STEP
-    scales = rest.pop(0)
-    if scales.numel() > rows * table_shape[1] * scale_dtype.itemsize:
-        scale_dtype = torch.float32  # as int4 keeps large scales
-    arrays = [codes, scales.view(scale_dtype).view(table_shape)]
-    if has_zeros:
-        arrays.append(rest.pop(0).view(torch.bfloat16).view(table_shape))
-    return arrays + [places.view(torch.int32) for places in rest]
 
 
 def _restore(contents: dict[str, Any], where: torch.device | torch.Tensor) -> Weight:

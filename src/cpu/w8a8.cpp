@@ -98,7 +98,7 @@ void multiply_codes(const Problem& problem, const StagedInputs& staged, const Su
   for (std::int64_t token = sums.tokens.begin; token < sums.tokens.end; ++token) {
     std::fill_n(sums.of(token), round_up(sums.rows.size(), kIntegerRows), 0.0F);
   }
-  const Range positions{0, int8_row_bytes(staged.inputs)};
+  const Range positions{0, code_row_bytes(Format::kInt8, false, staged.inputs)};
   for (std::int64_t k = 0; k < positions.end; k += kMaxIntegerDepth) {
     add_span<Step>(problem.weight, staged, positions.piece(k, kMaxIntegerDepth), sums);
   }

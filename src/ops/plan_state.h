@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/matmul_problem.h"
 #include "dispatch/planner.h"
 #include "ops/call_scratch.h"
 

@@ -32,7 +32,6 @@ struct Places {
   std::int64_t count = 0;
 };
 
-/// The bindings count on the order of its allocations: codes, scales, zeros, places.
 class WeightBuilder {
  public:
   /// It is called for each row, on any thread, and must not throw.

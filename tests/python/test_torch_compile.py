@@ -28,17 +28,36 @@ def test_opcheck_of_linear(device, whole):
     torch.library.opcheck(_native.ops.linear_out.default, (out, *operands))
 
 
-def test_opcheck_of_the_lean_overload(device):
+def test_opcheck_of_the_eager_op(device):
     layer = ExactLayer(device)
     x, ids = layer.inputs(2, 3)
-    operands = ops._operands(x, layer.packed("stacked"), None, "silu", layer.pool, ids, *[None] * 4)
-    torch.library.opcheck(_native.ops.linear.lean, operands)
+    spec, codes, scales, *_ = layer.packed("stacked")._eager_operands
+    operands = x, f"{spec}2 {layer.pool._eager_spec}", codes, scales, layer.pool._table, ids
+    torch.library.opcheck(_native.ops._eager_linear.lean, operands)
+    torch.library.opcheck(_native.ops._eager_linear.default, (*operands, layer.bias))
 
 
-@pytest.mark.parametrize("spec", ["", "0 0 ", "0 0 0 0 0 -1 0", "dense ", "0 " * 17])
-def test_the_op_refuses_a_spec_that_it_cannot_read(spec):
-    with pytest.raises((RuntimeError, ValueError), match=r"linfuse: spec .*, expected"):
-        _native.ops.linear.default(torch.ones(2, 8), spec, torch.ones(4, 8))
+@pytest.mark.parametrize("spec", ["", "0 0 ", "0 0 0 0 0 -1 0 0", "dense ", "0 " * 17])
+def test_the_eager_op_refuses_a_spec_that_it_cannot_read(spec):
+    with pytest.raises(RuntimeError, match=r"linfuse: spec .*, expected"):
+        _native.ops._eager_linear.default(torch.ones(2, 8), spec, torch.ones(4, 8))
+
+
+def test_a_traced_call_names_its_typed_operands():
+    w = linfuse.pack(torch.randn(6, 70).half(), "int4", group_size=32, zero_point=True)
+    graphs = []
+
+    def keep(module, _inputs):
+        graphs.append(module.graph)
+        return module
+
+    torch.compile(lambda x: linfuse.linear(x, w), backend=keep, fullgraph=True)(torch.ones(2, 70))
+    (call,) = graphs[0].find_nodes(op="call_function", target=_native.ops.linear.default)
+    names = [argument.name for argument in call.target._schema.arguments]
+    given = dict(zip(names, call.args, strict=True))
+    assert (given["k"], given["group_size"], given["places"]) == (70, 32, None)
+    scales = given["scales"].meta["example_value"]
+    assert (scales.dtype, len(scales)) == (torch.float16, 6)
 
 
 @pytest.mark.parametrize("kind", [TorchFunctionMode, TorchDispatchMode])
@@ -54,14 +73,14 @@ def test_a_mode_sees_an_eager_call_as_one_op(device, kind):
     hook = "__torch_function__" if kind is TorchFunctionMode else "__torch_dispatch__"
     with torch.no_grad(), type("Recorder", (kind,), {hook: record})():
         y = layer.call(x, ids)
-    assert seen == [_native.ops.linear.default]
+    assert seen == [_native.ops._eager_linear.default]
     assert_equal(y, layer.expected(x, ids))
 
 
 def test_opcheck_of_add_lora(device):
     layer = ExactLayer(device)
     x, ids = layer.inputs(5)
-    arguments = layer.integers(5, layer.n), x, layer.pool._table, layer.pool._spec_text, ids, None
+    arguments = layer.integers(5, layer.n), x, *layer.pool._operands, ids, None
     torch.library.opcheck(_native.ops.add_lora.default, arguments)
 
 

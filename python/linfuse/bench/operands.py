@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from linfuse.bench.cases import INT4_GROUP, Layer
 from linfuse.pool import AdapterPool
-from linfuse.weight import Weight, pack, pack_quantized
+from linfuse.weight import Arrays, Weight, pack, pack_quantized
 
 POOL_SLOTS = 32
 # Only a toy layer would need more to be cold, and millions would exhaust the memory.
@@ -105,7 +105,11 @@ class Operands:
             )
             # Packing runs on the host, so the other copies are made of its arrays on the device.
             self._weights[key] = [first] + [
-                Weight([array.clone() for array in first._arrays], first._scheme, self.dtype)
+                Weight(
+                    Arrays(*(a if a is None else a.clone() for a in first._arrays)),
+                    first._scheme,
+                    self.dtype,
+                )
                 for _ in range(self.copies_needed(first.nbytes) - 1)
             ]
             if self.device.type == "cuda":  # kernels may prefetch packed weights out of order

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from linfuse._formats import FORMATS
 from linfuse.weight import Weight, pack, pack_quantized
 
 _SMALLEST_GROUP = 32
@@ -50,7 +51,7 @@ def _regroup(
 
     groups = inputs // size if g_idx is None else g_idx.cpu()[inputs].long()
     members = torch.bincount(groups)
-    bits = 4 if weight.format == "int4" else 8
+    bits = FORMATS[weight.format].bits
 
     def pieces(each: int) -> torch.Tensor:
         return (members + each - 1) // each

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from linfuse import _native
-from linfuse._native import FORMATS, GATES
+from linfuse._native import GATES
 from linfuse.graph._fx_translate import Translation
 from linfuse.graph._graph import NO_VALUE, Value
 from linfuse.graph._program import Partition, Program
@@ -83,7 +83,7 @@ class _Rewriter:
             _native.ops.adapted_linear.default,
             self._node(call.x),
             [self._node(branch.weight) for branch in branches],
-            [FORMATS["dense"], GATES["stacked" if call.gated else None]],
+            GATES["stacked" if call.gated else None],
             self._biases(branches),
             call.activation,
             list(adapted),

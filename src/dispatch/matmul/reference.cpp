@@ -22,8 +22,8 @@ void run_on_cpu(const PlainProduct& product) {
   }
 }
 
-void run(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /*tiling*/,
-         void* scratch, Stream stream) {
+void run_plainly(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /*tiling*/,
+                 void* scratch, Stream stream) {
   ScratchCarver carver(scratch);
   const staging::Block sums(carver, problem.out, problem.sum_dtype());
   const PlainProduct product{problem.a, problem.b, sums.view()};
@@ -37,7 +37,7 @@ void run(const MatmulProblem& problem, const DeviceInfo& device, const Tiling& /
 
 }  // namespace
 
-const MatmulKernel cpu::kMatmulReference{"cpu_reference", DeviceType::kCpu, offer, run};
-const MatmulKernel cuda::kMatmulReference{"cuda_reference", DeviceType::kCuda, offer, run};
+const MatmulKernel cpu::kMatmulReference{"cpu_reference", DeviceType::kCpu, offer, run_plainly};
+const MatmulKernel cuda::kMatmulReference{"cuda_reference", DeviceType::kCuda, offer, run_plainly};
 
 }  // namespace linfuse

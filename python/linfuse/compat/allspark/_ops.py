@@ -104,7 +104,7 @@ def _rearrange(
     signed = (b_qweight.T.contiguous() ^ 0x80).view(torch.int8)
     zeros = rows[1][0][0] if has_zp else None
     weight = pack_quantized(signed, b_scales[0], zeros, format="int8")
-    b_qweight_reorder[:N] = weight._arrays[0].view(torch.uint8).view(N, _round_up(K, 16))
+    b_qweight_reorder[:N] = weight._arrays.values.view(torch.uint8).view(N, _round_up(K, 16))
     b_qweight_reorder[N:] = 0
     for source, destination in rows:
         destination[:, :N] = source

@@ -13,10 +13,8 @@ from linfuse._slices import SliceFactors
 from linfuse.model.dora import squared_row_norms
 from linfuse.model.layers import Adaptable
 from linfuse.model.routing import running_ids
-from linfuse.ops import add_lora
+from linfuse.ops import add_embedding_lora
 from linfuse.pool import AdapterPool
-
-_ONE_HOT_ELEMENTS = 1 << 24
 
 
 def adaptable_embedding(model: Any) -> str | None:
@@ -44,7 +42,7 @@ class EmbeddingAdapters(Adaptable):
     """Adds to what an embedding returns, and leaves the module and its ties as they are.
 
     A lookup table of every slot's A would take slots * vocabulary * max_rank values whatever is
-    loaded. A pool takes only what is, and costs as much as the same adapter on the head.
+    loaded. A pool takes only what is.
     """
 
     def __init__(self, embedding: torch.nn.Embedding, name: str, like: AdapterPool) -> None:
@@ -76,14 +74,5 @@ class EmbeddingAdapters(Adaptable):
         self, _: torch.nn.Module, args: Any, kwargs: dict[str, Any], output: torch.Tensor
     ) -> None:
         ids = running_ids(self, output)
-        if ids is None:
-            return
-        tokens = input_of(args, kwargs).reshape(-1, 1).long()
-        rows = output.view(-1, output.shape[-1])
-        step = max(1, _ONE_HOT_ELEMENTS // self.pool.k)
-        buffer = output.new_zeros(min(step, len(rows)), self.pool.k)
-        for start in range(0, len(rows), step):
-            some = slice(start, start + step)
-            one_hot = buffer[: len(tokens[some])].scatter_(1, tokens[some], 1)
-            add_lora(rows[some], one_hot, self.pool, ids[some])
-            one_hot.scatter_(1, tokens[some], 0)
+        if ids is not None:
+            add_embedding_lora(output, input_of(args, kwargs), self.pool, ids)

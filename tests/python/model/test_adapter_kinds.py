@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 import linfuse
-from linfuse.model import dora, embedding
+from linfuse.model import dora
 
 EVERY_ROW = [*KINDS[:5], BASE, *KINDS[5:]]
 
@@ -172,7 +172,6 @@ def test_an_embedding_adapter_fits_an_export_in_another_type(llama, tmp_path):
 
 def test_work_done_in_pieces(llama_kinds, monkeypatch):
     monkeypatch.setattr(dora, "_ELEMENTS_AT_ONCE", 500)
-    monkeypatch.setattr(embedding, "_ONE_HOT_ELEMENTS", 500)
     names = ["dora_ends", "embedding", "dora"]
     assert_matches_peft(llama_kinds.load(*names), llama_kinds, names)
 

@@ -127,7 +127,7 @@ def test_no_command_offers_to_run_a_checkpoints_own_code(
 ):
     questions = []
     monkeypatch.setattr("builtins.input", lambda question: questions.append(question) or "n")
-    config = {"model_type": "t5", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    config = {"model_type": "vit", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     words = [word.format(**llama.adapters) for word in arguments.split()]
     status, _, error = command(*words, tmp_path)

@@ -4,17 +4,28 @@ VENV ?= .venv
 BUILD ?= build
 CMAKE_FLAGS ?=
 
+# The CUDA kernels are built for this machine's GPUs, or not at all. TARGETS=all builds every one.
+CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+  sed -nE 's/^9\.0$$/90a-real/p; s/^([89]|[1-9][0-9])\.([0-9])$$/\1\2-real/p' | sort -u | paste -sd';')
+TARGETS ?= $(CARDS)
+CUDA_FLAGS := -DLINFUSE_CUDA=$(if $(TARGETS),ON,OFF) \
+  $(if $(filter-out all,$(TARGETS)),'-DCMAKE_CUDA_ARCHITECTURES=$(TARGETS)',-UCMAKE_CUDA_ARCHITECTURES)
+
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # Two tests at a time, whose idle threads must not spin on each other's cores.
-CTEST := OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --parallel 2
+IN_PAIRS := OMP_WAIT_POLICY=passive
+CTEST := $(IN_PAIRS) ctest --output-on-failure --no-tests=error --parallel 2
 
-.PHONY: all demo test test-install sanitize lint format clean
+.PHONY: all configure demo test test-build test-cpp test-python test-install sanitize lint \
+  lint-quick tidy format clean
 
-all: $(VENV)/.installed
-	cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DLINFUSE_TORCH=ON \
-	  -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
+all: configure
 	cmake --build $(BUILD) --target linfuse_torch
+
+configure: $(VENV)/.installed
+	cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DLINFUSE_TORCH=ON \
+	  -DPython_EXECUTABLE=$(BIN)/python $(CUDA_FLAGS) $(CMAKE_FLAGS)
 
 $(VENV)/.installed: pyproject.toml
 	scripts/install-system-packages g++ ccache libdlpack-dev libhwy-dev libgtest-dev libgmock-dev
@@ -26,17 +37,22 @@ $(VENV)/.installed: pyproject.toml
 demo: all
 	$(BIN)/python examples/demo.py
 
-test: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
-test: all
+test: test-cpp test-python
+
+test test-build test-cpp lint tidy: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
+test-build: configure
 	cmake --build $(BUILD)
+
+test-cpp: test-build
 	$(CTEST) --test-dir $(BUILD)
-	$(BIN)/python -m pytest
+
+test-python: all
+	$(IN_PAIRS) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-install: all
 	cmake --build $(BUILD) --target linfuse
-	scripts/check-install $(BUILD) $(filter-out -DLINFUSE_TESTS=ON,$(CMAKE_FLAGS))
+	scripts/check-install $(BUILD) $(CUDA_FLAGS) $(CMAKE_FLAGS)
 
-# This is also the build without CUDA, which nothing else compiles where there is nvcc.
 sanitize: $(VENV)/.installed
 	cmake -S . -B $(BUILD)-sanitize -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
 	  -DLINFUSE_CUDA=OFF -DLINFUSE_TESTS=ON -DLINFUSE_STRICT=ON \
@@ -44,10 +60,15 @@ sanitize: $(VENV)/.installed
 	cmake --build $(BUILD)-sanitize
 	$(CTEST) --test-dir $(BUILD)-sanitize --exclude-regex /cuda
 
-lint: override CMAKE_FLAGS += -DLINFUSE_TESTS=ON
-lint: all
-	scripts/install-system-packages clang-format clang-tidy libomp-dev
-	scripts/lint $(BUILD)
+lint: lint-quick tidy
+
+lint-quick: $(VENV)/.installed
+	scripts/install-system-packages clang-format
+	scripts/lint
+
+tidy: configure
+	scripts/install-system-packages clang-tidy libomp-dev
+	scripts/tidy $(BUILD)
 
 format: $(VENV)/.installed
 	git ls-files -z '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs -0 clang-format -i

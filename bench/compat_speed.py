@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 
 import linfuse
-from linfuse.bench.cases import LLAMA_3_8B, Layer
-from linfuse.bench.operands import Operands
-from linfuse.bench.recorded import recorded_peers
-from linfuse.bench.report import Row, format_table
-from linfuse.bench.timing import GraphTimer
-from linfuse.bench.workbench import COLD_BYTES
-from linfuse.bench.workload import Rotation
+from linfuse._bench.cases import LLAMA_3_8B, Layer
+from linfuse._bench.operands import Operands
+from linfuse._bench.recorded import recorded_peers
+from linfuse._bench.report import Row, format_table
+from linfuse._bench.timing import GraphTimer
+from linfuse._bench.workbench import COLD_BYTES
+from linfuse._bench.workload import Rotation
 from linfuse.compat import allspark, punica
 
 DEVICE = torch.device("cuda", 0)

@@ -8,12 +8,12 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from linfuse.bench.report import format_table
-from linfuse.model import load_model
-from linfuse.model.checkpoint.stored_layers import PackScheme
-from linfuse.model.checkpoint.writer import write_quantized
+from linfuse._bench.report import format_table
+from linfuse._checkpoint.stored_layers import PackScheme
+from linfuse._hf import load_model
+from linfuse._hf.checkpoint.writer import write_quantized
 
-TEXT = Path(__file__).resolve().parents[1] / "tests" / "python" / "model" / "perplexity_text.txt"
+TEXT = Path(__file__).with_name("perplexity_text.txt")
 SCHEMES = [
     PackScheme("int8"),
     PackScheme("int8", 64),

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from linfuse.cli.argument_types import DTYPES
-from linfuse.cli.format_options import FORMATS, add_format_options, format_options
-from linfuse.model import load_model
-from linfuse.model.checkpoint.reader import Checkpoint
+from linfuse._cli.argument_types import DTYPES
+from linfuse._cli.format_options import FORMATS, add_format_options, format_options
+from linfuse._hf import load_model
+from linfuse._hf.checkpoint.reader import Checkpoint
 from linfuse.weight import Weight
 
 MIB = 2**20

@@ -13,8 +13,8 @@ from peft import PeftModel
 from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from linfuse.cli.argument_types import DTYPES
-from linfuse.model import load_model
+from linfuse._cli.argument_types import DTYPES
+from linfuse._hf import load_model
 
 DEMO = runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples" / "demo.py"))
 # Of the logits' range, on the prompts. Rounding weights to int8 moves them by a few percent.

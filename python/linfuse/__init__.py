@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from linfuse import _native
 from linfuse._matmul import matmul
-from linfuse.ops import Explanation, add_embedding_lora, add_lora, explain, linear
-from linfuse.pool import AdapterPool
+from linfuse._ops import Explanation, add_embedding_lora, add_lora, explain, linear
+from linfuse._pool import AdapterPool
 from linfuse.weight import Weight, pack, pack_quantized
 
 if TYPE_CHECKING:
     from linfuse import graph, nn
-    from linfuse.model import load_model
+    from linfuse._hf import load_model
 
 __version__ = _native.build_info()["version"]
 
@@ -35,7 +35,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Transformers takes seconds to import, and only load_model needs it.
     if name == "load_model":
-        return importlib.import_module("linfuse.model").load_model
+        return importlib.import_module("linfuse._hf").load_model
     if name in ("graph", "nn"):
         return importlib.import_module(f"linfuse.{name}")
     raise AttributeError(f"module 'linfuse' has no attribute {name!r}")

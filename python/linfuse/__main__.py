@@ -1,5 +1,5 @@
 """`python -m linfuse`."""
 
-from linfuse.cli import main
+from linfuse._cli import main
 
 raise SystemExit(main())

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from linfuse.pool import AdapterPool, PreparedSlices
+from linfuse._pool import AdapterPool, PreparedSlices
 
 
 @dataclass(frozen=True)

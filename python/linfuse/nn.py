@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from linfuse.ops import linear
-from linfuse.pool import AdapterPool
+from linfuse._ops import linear
+from linfuse._pool import AdapterPool
 from linfuse.weight import Weight, pack, pack_quantized
 
 __all__ = ["Linear"]

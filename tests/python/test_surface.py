@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import linfuse
-from linfuse import cli
-from linfuse.model.adapted_model import AdaptedModel
+from linfuse import _cli as cli
+from linfuse._hf.adapted_model import AdaptedModel
 
 ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests" / "surface"

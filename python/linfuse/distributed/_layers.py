@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from linfuse import _native
+from linfuse._ops import linear
+from linfuse._pool import AdapterPool, Factors
 from linfuse._slices import SliceFactors, prepare_slices
 from linfuse.distributed._shards import take_columns, take_rows
 from linfuse.distributed._split import Split, rows_by_slice
 from linfuse.distributed._whole_adapter import checked_slices
 from linfuse.nn import Linear
-from linfuse.ops import linear
-from linfuse.pool import AdapterPool, Factors
 from linfuse.weight import DeviceLike, Weight, pack
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -4,6 +4,7 @@ test_stored_files.py opens every such folder. Never write one again with a later
 """
 
 import pickle
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import linfuse
-from linfuse.cli import main
 
 N, K = 4, 128
 COMMANDS = {
@@ -67,7 +67,8 @@ def write_models(folder):
     with tempfile.TemporaryDirectory() as dense:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(dense)
         for name, options in COMMANDS.items():
-            assert main(["quantize", dense, *options, "-o", str(folder / name)]) == 0
+            command = "quantize", dense, *options, "-o", folder / name
+            subprocess.run([sys.executable, "-m", "linfuse", *command], check=True)
             model = linfuse.load_model(folder / name, dtype=torch.float32)
             logits[name] = model(tokens).logits
             if name == "int4":

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 
 from linfuse import _native
+from linfuse._ops import linear
 from linfuse.compat.deepspeed._config import ActivationType, DSLinearConfig, is_gated
 from linfuse.compat.deepspeed._registry import DSLinearBase, DSLinearRegistry
-from linfuse.ops import linear
 from linfuse.weight import Weight, pack
 
 _ACTIVATIONS: dict[int, str | None] = {

@@ -1,0 +1,119 @@
+"""The time of one call, with its operands coming from main memory."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+
+import torch
+
+from linfuse._bench.workload import Rotation
+
+_REPLAYS = 15
+_IDLE_SECONDS = 0.25
+_SPACER_ELEMENTS = 1024
+# Enough that their graph takes the GPU longer than its launch takes the host.
+_SPACERS_ALONE = 200
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_us: float
+    lowest_us: float
+    highest_us: float
+
+    @classmethod
+    def of(cls, samples_us: Sequence[float]) -> "Timing":
+        return cls(statistics.median(samples_us), min(samples_us), max(samples_us))
+
+
+Timer = Callable[[Rotation, bool], Timing]
+
+
+def least_calls(large: bool) -> int:
+    return 20 if large else 40
+
+
+class GraphTimer:
+    """Replays a CUDA graph of back-to-back calls that visits every copy equally often."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        # A memory pool lasts as long as some graph uses it. This one keeps it for all the others.
+        self._pool_owner = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            self._marker = torch.zeros(1, device=device)
+            self._pool_owner.capture_begin()
+            self._marker += 1
+            self._pool_owner.capture_end()
+
+    def __call__(self, rotation: Rotation, large: bool) -> Timing:
+        calls = rotation.copies * math.ceil(least_calls(large) / rotation.copies)
+        torch.cuda.synchronize(self._stream.device)
+        with torch.cuda.stream(self._stream):
+            rotation.call(0)  # libraries set themselves up on first use of a stream
+            self._stream.synchronize()
+            # Not torch.cuda.graph, which empties the allocator's cache each time.
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=self._pool_owner.pool())
+            try:
+                for index in range(calls):
+                    rotation.call(index)
+            finally:
+                graph.capture_end()
+            graph.replay()
+            if large:  # a card slows down under sustained load
+                self._stream.synchronize()
+                time.sleep(_IDLE_SECONDS)
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+            events[0].record()
+            for event in events[1:]:
+                graph.replay()
+                event.record()
+            self._stream.synchronize()
+        return Timing.of([1e3 * a.elapsed_time(b) / calls for a, b in itertools.pairwise(events)])
+
+
+class SpacedTimer:
+    """Puts a small PyTorch kernel before each call, and takes its time off again.
+
+    Back to back, a linfuse kernel starts while the one before it ends. In a model, norms and
+    attention come between them and prevent that.
+    """
+
+    def __init__(self, timer: Timer, device: torch.device) -> None:
+        self._timer = timer
+        self._values = torch.zeros(_SPACER_ELEMENTS, device=device)
+        self.spacer_us = timer(Rotation(self._spacer, _SPACERS_ALONE), False).median_us
+
+    def __call__(self, rotation: Rotation, large: bool) -> Timing:
+        def call(index: int) -> torch.Tensor:
+            self._spacer(index)
+            return rotation.call(index)
+
+        both = self._timer(Rotation(call, rotation.copies), large)
+        return Timing(*(us - self.spacer_us for us in astuple(both)))
+
+    def _spacer(self, index: int) -> torch.Tensor:
+        return self._values.add_(1)
+
+
+class WallTimer:
+    """Times single calls on the CPU: at least three, and more while `seconds` last."""
+
+    def __init__(self, seconds: float = 0.4, most_calls: int = 200) -> None:
+        self._seconds = seconds
+        self._most_calls = most_calls
+
+    def __call__(self, rotation: Rotation, large: bool) -> Timing:
+        rotation.call(0)
+        samples: list[float] = []
+        while len(samples) < 3 or (
+            sum(samples) < self._seconds and len(samples) < self._most_calls
+        ):
+            start = time.perf_counter()
+            rotation.call(len(samples) + 1)
+            samples.append(time.perf_counter() - start)
+        return Timing.of([1e6 * seconds for seconds in samples])

@@ -1,0 +1,1 @@
+"""Checkpoints' files and quantised layers, whatever the model."""

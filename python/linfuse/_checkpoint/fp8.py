@@ -1,0 +1,107 @@
+"""fp8 checkpoints: the native ones, and GPTQModel's, whose scales divide."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from linfuse._checkpoint import inert_fields
+from linfuse._checkpoint.gptq_family import LayerRules
+from linfuse._checkpoint.settings import LayerList, Settings
+from linfuse._checkpoint.stored_layers import LayerTensors, Method, PackScheme, QuantizedLayer
+
+_E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3")
+_SKIP_LISTS = ("ignored_layers", "modules_to_not_convert")
+_SHARED = ("quant_method", "fmt", "activation_scheme", "weight_block_size", *_SKIP_LISTS)
+# GPTQModel names its format as the others do. Only it writes these.
+_GPTQMODEL_FIELDS = ("weight_scale_semantics", "weight_scale_method")
+
+
+def read_fp8(settings: Settings) -> Method:
+    is_gptqmodel = any(key in settings.fields for key in _GPTQMODEL_FIELDS)
+    return _InverseFp8(settings) if is_gptqmodel else _NativeFp8(settings)
+
+
+class _NativeFp8:
+    def __init__(self, settings: Settings) -> None:
+        settings.choice("fmt", _E4M3, "e4m3")
+        settings.require_unset({"kv_cache_scheme": "a quantised KV cache"})
+        # The stored scales are rounded to powers of two already.
+        settings.choice("scale_fmt", ["float", "ue8m0"], "float")
+        for key in "store_dtype", "expert_dtype":
+            settings.choice(key, ["fp8"], "fp8")
+        settings.refuse_unknown(
+            *_SHARED, "scale_fmt", "store_dtype", "expert_dtype", *inert_fields.NATIVE_FP8
+        )
+        has_blocks = "weight_block_size" in settings.fields
+        self._block = settings.block("weight_block_size") if has_blocks else None
+        schemes = ["dynamic"] if has_blocks else ["dynamic", "static"]
+        self._is_static = settings.choice("activation_scheme", schemes, "dynamic") == "static"
+        self._unquantized = LayerList(settings, *_SKIP_LISTS)
+
+    def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
+        # Despite its name, the second multiplies too.
+        scale_names = [name for name in ("weight_scale", "weight_scale_inv") if name in layer]
+        # Few configs trouble to list the head.
+        if self._unquantized.has(layer.names) or (layer.is_head and not scale_names):
+            return None
+        rows, columns = self._block or (None, None)
+        group_size, groups = layer.groups(columns)
+        usual_name = "weight_scale_inv" if self._block else "weight_scale"
+        read_scales = layer.take_scales(next(iter(scale_names), usual_name), rows, groups)
+        codes = layer.take("weight", [torch.float8_e4m3fn], (layer.n, layer.k))
+        return QuantizedLayer(
+            # Beside blocks, activations have a scale for each group, which the kernels lack.
+            PackScheme("fp8", group_size, activations=None if self._block else "fp8"),
+            (layer.n, layer.k),
+            codes.copy_to,
+            read_scales,
+            activation_scale=layer.take_activation_scale() if self._is_static else None,
+        )
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """The rows and columns that share a scale. None is all of them."""
+
+    rows: int | None
+    columns: int | None
+
+
+class _InverseFp8:
+    """W = codes / weight_scale_inv, beside unquantised activations."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._rules = LayerRules(settings, _inverse_tile, *_SHARED, *_GPTQMODEL_FIELDS)
+        self._unquantized = LayerList(settings, *_SKIP_LISTS)
+
+    def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
+        tile = self._rules.scheme_of(layer.names)
+        # The config does not list the layers that the packer passes by, such as the head.
+        if tile is None or "weight_scale_inv" not in layer or self._unquantized.has(layer.names):
+            return None
+        group_size, groups = layer.groups(tile.columns)
+        read_divisors = layer.take_scales("weight_scale_inv", tile.rows, groups)
+        return QuantizedLayer(
+            PackScheme("fp8", group_size),
+            (layer.n, layer.k),
+            layer.take("weight", [torch.float8_e4m3fn], (layer.n, layer.k)).copy_to,
+            lambda: read_divisors().float().reciprocal(),
+        )
+
+
+def _inverse_tile(settings: Settings) -> _Tile:
+    for key in "format", "checkpoint_format", "fmt":
+        settings.choice(key, (*_E4M3, "fp8"), "e4m3")
+    settings.choice("weight_scale_semantics", ["inverse"], "inverse")
+    fixed = {"bits": 8, "group_size": -1, "sym": True, "desc_act": False, "act_bits": 16}
+    for key, value in (*fixed.items(), ("activation_scheme", "dynamic"), ("data_type", "fp")):
+        settings.choice(key, [value], value)
+    implied = "block" if "weight_block_size" in settings.fields else "row"
+    match settings.choice("weight_scale_method", ["tensor", "row", "block"], implied):
+        case "tensor":
+            return _Tile(None, None)
+        case "row":
+            return _Tile(1, None)
+    return _Tile(*settings.block("weight_block_size"))

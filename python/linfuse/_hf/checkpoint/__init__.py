@@ -1,0 +1,1 @@
+"""A checkpoint's tensors matched with its Transformers model."""

@@ -1,0 +1,93 @@
+"""What a compressed-tensors checkpoint must be like for Transformers to open it rightly.
+
+Many valid ones make it raise, and some make it fill weights with noise.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+from linfuse._checkpoint.source import blaming_config
+from linfuse._hf.checkpoint.key_map import KeyMap
+from linfuse._hf.checkpoint.reader import Checkpoint
+
+
+class Opener:
+    """A class that opens the checkpoint. Each has its own names for the stored tensors."""
+
+    def __init__(self, model: PreTrainedModel, stored: Collection[str]) -> None:
+        self._model = model
+        keys = KeyMap(model)
+        self._places = {key: keys[key] for key in stored if keys[key].name in keys.state}
+        self._linear = {n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+
+    def dense_layers(self, quantized: Collection[str]) -> set[str]:
+        """By this class's names. Here and below, `quantized` are the keys of stored weights."""
+        return self._linear - self._layers_of(quantized)
+
+    def unpackable_towers(self, quantized: Collection[str]) -> set[str]:
+        """The keys in those towers that can't be built around packed layers, such as SigLIP's."""
+        config = self._model.config
+        kinds = config.model_type, config.get_text_config().model_type
+        found: set[str] = set()
+        for name, part in self._model.named_modules():
+            if isinstance(part, PreTrainedModel) and part.config.model_type not in kinds:
+                inside = {key for key in quantized if self._name_of(key).startswith(f"{name}.")}
+                if inside and not self._initialises_without(inside):
+                    found |= inside
+        return found
+
+    def obstacle(self, quantized: Collection[str], format: str, is_packed: bool) -> str | None:
+        for module in self._model.modules():
+            patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+            if patch and "compressed-tensors" in patch["quantization_methods"]:
+                return f"beside the unquantised {type(module).__name__}"
+        for key, place in self._places.items():
+            is_layer = place.name.removesuffix(".weight") in self._linear
+            if not place.is_direct and (format != "fp8" or is_layer):
+                return f"beside unquantised weights that it merges or splits, such as {key}"
+        if is_packed and not self._initialises_without(quantized):
+            return f"in {type(self._model).__name__}'s layers"
+        return None
+
+    def _name_of(self, key: str) -> str:
+        return self._places[key].name if key in self._places else ""
+
+    def _layers_of(self, keys: Collection[str]) -> set[str]:
+        return {self._name_of(key).removesuffix(".weight") for key in keys} & self._linear
+
+    def _initialises_without(self, keys: Collection[str]) -> bool:
+        """A packed layer has no `weight`, and Transformers initialises what it loads."""
+        model = copy.deepcopy(self._model)
+        for name in self._layers_of(keys):
+            del model.get_submodule(name).weight
+        for module in model.modules():
+            vars(module).pop("_is_hf_initialized", None)
+        try:
+            with torch.device("meta"):
+                model.initialize_weights()
+        except AttributeError:
+            return False
+        return True
+
+
+def openers(checkpoint: Checkpoint) -> list[Opener]:
+    """The causal model, and the one with towers if the causal one leaves those out."""
+    models = [checkpoint.skeleton]
+    config = checkpoint.source.read_config()
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        with blaming_config(), torch.device("meta"):
+            whole = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
+        if type(whole) is not type(checkpoint.skeleton):
+            models.append(whole)
+    return [Opener(model, checkpoint.tensors) for model in models]

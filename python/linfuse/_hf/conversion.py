@@ -1,0 +1,184 @@
+"""Replacing the linear layers of a Transformers model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from linfuse._checkpoint.scratch import scratch_matrix
+from linfuse._checkpoint.stored_layers import (
+    DenseLayer,
+    PackScheme,
+    QuantizedLayer,
+    StoredLayer,
+    pack_stacked,
+)
+from linfuse._hf.layers import FusedActivation, GatedMLP, OutputSlice, RoutedLinear
+from linfuse._hf.linear_layers import as_matrix, body_layers, head_name, matrix_shape
+from linfuse._pool import AdapterPool
+from linfuse.weight import Weight
+
+# By class name, because other families have the same attributes and other arithmetic.
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+_QKV_ATTENTIONS = frozenset(f"{family}Attention" for family in _FAMILIES)
+_GATED_MLPS = frozenset(f"{family}MLP" for family in _FAMILIES)
+_QKV = ("q_proj", "k_proj", "v_proj")
+
+# Transformers' names for the activations that the epilogue has.
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class LayerOptions:
+    # For the layers that the checkpoint holds dense.
+    scheme: PackScheme
+    slots: int
+    max_rank: int
+    device: torch.device
+
+    def pool(self, k: int, widths: list[int], dtype: torch.dtype) -> AdapterPool:
+        return AdapterPool(
+            k, widths, slots=self.slots, max_rank=self.max_rank, dtype=dtype, device=self.device
+        )
+
+
+def convert_model(
+    model: PreTrainedModel, options: LayerOptions, stored: Mapping[str, StoredLayer]
+) -> list[RoutedLinear]:
+    """Replace the layers of a frozen model in place, and move it to the device.
+
+    The weights of the layers in `stored` come from there, and the others from the model.
+    """
+    head = head_name(model)
+    total = len(body_layers(model)) + (head in stored)
+    with tqdm(total=total, desc="Packing layers", unit="layer", leave=False, disable=None) as bar:
+        converter = _Converter(model, options, stored, bar)
+        # The largest go first, while there is most room for their unpacked copies.
+        if head is not None and head in stored:
+            converter.replace([head])
+        converter.fuse_blocks()
+        for names in body_layers(model):
+            converter.replace(names)
+    torch.nn.Module.to(model, options.device)
+    if head is not None and head not in stored:
+        converter.wrap_dense_head(head)
+    return [module for module in model.modules() if isinstance(module, RoutedLinear)]
+
+
+def adaptable_layers(model: PreTrainedModel) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each layer that `convert_model` would let adapters change."""
+    names = [*(aliases[0] for aliases in body_layers(model)), head_name(model)]
+    return {name: matrix_shape(model.get_submodule(name))[::-1] for name in names if name}
+
+
+class _Converter:
+    """Works from names, not modules, so that each original is freed once it is replaced."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        options: LayerOptions,
+        stored: Mapping[str, StoredLayer],
+        progress: tqdm[Any],
+    ) -> None:
+        self._model = model
+        self._options = options
+        self._stored = stored
+        self._progress = progress
+
+    def fuse_blocks(self) -> None:
+        config = self._model.config
+        kinds = [(name, type(module).__name__) for name, module in self._model.named_modules()]
+        for name, kind in kinds:
+            if kind in _QKV_ATTENTIONS:
+                self._fuse_qkv(name)
+            elif kind in _GATED_MLPS and config.get_text_config().hidden_act in _ACTIVATIONS:
+                self._fuse_gated_mlp(name, _ACTIVATIONS[config.get_text_config().hidden_act])
+            elif kind == "GPT2MLP" and getattr(config, "activation_function", "") in _ACTIVATIONS:
+                self._fuse_gpt2_mlp(name, _ACTIVATIONS[config.activation_function])
+
+    def replace(self, aliases: list[str]) -> None:
+        layer = self._stack(aliases[:1])
+        for name in aliases:
+            self._model.set_submodule(name, layer)
+
+    def wrap_dense_head(self, name: str) -> None:
+        """The head keeps its own parameter: unquantised, and still tied to the embedding."""
+        head: Any = self._model.get_submodule(name)
+        pool = self._options.pool(head.in_features, [head.out_features], head.weight.dtype)
+        layer = RoutedLinear(head.weight, head.bias, activation=None, pool=pool, sources=[name])
+        self._model.set_submodule(name, layer)
+
+    def _fuse_qkv(self, name: str) -> None:
+        siblings = [f"{name}.{projection}" for projection in _QKV]
+        if not self._can_stack(siblings):
+            return
+        attention = self._model.get_submodule(name)
+        attention.add_module("qkv_proj", self._stack(siblings))
+        for index, projection in enumerate(_QKV):
+            attention.add_module(projection, OutputSlice(attention, index))
+
+    def _fuse_gated_mlp(self, name: str, activation: str) -> None:
+        siblings = [f"{name}.gate_proj", f"{name}.up_proj"]
+        if not self._can_stack(siblings):
+            return
+        gate_up = self._stack(siblings, activation, "stacked")
+        down = self._model.get_submodule(f"{name}.down_proj")
+        self._model.set_submodule(name, GatedMLP(gate_up, down))
+
+    def _fuse_gpt2_mlp(self, name: str, activation: str) -> None:
+        self._model.set_submodule(f"{name}.c_fc", self._stack([f"{name}.c_fc"], activation))
+        self._model.set_submodule(f"{name}.act", FusedActivation(self._model.get_submodule(name)))
+
+    def _quantized(self, names: list[str]) -> list[QuantizedLayer]:
+        layers = map(self._stored.get, names)
+        return [layer for layer in layers if isinstance(layer, QuantizedLayer)]
+
+    def _can_stack(self, names: list[str]) -> bool:
+        quantized = self._quantized(names)
+        agree = all(layer.can_stack_on(quantized[0]) for layer in quantized)
+        return agree and len(quantized) in (0, len(names))
+
+    def _stack(
+        self, names: list[str], activation: str | None = None, gate: str | None = None
+    ) -> RoutedLinear:
+        modules: list[Any] = [self._model.get_submodule(name) for name in names]
+        try:
+            weight = self._pack(names, modules, gate)
+        except ValueError as error:
+            raise ValueError(f"{', '.join(names)}: {error}") from error
+        # The siblings of the fused families all have a bias, or none has.
+        biases = [module.bias for module in modules if module.bias is not None]
+        bias = torch.cat(biases).to(self._options.device) if biases else None
+        widths = [matrix_shape(module)[0] for module in modules]
+        pool = self._options.pool(weight.shape[1], widths, weight.dtype)
+        self._progress.update(len(names))
+        return RoutedLinear(weight, bias, activation=activation, pool=pool, sources=names)
+
+    def _pack(self, names: list[str], modules: list[Any], gate: str | None) -> Weight:
+        dtype, device = modules[0].weight.dtype, self._options.device
+        if quantized := self._quantized(names):
+            return pack_stacked(quantized, gate, dtype, device)
+        widths, (k, *_) = zip(*map(matrix_shape, modules), strict=True)
+        if self._options.scheme.format == "dense":  # The layer may keep this very matrix.
+            matrix = torch.empty(sum(widths), k, dtype=dtype, device="cpu")
+        else:
+            matrix = scratch_matrix(sum(widths), k, dtype)
+        for name, module, rows in zip(names, modules, matrix.split(widths), strict=True):
+            if isinstance(layer := self._stored.get(name), DenseLayer):
+                layer.weight.copy_to(as_matrix(module, rows))
+            else:
+                rows.copy_(as_matrix(module, module.weight))
+        return self._options.scheme.pack(matrix, gate, device)

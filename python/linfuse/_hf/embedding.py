@@ -1,0 +1,78 @@
+"""LoRA on the input embedding, which is a linear layer whose inputs are one-hot."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from linfuse._hf.layers import Adaptable
+from linfuse._hf.routing import running_ids
+from linfuse._ops import add_embedding_lora
+from linfuse._pool import AdapterPool
+from linfuse._serving.dora import squared_row_norms
+from linfuse._slices import SliceFactors
+
+
+def adaptable_embedding(model: Any) -> str | None:
+    """The name of the input embedding, if it only looks rows up and perhaps scales them."""
+    embedding = model.get_input_embeddings()
+    kind = type(embedding)
+    scaled = kind.__name__.endswith("ScaledWordEmbedding") and hasattr(embedding, "embed_scale")
+    if not (kind is torch.nn.Embedding or scaled) or embedding.max_norm is not None:
+        return None
+    return next(str(name) for name, module in model.named_modules() if module is embedding)
+
+
+def embedding_scale(embedding: torch.nn.Embedding) -> float:
+    scale = getattr(embedding, "embed_scale", 1.0)
+    # Gemma keeps it in a tensor, and rounds that to the weight's type.
+    return float(scale.to(embedding.weight.dtype) if isinstance(scale, torch.Tensor) else scale)
+
+
+def input_of(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    tokens: torch.Tensor = args[0] if args else next(iter(kwargs.values()))
+    return tokens
+
+
+class EmbeddingAdapters(Adaptable):
+    """Adds to what an embedding returns, and leaves the module and its ties as they are.
+
+    A lookup table of every slot's A would take slots * vocabulary * max_rank values whatever is
+    loaded. A pool takes only what is.
+    """
+
+    def __init__(self, embedding: torch.nn.Embedding, name: str, like: AdapterPool) -> None:
+        # Not its weight, which load_state_dict may replace. Weak, as its hook holds this object.
+        self._embedding = weakref.proxy(embedding)
+        self._scale = embedding_scale(embedding)
+        self.sources = [name]
+        self.pool = AdapterPool(
+            embedding.num_embeddings,
+            embedding.embedding_dim,
+            slots=like.slots,
+            max_rank=like.max_rank,
+            dtype=embedding.weight.dtype,
+            device=embedding.weight.device,
+        )
+        embedding.register_forward_hook(self._add_adapters, with_kwargs=True)
+
+    def base_weight(self) -> torch.Tensor:
+        weight: torch.Tensor = self._embedding.weight
+        return weight
+
+    def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
+        return squared_row_norms(self.base_weight().T, self.pool.widths, slices)
+
+    def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
+        return replace(factors, scale=factors.scale * self._scale)
+
+    def _add_adapters(
+        self, _: torch.nn.Module, args: Any, kwargs: dict[str, Any], output: torch.Tensor
+    ) -> None:
+        ids = running_ids(self, output)
+        if ids is not None:
+            add_embedding_lora(output, input_of(args, kwargs), self.pool, ids)

@@ -1,0 +1,138 @@
+"""The modules that take the place of a Transformers model's linear layers."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from linfuse._hf.routing import RowLayout, running, running_ids
+from linfuse._pool import AdapterPool
+from linfuse._serving.dora import squared_row_norms
+from linfuse._slices import SliceFactors
+from linfuse.nn import Linear
+from linfuse.weight import Weight
+
+
+class Adaptable(ABC):
+    """Something whose pool has a slice for each of some modules of the original model."""
+
+    pool: AdapterPool
+    # The original name of each slice, which is how adapter files refer to it.
+    sources: list[str]
+    layout: RowLayout | None = None
+
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each source, as an adapter file has them."""
+        widths = zip(self.sources, self.pool.widths, strict=True)
+        return {source: (self.pool.k, width) for source, width in widths}
+
+    @abstractmethod
+    def base_weight(self) -> Weight | torch.Tensor:
+        """What `squared_norms` reads."""
+
+    @abstractmethod
+    def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
+        """Of W + scale * B @ A, for each output in `shapes`."""
+
+    def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
+        """What the pool holds of a source's adapter."""
+        return factors
+
+
+class RoutedLinear(Linear, Adaptable):
+    """One or more of the original model's layers, stacked, with the running batch's adapters."""
+
+    def __init__(
+        self,
+        weight: Weight | torch.Tensor,
+        bias: torch.Tensor | None,
+        *,
+        activation: str | None,
+        pool: AdapterPool,
+        sources: list[str],
+    ) -> None:
+        super().__init__(weight, bias, activation=activation, adapters=pool)
+        self.pool = pool
+        self.sources = sources
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        adapter_ids: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        ids = running_ids(self, x) if adapter_ids is None else adapter_ids
+        return super().forward(x, ids, residual)
+
+    def base_weight(self) -> Weight | torch.Tensor:
+        return self.weight
+
+    def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
+        return squared_row_norms(self.weight, self.pool.widths, slices)
+
+
+class OutputSlice(torch.nn.Module):
+    """Stands in for q, k or v. The first one called runs the fused layer for all of them.
+
+    This leaves the attention code to Transformers, where it differs by family and by version.
+    """
+
+    def __init__(self, attention: Any, index: int) -> None:
+        super().__init__()
+        # Through the attention module, where a user may replace the fused layer.
+        self._source = weakref.ref(attention), index, list(attention.qkv_proj.pool.widths)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        reference, index, widths = self._source
+        attention: Any = reference()
+        fused = attention._modules["qkv_proj"]
+        forward_pass = running.get()
+        unclaimed = {} if forward_pass is None else forward_pass.unclaimed
+        computed_for, slices = unclaimed.pop(fused, (None, {}))
+        if computed_for is not x or index not in slices:
+            slices = dict(enumerate(fused(x).split_with_sizes(widths, -1)))
+        output = slices.pop(index)
+        if slices:
+            unclaimed[fused] = (x, slices)
+        return output
+
+    def extra_repr(self) -> str:
+        _, index, widths = self._source
+        return f"start={sum(widths[:index])}, width={widths[index]}"
+
+
+class GatedMLP(torch.nn.Module):
+    """down(act(gate(x)) * up(x)) in two calls."""
+
+    def __init__(self, gate_up_proj: RoutedLinear, down_proj: torch.nn.Module) -> None:
+        super().__init__()
+        self.gate_up_proj = gate_up_proj
+        self.down_proj = down_proj
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.down_proj(self.gate_up_proj(x))
+        return output
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("gate_proj", "up_proj", "act_fn"):
+            raise AttributeError(f"{name} is fused into gate_up_proj, so a new one would never run")
+        super().__setattr__(name, value)
+
+
+class FusedActivation(torch.nn.Module):
+    """Stands in for GPT-2's activation, which `c_fc` applies unless a user has replaced that."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.original = mlp.act
+        self._source = weakref.ref(mlp), weakref.ref(mlp.c_fc)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mlp: Any = self._source[0]()
+        fused = self._source[1]()
+        output: torch.Tensor = x if fused in mlp.c_fc.modules() else self.original(x)
+        return output

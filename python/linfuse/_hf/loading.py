@@ -1,0 +1,165 @@
+"""load_model: from a checkpoint and adapter folders to a model that serves them."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+import torch
+
+from linfuse._checkpoint.stored_layers import PackScheme, QuantizedLayer
+from linfuse._files.messages import naming_adapter, naming_checkpoint
+from linfuse._group_size import PER_CHANNEL, group_size_for
+from linfuse._hf.adapted_model import attach_adapters, check_head_slots
+from linfuse._hf.adapter_registry import check_adapter_name
+from linfuse._hf.checkpoint.reader import Checkpoint
+from linfuse._hf.conversion import LayerOptions, convert_model
+from linfuse._hf.layers import Adaptable
+from linfuse._hf.sharding import check_group, check_shardable, shard_model
+from linfuse._native import FLOAT_DTYPES
+from linfuse._peft.folder import Adapter, read_adapter
+
+
+def load_model(
+    name_or_folder: str | os.PathLike[str],
+    weights: str | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    *,
+    group_size: int | Literal["channel"] | None = None,
+    zero_point: bool = False,
+    activations: str | None = None,
+    slots: int = 16,
+    max_rank: int = 256,
+    head_slots: int = 4,
+    tp_group: torch.distributed.ProcessGroup | None = None,
+) -> Any:
+    """Load a Transformers causal language model whose linear layers are linfuse's.
+
+    The result is an instance of the checkpoint's Transformers class. It gains `load_adapter`
+    and `unload_adapter`, and its `forward` and `generate` take `adapter_names`: for each row,
+    the name of an adapter or "__base__".
+
+    Args:
+        name_or_folder: A model's name on the Hugging Face Hub, or its folder.
+        weights: None keeps the checkpoint's format, dense or quantised. "int8", "int4" or
+            "fp8" quantises a dense checkpoint, all but its output head.
+        adapters: PEFT LoRA folders or Hub names, by the names that will select them.
+        dtype: The type of activations, adapters and dense weights; the checkpoint's by default.
+        device: Where the model runs; PyTorch's default device by default.
+        group_size: How many inputs share a scale: a multiple of 32, or "channel" for all. The
+            default is 64 for int4, and otherwise "channel".
+        zero_point, activations: As in `pack`.
+        slots: How many adapters are on the device at once. Any number may be loaded.
+        max_rank: The highest rank that an adapter may have.
+        head_slots: How many saved heads are on the device at once.
+        tp_group: Shard the model over these ranks, which must then all make the same calls.
+    """
+    if isinstance(group_size, str) and group_size != PER_CHANNEL:
+        raise ValueError(
+            f"load_model: group_size is {group_size!r}, expected a number or {PER_CHANNEL!r}"
+        )
+    format = "dense" if weights is None else weights
+    scheme = PackScheme(format, group_size_for(format, group_size), zero_point, activations)
+    target = _usable_device(device)
+    # A model that needs several devices is whole only on the host.
+    options = LayerOptions(
+        scheme, slots, max_rank, target if tp_group is None else torch.device("cpu")
+    )
+    # Whatever can fail without the model does so first: a checkpoint may take minutes.
+    _check_options(options, dtype)
+    check_head_slots(head_slots)
+    if tp_group is not None:
+        check_group(tp_group)
+    first_adapters = _read_adapters({} if adapters is None else adapters)
+
+    with naming_checkpoint("load_model", name_or_folder):
+        with Checkpoint(name_or_folder, dtype) as checkpoint:
+            if tp_group is not None:
+                check_shardable(checkpoint.skeleton.config, tp_group.size())
+            quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
+            if quantized and weights is not None:
+                _check_agrees(scheme, group_size, quantized)
+                options = replace(options, scheme=PackScheme("dense"))
+            _warn_of_skipped_activations(checkpoint.source.name, quantized)
+            model = checkpoint.load_without_layers()
+            layers: Sequence[Adaptable] = convert_model(model, options, checkpoint.layers)
+        if not layers:
+            raise ValueError(f"{type(model).__name__} has no linear layer to replace")
+        if tp_group is not None:
+            layers = shard_model(model, tp_group, target)
+    registry = attach_adapters(model, layers, head_slots=head_slots)
+    for name, adapter in first_adapters.items():
+        registry.load(name, adapter)
+    return model.eval()
+
+
+def _usable_device(device: torch.device | str | None) -> torch.device:
+    expected = "expected 'cpu', 'cuda' or 'cuda:N'"
+    try:
+        chosen = torch.get_default_device() if device is None else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"load_model: device is {device!r}, {expected}") from error
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda":
+        raise ValueError(f"load_model: device is '{chosen}', {expected}")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (chosen.index or 0) >= gpus:
+        raise ValueError(f"load_model: device is '{chosen}', but PyTorch sees {gpus} GPUs")
+    return torch.empty(0, device=chosen).device
+
+
+def _check_options(options: LayerOptions, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise ValueError(f"load_model: dtype is {dtype!r}, expected None or one of {FLOAT_DTYPES}")
+    try:
+        options.scheme.check()
+        options.pool(1, [1], torch.float16)
+    except ValueError as error:
+        raise ValueError(f"load_model: {error}") from error
+
+
+def _read_adapters(folders: Mapping[str, str | os.PathLike[str]]) -> dict[str, Adapter]:
+    if not isinstance(folders, Mapping):
+        raise TypeError(f"load_model: adapters is {folders!r}, expected {{name: folder}}")
+    adapters = {}
+    for name, folder in folders.items():
+        check_adapter_name(name)
+        with naming_adapter(name):
+            adapters[name] = read_adapter(folder)
+    return adapters
+
+
+def _check_agrees(
+    asked: PackScheme, group_size: int | str | None, layers: list[QuantizedLayer]
+) -> None:
+    """Only what the caller gave must agree. `asked` also holds the default group size."""
+    given = {
+        "weights": asked.format,
+        "group_size": group_size,
+        "zero_point": asked.zero_point,
+        "activations": asked.activations,
+    }
+    for scheme in dict.fromkeys(layer.scheme for layer in layers):
+        size = scheme.group_size or PER_CHANNEL
+        stored = asdict(scheme) | {"weights": scheme.format, "group_size": size}
+        for argument, value in given.items():
+            if value and value != stored[argument]:
+                raise ValueError(
+                    f"{argument} is {value!r}, but it is already quantised, to {scheme}; leave "
+                    "weights=None to keep that, or quantise the original model"
+                )
+
+
+def _warn_of_skipped_activations(name: str, layers: list[QuantizedLayer]) -> None:
+    if skipped := sorted({x.skipped_activations for x in layers if x.skipped_activations}):
+        warnings.warn(
+            f"load_model: {name} asks for {'; '.join(skipped)}, which the kernels lack. Those "
+            "layers keep their weights, and run with unquantised activations",
+            stacklevel=3,
+        )

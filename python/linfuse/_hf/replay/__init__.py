@@ -1,0 +1,1 @@
+"""Replaying the decode step of `generate` as a CUDA graph."""

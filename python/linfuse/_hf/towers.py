@@ -1,0 +1,114 @@
+"""Adapters in the towers that encode images, video and audio.
+
+A tower's tensors hold patches, windows or frames, and nothing in them names a row. Its results do
+have rows: they take the places of the prompts' placeholder tokens, in order. So the tower runs
+once for each adapter, and each result is kept from the run of its own row's adapter.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from linfuse._hf.routing import ForwardPass, Selection, Visits, holding, running
+
+_MODALITIES = ("image", "video", "audio")
+# What a tower returns for inspection only. It has no one value if adapters differ.
+_INNER_STATES = ("last_hidden_state", "hidden_states", "attentions")
+
+
+def route_towers(model: Any, registry: object) -> None:
+    owner = model.base_model
+    for modality in _MODALITIES:
+        name = f"get_{modality}_features"
+        if hasattr(type(owner), name):
+            token = getattr(model.config, f"{modality}_token_id", None)
+            setattr(owner, name, _routed(owner, name, token, registry))
+
+
+def _routed(owner: Any, name: str, token: int | None, registry: object) -> Callable[..., Any]:
+    method = getattr(type(owner), name)
+    # Weak, so that dropping the model frees its device memory at once.
+    reference = weakref.ref(owner)
+
+    # generate reads the signature to choose its arguments, so the original's must show through.
+    @functools.wraps(method)
+    def features(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("adapter_names") is not None:
+            raise TypeError(f"adapter_names goes to forward or generate, not to {name}")
+        encode = functools.partial(method, reference(), *args, **kwargs)
+        call = running.get()
+        if call is None or call.selection is None or call.selection.registry is not registry:
+            return encode()
+        selection, input_ids = call.selection, call.input_ids
+        if not selection.is_uniform and input_ids is not None and token is not None:
+            places = input_ids.to(selection.row_slots.device) == token
+            if places.any():
+                return _encode_for_rows(name, encode, selection, places)
+        with holding(running, ForwardPass(selection, call.rows, call.length, by_rows=False)):
+            return encode()
+
+    return features
+
+
+def _encode_for_rows(
+    name: str, encode: Callable[[], Any], selection: Selection, places: torch.Tensor
+) -> Any:
+    row_slots = selection.row_slots.repeat_interleave(len(places) // len(selection.row_slots))
+    token_slots = row_slots[:, None].expand_as(places)
+    waiting = set(token_slots[places].tolist())
+    output = None
+    while waiting:
+        slot = min(waiting)
+        alone = replace(selection.only(slot), visits=Visits())
+        with holding(running, ForwardPass(alone, 1, 1, by_rows=False)):
+            own = encode()
+        selection.visits.routed |= (tower := alone.visits.routed)
+        # Adapters that leave the tower as it is share a run.
+        plain = {each for each in waiting if tower.isdisjoint(selection.layers_by_slot[each])}
+        served = plain if slot in plain else {slot}
+        waiting -= served
+        chosen = torch.isin(token_slots, token_slots.new_tensor(list(served)))
+        output = own if output is None else _merged(name, output, own, places, chosen)
+    return output
+
+
+def _merged(name: str, output: Any, own: Any, places: torch.Tensor, chosen: torch.Tensor) -> Any:
+    """`output`, with the results of `own` for the placeholders that are `chosen`."""
+    # Some towers add their results as an attribute, which is no item of the output.
+    fields = {field: value for field, value in vars(own).items() if value is not None}
+    key = "pooler_output" if "pooler_output" in fields else "last_hidden_state"
+    rest = {field: value for field, value in fields.items() if field not in (key, *_INNER_STATES)}
+    is_split = not isinstance(fields[key], torch.Tensor)
+    old, new = (list(each) if is_split else [each] for each in (getattr(output, key), fields[key]))
+    counts = [part.shape[:-1].numel() for part in new]
+    # Clips are padded to one length, and the model trims them. Each has one run of placeholders.
+    starts = places & ~torch.nn.functional.pad(places, (1, 0))[:, :-1]
+    if sum(counts) == places.sum():
+        takes = chosen[places]
+    elif not is_split and new[0].dim() == 3 and len(new[0]) == starts.sum():
+        takes = chosen[starts].repeat_interleave(new[0].shape[1])
+    else:
+        takes = None
+    if takes is None or not all(map(_is_a_mask, rest.values())):
+        raise RuntimeError(
+            f"the results of {name} can't be matched with the prompts' {int(places.sum())} "
+            "placeholder tokens, so their adapters are unknown; make one call for each adapter"
+        )
+    parts = [
+        torch.where(take.view(*part.shape[:-1], 1), part, other)
+        for take, part, other in zip(takes.split_with_sizes(counts), new, old, strict=True)
+    ]
+    merged = type(own)()
+    for field, value in {key: type(fields[key])(parts) if is_split else parts[0], **rest}.items():
+        merged[field] = value
+    return merged
+
+
+def _is_a_mask(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_floating_point()

@@ -1,5 +1,0 @@
-"""Transformers language models on linfuse's layers, with a LoRA adapter for each row."""
-
-from linfuse.model.loading import load_model
-
-__all__ = ["load_model"]

@@ -1,1 +1,0 @@
-"""Reading and writing the checkpoints of Transformers models, dense or quantised."""

@@ -1,0 +1,106 @@
+"""A capture, whether it succeeds or not, leaves the process around it working."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from linfuse._hf.replay import step_capture
+
+
+@pytest.fixture
+def x(gpu):
+    return torch.ones(64, 64, device=gpu)
+
+
+@pytest.fixture
+def record(x):
+    return step_capture.recorder_for(x.device)
+
+
+def in_another_thread(work):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+def test_pytorch_has_the_private_functions_that_a_capture_calls():
+    names = "beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool"
+    assert all(hasattr(torch._C, f"_cuda_{name}") for name in names)
+
+
+def test_a_replay_reads_the_same_memory_again(record, x):
+    x @ x
+    with record(lambda: x @ x + 1) as replay:
+        assert replay().eq(65).all()
+        torch.cuda.empty_cache()
+        others = [torch.zeros_like(x) for _ in range(20)]
+        x.fill_(2)
+        assert replay().eq(257).all()
+    assert not any(each.any() for each in others)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: torch.rand_like(x),
+        lambda x: (in_another_thread(torch.cuda.synchronize), x + 1),
+    ],
+    ids=["read", "random", "wait"],
+)
+def test_a_failed_capture_harms_nobody(record, x, step):
+    torch.manual_seed(1)
+    expected = torch.rand_like(x)
+    torch.manual_seed(1)
+    with pytest.raises(RuntimeError), record(lambda: step(x + 1)):
+        pass
+    assert torch.equal(torch.rand_like(x), expected)
+    torch.cuda.empty_cache()
+    with record(lambda: x + 1) as replay:
+        assert replay().eq(2).all()
+
+
+def test_other_threads_work_during_a_capture(record, x):
+    def work():
+        torch.manual_seed(1)
+        drawn = torch.rand_like(x).sum().item()
+        torch.empty(1 << 28, device=x.device).record_stream(torch.cuda.Stream())
+        with record(lambda: x.repeat(1 << 8, 1 << 7)) as replay:  # too large to be kept
+            assert replay().eq(1).all()
+        torch.cuda.empty_cache()
+        return drawn
+
+    def step():
+        y = x + 1
+        during.append(in_another_thread(work))
+        return y + x
+
+    during = []
+    with record(step) as replay:
+        assert replay().eq(3).all()
+    assert during == [work()]
+
+
+def test_a_large_step_gives_its_memory_back(record, x):
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    with record(lambda: x.new_ones(step_capture._MOST_KEPT_BYTES).sum()) as replay:
+        assert replay() > 0
+    assert torch.cuda.memory_reserved() <= before
+
+
+def test_cached_blocks_are_freed_once_if_memory_runs_out(record, x):
+    failures = [torch.OutOfMemoryError()]
+
+    def step():
+        if failures:
+            raise failures.pop()
+        return x + 1
+
+    with record(step) as replay:
+        assert replay().eq(2).all()
+    failures += [torch.OutOfMemoryError("still full"), torch.OutOfMemoryError()]
+    with pytest.raises(torch.OutOfMemoryError, match="still full"), record(step):
+        pass

@@ -2,6 +2,8 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +29,39 @@ def in_another_thread(work):
 def test_pytorch_has_the_private_functions_that_a_capture_calls():
     names = "beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool"
     assert all(hasattr(torch._C, f"_cuda_{name}") for name in names)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stand-ins for the driver and the allocator, which log their calls together."""
+    cuda = mock.MagicMock()
+    for name in "StreamCreate", "StreamGetCtx", "CtxGetId", "StreamEndCapture", "GraphInstantiate":
+        getattr(cuda, f"cu{name}").return_value = 0, 7
+    for name in "CtxPushCurrent", "CtxPopCurrent", "StreamBeginCapture", "GraphLaunch":
+        getattr(cuda, f"cu{name}").return_value = (0,)
+    cuda.cuGraphDestroy.return_value = cuda.cuGraphExecDestroy.return_value = (0,)
+    cuda.memory_snapshot.return_value = []
+    monkeypatch.setattr(step_capture, "_driver", lambda: cuda)
+    monkeypatch.setattr(step_capture, "_spare_lanes", {})
+    stand_in = SimpleNamespace(cuda=cuda, _C=cuda, OutOfMemoryError=torch.OutOfMemoryError)
+    monkeypatch.setattr(step_capture, "torch", stand_in)
+    return cuda
+
+
+def test_every_capture_is_ended_and_only_live_graphs_hold_streams(cuda):
+    def record(step):
+        return step_capture._graph_of(torch.device("cuda", 0), step)
+
+    with record(lambda: "first") as first:
+        for error in RuntimeError, KeyboardInterrupt:
+            with pytest.raises(error), record(mock.Mock(side_effect=error)):
+                pass
+        with record(mock.Mock(side_effect=[torch.OutOfMemoryError, "second"])) as second:
+            assert (first(), second()) == ("first", "second")
+    assert cuda.cuStreamCreate.call_count == cuda.cuGraphExecDestroy.call_count == 2
+    assert cuda.cuStreamEndCapture.call_count == cuda.cuGraphDestroy.call_count == 5
+    # Each stream's pool has one user left.
+    assert cuda._cuda_endAllocateToPool.call_count == cuda._cuda_releasePool.call_count + 2 == 7
 
 
 def test_a_replay_reads_the_same_memory_again(record, x):

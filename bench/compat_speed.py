@@ -8,10 +8,11 @@ import linfuse
 from linfuse._bench.cases import LLAMA_3_8B, Layer
 from linfuse._bench.operands import Operands
 from linfuse._bench.recorded import recorded_peers
-from linfuse._bench.report import Row, format_table
+from linfuse._bench.report import Row
 from linfuse._bench.timing import GraphTimer
 from linfuse._bench.workbench import COLD_BYTES
 from linfuse._bench.workload import Rotation
+from linfuse._cli.table import format_table
 from linfuse.compat import allspark, punica
 
 DEVICE = torch.device("cuda", 0)

@@ -8,8 +8,8 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from linfuse._bench.report import format_table
 from linfuse._checkpoint.stored_layers import PackScheme
+from linfuse._cli.table import format_table
 from linfuse._hf import load_model
 from linfuse._hf.checkpoint.writer import write_quantized
 

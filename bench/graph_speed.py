@@ -11,7 +11,8 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from linfuse._bench.report import Row, format_table
+from linfuse._bench.report import Row
+from linfuse._cli.table import format_table
 from linfuse.graph import Graph, Program, Value
 from linfuse.graph._backend import compile_graph
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import linfuse
-from linfuse._bench.report import format_table
+from linfuse._cli.table import format_table
 
 ROUNDS, CALLS = 100, 200
 WIDTH, RANK = 64, 8

@@ -106,7 +106,7 @@ class Operands:
             # Packing runs on the host, so the other copies are made of its arrays on the device.
             self._weights[key] = [first] + [
                 Weight(
-                    Arrays(*(a if a is None else a.clone() for a in first._arrays)),
+                    Arrays._make(a if a is None else a.clone() for a in first._arrays),
                     first._scheme,
                     self.dtype,
                 )

@@ -17,10 +17,11 @@ import torch
 from linfuse import _native
 from linfuse._bench import live_comparison, peer_comparison, sweep
 from linfuse._bench.cases import Case
-from linfuse._bench.report import Row, Tables, case_row, format_table
+from linfuse._bench.report import ONLY_IN_JSON, Row, Tables, case_row
 from linfuse._bench.workbench import Workbench
 from linfuse._cli.bench_cases import choose_cases, has_recorded_peers
 from linfuse._cli.bench_options import DECODE_ROWS, add_arguments
+from linfuse._cli.table import format_table
 
 __all__ = ["add_arguments", "run"]
 
@@ -136,4 +137,4 @@ def _describe_machine(device: torch.device) -> dict[str, str]:
 
 def _print_tables(tables: Tables) -> None:
     for title, rows in tables.items():
-        print(f"\n{title}:\n{format_table(rows)}" if rows else f"\n{title}: none")
+        print(f"\n{title}:\n{format_table(rows, ONLY_IN_JSON)}" if rows else f"\n{title}: none")

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from linfuse._bench.report import format_table
+from linfuse._cli.table import format_table
 
 if TYPE_CHECKING:
     from linfuse._peft.folder import Adapter, SavedModule

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from linfuse._cli.argument_types import DTYPES
-from linfuse._cli.format_options import FORMATS, add_format_options, format_options
+from linfuse._cli.format_options import add_format_options, format_options
+from linfuse._formats import QUANTIZED_FORMATS
 from linfuse._hf import load_model
 from linfuse._hf.checkpoint.reader import Checkpoint
 from linfuse.weight import Weight
@@ -29,7 +30,7 @@ def resident_bytes(field: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face Hub name, or a folder")
-    parser.add_argument("--weights", choices=FORMATS)
+    parser.add_argument("--weights", choices=QUANTIZED_FORMATS)
     add_format_options(parser)
     parser.add_argument("--dtype", choices=DTYPES)
     args = parser.parse_args()

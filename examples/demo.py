@@ -4,13 +4,12 @@ Further arguments go to `linfuse generate`, for example: --prompt "Who are you?"
 """
 
 import os
+import runpy
 import shlex
 import sys
 from pathlib import Path
 
 from transformers import AutoConfig
-
-from linfuse._cli import main as linfuse_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = {
@@ -21,24 +20,24 @@ PROMPTS = ("What is the capital of France?", "What do bees make?")
 MAX_NEW_TOKENS = 40
 
 
-def main() -> int:
+def main() -> None:
     try:
         AutoConfig.from_pretrained(MODEL)
     except OSError as error:
-        print(
+        sys.exit(
             f"The demo's adapters were trained for {MODEL}, which could not be downloaded "
-            f"(270 MB, needed once): {str(error).splitlines()[0]}",
-            file=sys.stderr,
+            f"(270 MB, needed once): {str(error).splitlines()[0]}"
         )
-        return 1
 
     options = [["--weights", "int8", "--max-new-tokens", str(MAX_NEW_TOKENS)]]
     options += [["--adapter", f"{name}={os.path.relpath(path)}"] for name, path in ADAPTERS.items()]
     options += [["--prompt", prompt, "__base__", *ADAPTERS] for prompt in PROMPTS]
     options += [sys.argv[1:]] if sys.argv[1:] else []
     print(f"$ linfuse generate {MODEL}", *map(shlex.join, options), sep=" \\\n    ", flush=True)
-    return linfuse_command(["generate", MODEL, *(word for line in options for word in line)])
+    # `python -m linfuse`, in this process, which has imported Transformers already.
+    sys.argv[1:] = ["generate", MODEL, *(word for line in options for word in line)]
+    runpy.run_module("linfuse", run_name="__main__")
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

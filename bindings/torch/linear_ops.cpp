@@ -174,10 +174,10 @@ void add_embedding_lora_op(StableIValue* values, std::uint64_t inputs, std::uint
   const AddOperands given = AddOperands::take(stack);
   Arguments arguments("add_embedding_lora");
   const Output output(arguments, "y", given.y);
-  const EmbeddingLoraArgs args{.y = output.view(),
-                               .tokens = arguments.ids(given.input, "tokens"),
+  const EmbeddingLoraArgs args{.tokens = arguments.ids(given.input, "tokens"),
                                .adapters = given.pool.view(arguments).value_or(PoolView{}),
-                               .adapter_ids = arguments.ids(given.ids)};
+                               .adapter_ids = arguments.ids(given.ids),
+                               .y = output.view()};
   run(Plan(args), args.y.device);
   output.write_back();
 }

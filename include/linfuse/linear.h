@@ -42,11 +42,11 @@ struct AddLoraArgs {
 
 /// `add_lora` for an embedding, whose inputs are one-hot. It costs tokens × rank × N, whatever K.
 struct EmbeddingLoraArgs {
-  TensorView y;  ///< [..., N]
   /// int32 or int64, one per row of y. One outside the pool's K inputs fails as a bad id does.
   TensorView tokens;
   PoolView adapters;
   TensorView adapter_ids;
+  TensorView y;  ///< [..., N]
 };
 
 /// Device memory for the length of one call, aligned to at least 16 bytes. A call is refused if the
@@ -101,7 +101,7 @@ class Plan {
 /// Plans and runs. `Plan::scratch_bytes` says how much scratch that takes.
 LINFUSE_API void linear(const LinearArgs& args, Scratch scratch, Stream stream = nullptr);
 LINFUSE_API void add_lora(const AddLoraArgs& args, Scratch scratch, Stream stream = nullptr);
-LINFUSE_API void add_lora(const EmbeddingLoraArgs& args, Stream stream = nullptr);
+LINFUSE_API void add_embedding_lora(const EmbeddingLoraArgs& args, Stream stream = nullptr);
 
 /// The most scratch that this call needs on any leading part of its tokens: fewer may need more.
 /// It plans every count, at a few µs each, and reads no tensor.

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd import forward_ad
 
 from linfuse import _native
+from linfuse._torch_private import forward_ad_level
 
 _NO_GRADIENTS = "linfuse is for inference and computes no gradients"
 
@@ -29,7 +29,7 @@ def check_out(operation: str, out: torch.Tensor | None, out_dtype: object) -> No
 
 
 def refuse_gradients(operation: str, *operands: Any) -> None:
-    if forward_ad._current_level >= 0:
+    if forward_ad_level() >= 0:
         _refuse_forward_mode(operation)
     if torch.is_grad_enabled() and _tracked(operands):
         raise RuntimeError(f"{operation}: {_NO_GRADIENTS}; call it under torch.no_grad()")
@@ -44,7 +44,7 @@ def mark_written(tensor: torch.Tensor) -> torch.Tensor:
 
 def without_backward(operation: str, op: Any, operands: tuple[Any, ...]) -> Any:
     """Lets `op` run outside torch.no_grad(), and fails when gradients are asked for."""
-    if forward_ad._current_level >= 0:
+    if forward_ad_level() >= 0:
         _refuse_forward_mode(operation)
     if torch.is_grad_enabled() and (tracked := _tracked(operands)):
         return _WithoutBackward.apply(operation, partial(_native.apply, op, operands), *tracked)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Final, Literal
 
+from linfuse._formats import FORMATS
+
 PER_CHANNEL: Final = "channel"
-# int4 needs groups to be of use. This size divides widths, such as 576 and 960, that 128 does not.
-INT4_GROUP_SIZE = 64
+# Codes of less than a byte need groups to be of use.
+GROUPED_FORMATS = tuple(name for name, info in FORMATS.items() if 0 < info.bits < 8)
+# It divides widths, such as 576 and 960, that 128 does not.
+DEFAULT_GROUP_SIZE = 64
 
 
 def group_size_for(format: str, asked: int | Literal["channel"] | None) -> int | None:
     """The `group_size` of `pack`, to which None is a scale per channel."""
     if asked is None:
-        return INT4_GROUP_SIZE if format == "int4" else None
+        return DEFAULT_GROUP_SIZE if format in GROUPED_FORMATS else None
     return None if asked == PER_CHANNEL else asked

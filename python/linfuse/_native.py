@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from linfuse._torch_private import bare_op
+
 _LIBRARY = Path(__file__).with_name("liblinfuse_torch.so")
 if not _LIBRARY.exists():
     raise ImportError(f"{_LIBRARY} is missing: build it with `make` or `pip install .`")
@@ -40,8 +42,7 @@ def call(op: Any, *arguments: Any) -> Any:
 def apply(op: Any, arguments: tuple[Any, ...]) -> Any:
     """Calls a compiled op, and gives its errors the types that PyTorch's stable ABI drops."""
     try:
-        # Calling `op` only passes the arguments on to `_op`, in half a microsecond.
-        return op(*arguments) if is_dynamo_compiling() else op._op(*arguments)
+        return op(*arguments) if is_dynamo_compiling() else bare_op(op)(*arguments)
     except RuntimeError as error:
         if str(error).startswith(_REFUSED):
             raise ValueError(str(error).removeprefix(_REFUSED)) from None
@@ -97,6 +98,9 @@ def resolve_device(operation: str, device: torch.device | str | int) -> torch.de
         raise ValueError(f"{operation}: device is {device}, {expected}")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"{operation}: device is {device}, but PyTorch finds no CUDA device")
+    if device.type == "cuda" and device.index and device.index >= torch.cuda.device_count():
+        gpus = torch.cuda.device_count()
+        raise ValueError(f"{operation}: device is {device}, but PyTorch sees {gpus} GPUs")
     return torch.empty(0, device=device).device
 
 

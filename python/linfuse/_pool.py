@@ -1,7 +1,6 @@
 """The LoRA adapters of one layer."""
 
 import numbers
-import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +8,7 @@ import torch
 
 from linfuse import _native
 from linfuse._native import check_integer
+from linfuse._owner import Owner
 
 Factors = torch.Tensor | Sequence[torch.Tensor | None] | None
 
@@ -16,15 +16,14 @@ Factors = torch.Tensor | Sequence[torch.Tensor | None] | None
 _GIVEN_BITS = {"a": 1, "gain": 2, "bias": 4}
 
 
-class PreparedSlices:
+class PreparedSlices(Owner):
     """An adapter in host memory, checked and in its pool's layout, so that loading is one copy."""
 
     def __init__(self, handle: int) -> None:
-        self.handle = handle
-        weakref.finalize(self, _native.ops.prepared_destroy, handle)
+        self._own(handle, _native.ops.prepared_destroy)
 
 
-class AdapterPool:
+class AdapterPool(Owner):
     """A fixed table of adapter slots for a layer with `k` inputs.
 
     `widths` splits W's rows into consecutive slices (q, k, v; gate, up), each with its own A, B
@@ -53,12 +52,12 @@ class AdapterPool:
         self._dtype = _native.check_float_dtype(name, "dtype", dtype or torch.get_default_dtype())
         device = torch.get_default_device() if device is None else device
         like = torch.empty(0, dtype=self._dtype, device=_native.resolve_device(name, device))
-        self._handle, self._table, fields = _native.call(
+        handle, self._table, fields = _native.call(
             _native.ops.pool_create, self._k, self._widths, self._slots, self._max_rank, like
         )
+        self._own(handle, _native.ops.pool_destroy)
         self._operands = self._table, *fields
         self._eager_spec = _native.spec_text(fields)
-        weakref.finalize(self, _native.ops.pool_destroy, self._handle)
 
     @property
     def k(self) -> int:
@@ -163,7 +162,7 @@ class AdapterPool:
 
     def _load_prepared(self, slot: int, adapter: PreparedSlices) -> None:
         slot = check_integer("AdapterPool.load", "slot", slot)
-        _native.call(_native.ops.pool_load, self._handle, slot, adapter.handle)
+        _native.call(_native.ops.pool_load, self._handle, slot, adapter._handle)
 
     def _per_slice(self, argument: str, value: object) -> list[Any]:
         if value is None:

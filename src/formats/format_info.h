@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <ostream>
 #include <type_traits>
@@ -16,7 +17,13 @@ namespace linfuse {
 /// A group of scales is a whole number of these, which is a run of 4-bit codes.
 inline constexpr int kBlockInputs = 32;
 
-/// How a code's bits stand for its value.
+/// Rounds to nearest even without the library call that baseline x86-64 would make.
+LINFUSE_SHARED float round_small(float value) {
+  constexpr float kUnitSpacing = 0x1.8p23F;
+  return (value + kUnitSpacing) - kUnitSpacing;
+}
+
+/// How a code's bits stand for its value. Every choice by it is a switch in FormatInfo.
 enum class Encoding : std::uint8_t {
   kNone,     ///< plain values of x's type
   kInteger,  ///< the value plus `bias()`
@@ -59,6 +66,49 @@ struct FormatInfo {
       case Encoding::kE4M3: return DType::kFloat8E4M3;
     }
     return DType::kInt8;
+  }
+
+  /// The code with the bits `stored`, as `code_dtype` holds it.
+  [[nodiscard]] constexpr std::byte callers_code(int stored) const {
+    switch (encoding) {
+      case Encoding::kNone:
+      case Encoding::kE4M3: break;
+      case Encoding::kInteger: stored -= bias();
+    }
+    return static_cast<std::byte>(stored);
+  }
+
+  [[nodiscard]] LINFUSE_SHARED float decode(int stored) const {
+    switch (encoding) {
+      case Encoding::kNone: break;
+      case Encoding::kInteger: return static_cast<float>(stored - bias());
+      case Encoding::kE4M3: return fp8_to_float(stored, DType::kFloat8E4M3);
+    }
+    return NAN;
+  }
+
+  /// `code` must be one of the format's.
+  [[nodiscard]] std::byte encode(float code) const {
+    switch (encoding) {
+      case Encoding::kNone: break;
+      case Encoding::kInteger: return static_cast<std::byte>(static_cast<int>(code) + bias());
+      case Encoding::kE4M3: return std::byte{float_to_fp8(code, DType::kFloat8E4M3)};
+    }
+    return {};
+  }
+
+  /// The code nearest to `steps` + `zero`, which is a whole number. A NaN stays one.
+  [[nodiscard]] LINFUSE_SHARED float nearest_code(float steps, float zero) const {
+    switch (encoding) {
+      case Encoding::kNone: break;
+      case Encoding::kInteger: {
+        const auto [lowest, highest] = codes();
+        const float code = round_small(steps) + zero;
+        return code < lowest ? lowest : code > highest ? highest : code;
+      }
+      case Encoding::kE4M3: return round_to_fp8(steps, DType::kFloat8E4M3);
+    }
+    return steps;
   }
 };
 

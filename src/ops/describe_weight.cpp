@@ -13,7 +13,7 @@ void check_activations(const Check& check, const Scheme& scheme,
                        const ActivationQuantization& activations) {
   if (!info_of(scheme.format).quantizes_inputs || activations.format != scheme.format) {
     check.fail("activations is ", activations.format, " beside ", scheme.format,
-               " weights, expected both ",
+               " weights, expected one format for both: ",
                formats_that([](const FormatInfo& info) { return info.quantizes_inputs; }));
   }
   if (scheme.group_size > 0 || scheme.zero_point) {

@@ -54,6 +54,8 @@ class EmbeddingCall final : public Plan::State {
 
 Plan::Plan(const EmbeddingLoraArgs& args) : state_(std::make_shared<EmbeddingCall>(args)) {}
 
-void add_lora(const EmbeddingLoraArgs& args, Stream stream) { Plan(args).run({}, stream); }
+void add_embedding_lora(const EmbeddingLoraArgs& args, Stream stream) {
+  Plan(args).run({}, stream);
+}
 
 }  // namespace linfuse

@@ -6,13 +6,14 @@ import pytest
 import linfuse
 
 
-def test_importing_linfuse_leaves_transformers_and_cuda_alone():
+def test_importing_linfuse_leaves_transformers_the_compilers_and_cuda_alone():
     script = (
         "import sys, torch, linfuse;"
-        "print('transformers' in sys.modules, 'peft' in sys.modules, torch.cuda.is_initialized())"
+        "slow = 'transformers', 'peft', 'torch._dynamo', 'torch._inductor';"
+        "print(*(name in sys.modules for name in slow), torch.cuda.is_initialized())"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output.split() == ["False"] * 3
+    assert output.split() == ["False"] * 5
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -10,6 +10,7 @@ from linfuse._checkpoint import inert_fields
 from linfuse._checkpoint.bit_fields import unpack_words, word_count
 from linfuse._checkpoint.settings import Settings
 from linfuse._checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
+from linfuse._formats import FORMATS
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _UNSUPPORTED = {
@@ -147,7 +148,7 @@ class _Group:
     def _take_codes(self, layer: LayerTensors) -> Callable[[torch.Tensor], None]:
         n, k, bits = layer.n, layer.k, self._bits
         if not self._is_packed:
-            dtype = torch.float8_e4m3fn if self._format == "fp8" else torch.int8
+            dtype = FORMATS[self._format].code_dtype
             return layer.take("weight", [dtype], (n, k)).copy_to
         packed = layer.take("weight_packed", [torch.int32], (n, word_count(k, bits)))
         if "weight_shape" in layer:

@@ -11,6 +11,7 @@ import torch
 
 from linfuse._checkpoint.scratch import scratch_matrix
 from linfuse._checkpoint.tensor_files import StoredTensor
+from linfuse._formats import FORMATS
 from linfuse._native import FLOAT_DTYPES
 from linfuse.weight import Weight, pack, pack_quantized
 
@@ -81,8 +82,7 @@ def pack_stacked(
     """Reads layers that can be stacked. Each row keeps its own scales."""
     first = layers[0]
     rows = [layer.shape[0] for layer in layers]
-    code_type = torch.float8_e4m3fn if first.scheme.format == "fp8" else torch.int8
-    codes = scratch_matrix(sum(rows), first.shape[1], code_type)
+    codes = scratch_matrix(sum(rows), first.shape[1], FORMATS[first.scheme.format].code_dtype)
     for layer, part in zip(layers, codes.split(rows), strict=True):
         layer.copy_codes_to(part)
     zeros = None

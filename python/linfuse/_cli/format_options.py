@@ -5,25 +5,26 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from linfuse._group_size import INT4_GROUP_SIZE, PER_CHANNEL
-
-FORMATS = ("int8", "int4", "fp8")
+from linfuse._formats import ACTIVATION_FORMATS, FORMATS
+from linfuse._group_size import DEFAULT_GROUP_SIZE, GROUPED_FORMATS, PER_CHANNEL
 
 
 def add_format_options(parser: argparse.ArgumentParser) -> None:
+    grouped = " or ".join(GROUPED_FORMATS)
+    asymmetric = " or ".join(sorted(name for name, info in FORMATS.items() if info.zero_points))
     parser.add_argument(
         "--group-size",
         type=_group_size,
         metavar="N",
         help=f"how many inputs share a scale: a multiple of 32, or `{PER_CHANNEL}` for all "
-        f"(default: {INT4_GROUP_SIZE} for int4, otherwise {PER_CHANNEL})",
+        f"(default: {DEFAULT_GROUP_SIZE} for {grouped}, otherwise {PER_CHANNEL})",
     )
     parser.add_argument(
-        "--zero-point", action="store_true", help="give int4 or int8 a zero point for each scale"
+        "--zero-point", action="store_true", help=f"give {asymmetric} a zero point for each scale"
     )
     parser.add_argument(
         "--activations",
-        choices=["int8", "fp8"],
+        choices=ACTIVATION_FORMATS,
         help="also quantise each token's activations, to the weights' format (W8A8)",
     )
 

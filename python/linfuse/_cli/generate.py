@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from linfuse import _native
 from linfuse._cli.argument_types import DTYPES, dtype_name, positive_integer
-from linfuse._cli.format_options import FORMATS, add_format_options, format_options
+from linfuse._cli.format_options import add_format_options, format_options
+from linfuse._formats import FORMATS
 from linfuse.weight import Weight
 
 _BASE_NAME = "__base__"
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--weights",
-        choices=["dense", *FORMATS],
+        choices=list(FORMATS),
         help="quantise a dense checkpoint while loading it (default: as in the checkpoint)",
     )
     add_format_options(parser)

@@ -7,13 +7,14 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from linfuse._cli.format_options import FORMATS, add_format_options
+from linfuse._cli.format_options import add_format_options
+from linfuse._formats import QUANTIZED_FORMATS
 from linfuse._group_size import group_size_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
-    parser.add_argument("--format", required=True, choices=FORMATS, help="of the weights")
+    parser.add_argument("--format", required=True, choices=QUANTIZED_FORMATS, help="of the weights")
     add_format_options(parser)
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder")
     parser.add_argument(

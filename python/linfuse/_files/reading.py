@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 

@@ -24,7 +24,8 @@ from linfuse._hf.ignored_inputs import (
     refuse_unknown_inputs,
 )
 from linfuse._hf.layers import Adaptable
-from linfuse._hf.replay.generation import replay_decode_steps
+from linfuse._hf.model_class import Forward, extend_class
+from linfuse._hf.replay.generation import ReplayingModel, replaying_forward
 from linfuse._hf.routing import ForwardPass, Selection, generating, holding, running
 from linfuse._hf.sharding import check_ranks_agree, share_random_state
 from linfuse._hf.towers import route_towers
@@ -33,11 +34,10 @@ from linfuse._peft.folder import read_adapter
 _ROW_COPIES = ("num_beams", "num_return_sequences")
 
 
-class AdaptedModel(torch.nn.Module):
+class AdaptedModel(ReplayingModel):
     """Comes before the Transformers class in the bases of a model from `load_model`."""
 
     config: Any
-    device: torch.device
     _adapter_registry: AdapterRegistry
     _known_inputs: frozenset[str]
 
@@ -79,7 +79,7 @@ class AdaptedModel(torch.nn.Module):
             if group is not None:
                 share_random_state(group, self.device)
             with holding(generating, selection):
-                return super().generate(*args, **kwargs)  # type: ignore[misc]
+                return super().generate(*args, **kwargs)
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
         # It runs the model in a thread of its own, which would serve the base to every row.
@@ -164,8 +164,7 @@ def attach_adapters(
     """
     check_head_slots(head_slots)
     registry = AdapterRegistry(AdapterStore(model, layers), head_slots)
-    replay_decode_steps(model)
-    model.__class__ = _adapted_class(model.__class__)
+    extend_class(model, AdaptedModel, _adapted_forward)
     model._adapter_registry = registry
     model._known_inputs = known_inputs(model)
     route_towers(model, registry)
@@ -180,14 +179,10 @@ def attach_adapters(
     return registry
 
 
-@functools.cache
-def _adapted_class(original: Any) -> type:
+def _adapted_forward(original: Any) -> Forward:
     positional = list(inspect.signature(original.forward).parameters)[1:]
+    replaying = replaying_forward(original)
 
-    # A compiled graph would keep the routing of the call that was traced. generate reads the
-    # signature to choose its arguments, so the original's must show through.
-    @functools.wraps(original.forward)
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self: AdaptedModel, *args: Any, adapter_names: Sequence[str] | None = None, **kwargs: Any
     ) -> Any:
@@ -196,13 +191,13 @@ def _adapted_class(original: Any) -> type:
         with self._routed(adapter_names, inputs, by_rows=True) as call:
             if call.selection is not None and call.selection.classifies:
                 pad_token = self.config.get_text_config().pad_token_id
-                run = functools.partial(original.forward, self)
+                run = functools.partial(replaying, self)
                 return classify(run, inputs, call, pad_token)
-            return original.forward(self, *args, **kwargs)
+            return replaying(self, *args, **kwargs)
 
-    # Transformers looks up a model's loss, attention and more by these two names.
-    namespace = {"forward": forward, "__module__": original.__module__}
-    return type(original.__name__, (AdaptedModel, original), namespace)
+    # A compiled graph would keep the routing of the call that was traced.
+    uncompiled: Forward = torch.compiler.disable(forward)
+    return uncompiled
 
 
 def _refuse_time_limit(arguments: GenerateArguments) -> None:

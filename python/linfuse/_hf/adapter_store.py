@@ -31,6 +31,7 @@ class PreparedAdapter:
     classifier: SavedModule | None
     # The names of the modules that it changes.
     modules: frozenset[str]
+    is_dora: bool
     # For DoRA, the weights that its norms were computed from.
     stamps: dict[Adaptable, WeightStamp]
 
@@ -89,7 +90,7 @@ class AdapterStore:
         saved = {self._saved[name]: self._rounded(name, m) for name, m in adapter.saved.items()}
         classifier = adapter.classifier and self._rounded("the classifier", adapter.classifier)
         stamps = {each: WeightStamp(each.base_weight()) for each in layers if adapter.config.dora}
-        return PreparedAdapter(layers, saved, classifier, modules, stamps)
+        return PreparedAdapter(layers, saved, classifier, modules, adapter.config.dora, stamps)
 
     def replaced_modules(self) -> set[str]:
         return self._places.replaced()
@@ -108,6 +109,10 @@ class AdapterStore:
         except BaseException:
             self.empty(slot)
             raise
+
+    def fill_head(self, head_slot: int, adapter: PreparedAdapter) -> None:
+        for copies, saved in adapter.saved.items():
+            copies.store(head_slot, saved)
 
     def route(self, slot: int, adapter: PreparedAdapter, head_slot: int | None) -> None:
         """Send the slot's rows to the adapter's saved modules, and to the base's for the rest."""

@@ -18,15 +18,12 @@ from linfuse._checkpoint.stored_layers import (
     StoredLayer,
     pack_stacked,
 )
+from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
 from linfuse._hf.layers import FusedActivation, GatedMLP, OutputSlice, RoutedLinear
 from linfuse._hf.linear_layers import as_matrix, body_layers, head_name, matrix_shape
 from linfuse._pool import AdapterPool
 from linfuse.weight import Weight
 
-# By class name, because other families have the same attributes and other arithmetic.
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_QKV_ATTENTIONS = frozenset(f"{family}Attention" for family in _FAMILIES)
-_GATED_MLPS = frozenset(f"{family}MLP" for family in _FAMILIES)
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 # Transformers' names for the activations that the epilogue has.
@@ -102,12 +99,14 @@ class _Converter:
         config = self._model.config
         kinds = [(name, type(module).__name__) for name, module in self._model.named_modules()]
         for name, kind in kinds:
-            if kind in _QKV_ATTENTIONS:
+            if kind in QKV_ATTENTIONS:
                 self._fuse_qkv(name)
-            elif kind in _GATED_MLPS and config.get_text_config().hidden_act in _ACTIVATIONS:
+            elif kind in GATED_MLPS and config.get_text_config().hidden_act in _ACTIVATIONS:
                 self._fuse_gated_mlp(name, _ACTIVATIONS[config.get_text_config().hidden_act])
-            elif kind == "GPT2MLP" and getattr(config, "activation_function", "") in _ACTIVATIONS:
-                self._fuse_gpt2_mlp(name, _ACTIVATIONS[config.activation_function])
+            elif (
+                kind in UNGATED_MLPS and getattr(config, "activation_function", "") in _ACTIVATIONS
+            ):
+                self._fuse_ungated_mlp(name, _ACTIVATIONS[config.activation_function])
 
     def replace(self, aliases: list[str]) -> None:
         layer = self._stack(aliases[:1])
@@ -138,7 +137,7 @@ class _Converter:
         down = self._model.get_submodule(f"{name}.down_proj")
         self._model.set_submodule(name, GatedMLP(gate_up, down))
 
-    def _fuse_gpt2_mlp(self, name: str, activation: str) -> None:
+    def _fuse_ungated_mlp(self, name: str, activation: str) -> None:
         self._model.set_submodule(f"{name}.c_fc", self._stack([f"{name}.c_fc"], activation))
         self._model.set_submodule(f"{name}.act", FusedActivation(self._model.get_submodule(name)))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from linfuse._hf.families import is_scaled_embedding
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.routing import running_ids
 from linfuse._ops import add_embedding_lora
@@ -21,7 +22,7 @@ def adaptable_embedding(model: Any) -> str | None:
     """The name of the input embedding, if it only looks rows up and perhaps scales them."""
     embedding = model.get_input_embeddings()
     kind = type(embedding)
-    scaled = kind.__name__.endswith("ScaledWordEmbedding") and hasattr(embedding, "embed_scale")
+    scaled = is_scaled_embedding(kind.__name__) and hasattr(embedding, "embed_scale")
     if not (kind is torch.nn.Embedding or scaled) or embedding.max_norm is not None:
         return None
     return next(str(name) for name, module in model.named_modules() if module is embedding)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers.utils.generic import TransformersKwargs
 
 from linfuse._files.messages import abridged
 from linfuse._hf.embedding import adaptable_embedding, embedding_scale
 from linfuse._hf.routing import ForwardPass, Selection, holding, running
+from linfuse._hf.transformers_private import SHARED_KEYWORDS
 
 # Tokenizers, processors and trainers add these. A model that doesn't name one has no use for it.
 _BOOKKEEPING = (
@@ -32,7 +32,7 @@ _FINGERPRINT_VALUES = 8
 
 def known_inputs(model: torch.nn.Module) -> frozenset[str]:
     """Its own keywords, and those of the modules that the rest travel through."""
-    known = {*_BOOKKEEPING, *TransformersKwargs.__optional_keys__}
+    known = {*_BOOKKEEPING, *SHARED_KEYWORDS}
     for kind in {type(module) for module in model.modules()}:
         parameters = inspect.signature(kind.forward).parameters
         if kind is type(model) or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):

@@ -13,6 +13,7 @@ from linfuse._hf.routing import RowLayout, running, running_ids
 from linfuse._pool import AdapterPool
 from linfuse._serving.dora import squared_row_norms
 from linfuse._slices import SliceFactors
+from linfuse._torch_private import submodules
 from linfuse.nn import Linear
 from linfuse.weight import Weight
 
@@ -89,7 +90,7 @@ class OutputSlice(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         reference, index, widths = self._source
         attention: Any = reference()
-        fused = attention._modules["qkv_proj"]
+        fused = submodules(attention)["qkv_proj"]
         forward_pass = running.get()
         unclaimed = {} if forward_pass is None else forward_pass.unclaimed
         computed_for, slices = unclaimed.pop(fused, (None, {}))

@@ -9,8 +9,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-# Mamba's scan multiplies by these layers' weights itself, so it would pass an adapter by.
-_READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj")
+from linfuse._hf.families import PLAIN_LINEARS, reads_weight_itself
 
 
 def body_layers(model: PreTrainedModel) -> list[list[str]]:
@@ -42,11 +41,9 @@ def matrix_shape(module: Any) -> tuple[int, int]:
 
 def _is_bypassed(model: torch.nn.Module, name: str) -> bool:
     parent, _, attribute = name.rpartition(".")
-    kind = type(model.get_submodule(parent)).__name__
-    return attribute in _READ_BY_MAMBA and ("Mamba" in kind or kind.endswith("Mixer"))
+    return reads_weight_itself(type(model.get_submodule(parent)).__name__, attribute)
 
 
 def _is_plain_linear(module: torch.nn.Module) -> bool:
-    # Subclasses may compute something else, as MoE routers do. Falcon's computes the same.
     kind = type(module)
-    return kind in (torch.nn.Linear, Conv1D) or kind.__name__ == "FalconLinear"
+    return kind in (torch.nn.Linear, Conv1D) or kind.__name__ in PLAIN_LINEARS

@@ -19,10 +19,11 @@ from linfuse._hf.checkpoint.reader import Checkpoint
 from linfuse._hf.conversion import LayerOptions, convert_model
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.sharding import check_group, check_shardable, shard_model
-from linfuse._native import FLOAT_DTYPES
+from linfuse._native import FLOAT_DTYPES, resolve_device
 from linfuse._peft.folder import Adapter, read_adapter
 
 
+@torch.inference_mode(False)  # PyTorch counts no writes to an inference tensor, which DoRA needs
 def load_model(
     name_or_folder: str | os.PathLike[str],
     weights: str | None = None,
@@ -65,7 +66,7 @@ def load_model(
         )
     format = "dense" if weights is None else weights
     scheme = PackScheme(format, group_size_for(format, group_size), zero_point, activations)
-    target = _usable_device(device)
+    target = resolve_device("load_model", torch.get_default_device() if device is None else device)
     # A model that needs several devices is whole only on the host.
     options = LayerOptions(
         scheme, slots, max_rank, target if tp_group is None else torch.device("cpu")
@@ -96,22 +97,6 @@ def load_model(
     for name, adapter in first_adapters.items():
         registry.load(name, adapter)
     return model.eval()
-
-
-def _usable_device(device: torch.device | str | None) -> torch.device:
-    expected = "expected 'cpu', 'cuda' or 'cuda:N'"
-    try:
-        chosen = torch.get_default_device() if device is None else torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f"load_model: device is {device!r}, {expected}") from error
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    if chosen.type != "cuda":
-        raise ValueError(f"load_model: device is '{chosen}', {expected}")
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (chosen.index or 0) >= gpus:
-        raise ValueError(f"load_model: device is '{chosen}', but PyTorch sees {gpus} GPUs")
-    return torch.empty(0, device=chosen).device
 
 
 def _check_options(options: LayerOptions, dtype: torch.dtype | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from linfuse._hf.layers import Adaptable
+from linfuse._torch_private import count_writes, submodules
 from linfuse.weight import Weight
 
 _Reference = weakref.ref[Any]
@@ -44,7 +45,7 @@ class ModulePlaces:
         for reference, name, child, needed in self._links:
             if (parent := reference()) is None:
                 continue  # a link above is broken too
-            present = parent._modules.get(name)
+            present = submodules(parent).get(name)
             if present is None or present is not child():
                 kept = set() if present is None else set(present.modules())
                 sources.update(*(names for module, names in needed if module() not in kept))
@@ -65,4 +66,4 @@ class WeightStamp:
 def _state(weight: Weight | torch.Tensor) -> object:
     if isinstance(weight, Weight):
         return None
-    return weight.data_ptr(), None if weight.is_inference() else weight._version
+    return weight.data_ptr(), None if weight.is_inference() else count_writes(weight)

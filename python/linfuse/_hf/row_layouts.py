@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 
+from linfuse._hf.families import family_of
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.routing import ForwardPass, Routed, RowLayout, holding, running
 
-# Tests show that all their layers get [rows, tokens], so they are spared the run.
-_PLAIN_MODEL_TYPES = ("gemma", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 # The first and last rows are equal.
 _TOKENS = ((11, 23, 7, 31, 17), (29, 5, 37, 13, 19), (11, 23, 7, 31, 17))
 
@@ -45,7 +44,7 @@ class _Trial(ForwardPass):
 
 def find_row_layouts(model: Any, layers: Sequence[Adaptable]) -> None:
     """Gives a layout to each layer that gets text by rows."""
-    if model.config.model_type in _PLAIN_MODEL_TYPES:
+    if family_of(model.config.model_type).plain_rows:
         for layer in layers:
             layer.layout = RowLayout(dims=2, axis=0)
         return

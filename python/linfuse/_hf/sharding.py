@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from linfuse._hf.families import FAMILIES, family_of
 from linfuse._hf.layers import Adaptable, OutputSlice, RoutedLinear
 from linfuse._hf.routing import running_ids
 from linfuse._pool import AdapterPool
@@ -21,8 +22,6 @@ from linfuse.distributed._layers import (
 )
 from linfuse.weight import Weight, pack
 
-# Their attention infers the number of heads from q, k and v, and normalises only within a head.
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _ROW_PARALLEL = ("o_proj", "down_proj")
 
 
@@ -76,10 +75,9 @@ def check_group(group: object) -> None:
 
 
 def check_shardable(config: Any, ranks: int) -> None:
-    if config.model_type not in _MODEL_TYPES:
-        raise ValueError(
-            f"a {config.model_type} model can't be sharded, expected {', '.join(_MODEL_TYPES)}"
-        )
+    if not family_of(config.model_type).shards:
+        expected = ", ".join(name for name, family in FAMILIES.items() if family.shards)
+        raise ValueError(f"a {config.model_type} model can't be sharded, expected {expected}")
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
         raise ValueError(

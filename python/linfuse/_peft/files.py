@@ -17,11 +17,10 @@ from safetensors.torch import load as load_safetensors
 
 from linfuse._files.hub import Snapshot
 from linfuse._files.messages import cut, prefixing
-from linfuse._files.reading import changed_while_read
+from linfuse._files.reading import ADAPTER_CONFIG_FILE, changed_while_read
 from linfuse._peft.limits import LARGEST_CONFIG_BYTES, MOST_AXES, Limits
 from linfuse._peft.pickled_tensors import PICKLE_FILE, parse_pickle
 
-CONFIG_FILE = "adapter_config.json"
 _SAFETENSORS_FILE = "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+")
 _LENGTH_BYTES = 8
@@ -37,9 +36,11 @@ def open_adapter(source: str | os.PathLike[str]) -> Iterator[AdapterFiles]:
         match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
         # A mistyped path under a local folder must not fetch a stranger's adapter.
         if match is None or folder.exists() or Path(match["owner"]).exists():
-            raise FileNotFoundError(f"{folder} is not a folder, expected one with {CONFIG_FILE}")
+            raise FileNotFoundError(
+                f"{folder} is not a folder, expected one with {ADAPTER_CONFIG_FILE}"
+            )
     with prefixing(os.fspath(source)):
-        snapshot = Snapshot(source, CONFIG_FILE)
+        snapshot = Snapshot(source, ADAPTER_CONFIG_FILE)
     # Both files then come from one folder, whatever is renamed or linked in its place.
     descriptor = os.open(snapshot.folder, os.O_PATH | os.O_DIRECTORY)
     try:
@@ -59,7 +60,7 @@ class AdapterFiles:
         self._versions: dict[str, tuple[int, ...]] = {}
 
     def read_config(self) -> bytes:
-        return self._read(self._require(CONFIG_FILE))
+        return self._read(self._require(ADAPTER_CONFIG_FILE))
 
     def read_tensors(self) -> dict[str, torch.Tensor]:
         """Raises unless they and the config that was read were both there, unchanged."""
@@ -104,7 +105,7 @@ def _refuse_a_costly_file(name: str, descriptor: int, status: os.stat_result) ->
     size, memory = status.st_size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if not stat.S_ISREG(status.st_mode):
         raise ValueError(f"{name} is not a regular file")
-    if name == CONFIG_FILE and size > LARGEST_CONFIG_BYTES:
+    if name == ADAPTER_CONFIG_FILE and size > LARGEST_CONFIG_BYTES:
         raise ValueError(f"{name} has {size:,} bytes, expected at most {LARGEST_CONFIG_BYTES:,}")
     if 2 * size > memory:  # its bytes, and the tensors made of them
         raise ValueError(f"{name} has {size:,} bytes, too many for {memory:,} bytes of memory")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from linfuse import _native
+from linfuse import _native, _torch_private
 from linfuse.graph import _fx_nodes, _report
 from linfuse.graph._fx_rewrite import can_rewrite, rewrite
 from linfuse.graph._fx_translate import NEEDS_GRADIENTS, PRODUCTS, Translation
@@ -24,12 +24,9 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Any:
     """Fuses the linear layers, and gives Inductor the rest with its own `mode` and `options`."""
-    # It takes seconds to import.
-    from torch._inductor.compile_fx import compile_fx
-
-    settings = {**(torch._inductor.list_mode_options(mode) if mode else {}), **(options or {})}
+    settings = {**(_torch_private.inductor_options(mode) if mode else {}), **(options or {})}
     report = fuse(module)
-    compiled = compile_fx(module, example_inputs, config_patches=settings)
+    compiled = _torch_private.compile_with_inductor(module, example_inputs, settings)
     _report.reports.append(report)  # not before, as Inductor may make Dynamo start again
     return compiled
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from linfuse import _calls, _native
+from linfuse._owner import Owner
 from linfuse.graph._graph import OpaqueFunction
-from linfuse.graph._owner import Owner
 from linfuse.graph._program import Program
 
 _NAME = "Executor"

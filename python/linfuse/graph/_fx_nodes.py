@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from linfuse import _torch_private
 from linfuse._native import FLOAT_DTYPES
 
 _PURE_MODULES = (
-    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"),
-    *("torch._C._special", "torch._C._fft", "torch._tensor", "_operator", "builtins", "math"),
+    *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math"),
+    *_torch_private.FUNCTION_MODULES,
 )
 _WRITING_OPERATORS = {
     *(getattr(operator, "i" + name) for name in ("add", "sub", "mul", "truediv", "floordiv")),
@@ -24,8 +23,8 @@ _WRITING_OPERATORS = {
 _SYNONYMS = {"numpy_T": "T", "linalg_matmul": "matmul", "__matmul__": "matmul"}
 _UNREAD_PRODUCTS = (
     *("einsum", "tensordot", "bilinear", "inner", "mv", "addmv", "addbmm", "linalg_multi_dot"),
-    *("__rmatmul__", "_int_mm", "_scaled_mm", "multi_head_attention_forward"),
-    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+    *("__rmatmul__", "multi_head_attention_forward"),
+    *_torch_private.PRODUCT_FUNCTIONS,
 )
 _RESHAPING_METHODS = (
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
@@ -40,7 +39,11 @@ def example(node: fx.Node) -> Any:
 def float_tensor(node: object) -> torch.Tensor | None:
     """The example of a node whose result is a plain tensor that linfuse can read."""
     value: Any = example(node) if isinstance(node, fx.Node) else None
-    plain = type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+    plain = (
+        _torch_private.is_plain_fake(value)
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
     if plain and value.dtype in FLOAT_DTYPES and value.device.type in ("cpu", "cuda"):
         return value if value.ndim <= 8 else None
     return None
@@ -71,7 +74,7 @@ def operation_of(node: fx.Node) -> str:
 def _name_of(node: fx.Node) -> str:
     if node.op == "call_method":
         return str(node.target)
-    if isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+    if _torch_private.is_op(node.target):
         namespace, op, *_ = str(node.target).split(".")
         return op if namespace == "aten" else ""
     if node.op != "call_function" or getattr(node.target, "__module__", "") not in _PURE_MODULES:
@@ -93,8 +96,8 @@ def has_effects(node: fx.Node) -> bool:
     """Whether it may write to a tensor or change a mode. What is not known to be pure may."""
     if node.op == "get_attr":
         return False
-    if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target._schema.is_mutable)
+    if (writes := _torch_private.declares_writes(node.target)) is not None:
+        return writes
     name = operation_of(node)
     if not name or node.target in _WRITING_OPERATORS or "out" in node.kwargs:
         return True
@@ -120,17 +123,18 @@ def reshaped_in_place(graph: fx.Graph) -> set[int]:
 def has_tangents(graph: fx.Graph) -> bool:
     """Whether forward-mode gradients may flow through it."""
     names = (getattr(node.target, "__name__", "") for node in graph.nodes)
-    return forward_ad._current_level >= 0 or any(name.endswith("_dual_level") for name in names)
+    is_on = _torch_private.forward_ad_level() >= 0
+    return is_on or any(name.endswith("_dual_level") for name in names)
 
 
 def describe(node: fx.Node) -> str:
     modules = list(node.meta.get("nn_module_stack", {}).values())
-    path = modules[-1][0].replace("._modules['", ".").replace("']", "") if modules else ""
+    path = _torch_private.dotted_path(modules[-1][0]) if modules else ""
     owner = path.partition(".")[2]
     return f"{owner}:{node.name}" if owner else node.name
 
 
 def runs_unread_products(node: fx.Node) -> bool:
     """Whether it may hold linear layers that have no translation."""
-    holds_graphs = isinstance(node.target, torch._ops.HigherOrderOperator)
+    holds_graphs = _torch_private.is_higher_order_op(node.target)
     return holds_graphs or operation_of(node) in _UNREAD_PRODUCTS

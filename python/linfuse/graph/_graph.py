@@ -7,7 +7,7 @@ import torch
 
 from linfuse import _native
 from linfuse._native import ACTIVATIONS, DTYPES, check_integer, check_tensor, enum_value
-from linfuse.graph._owner import Owner
+from linfuse._owner import Owner
 
 Shape = Sequence[int | str]
 OpaqueFunction = Callable[..., torch.Tensor]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from linfuse import _native
+from linfuse._owner import Owner
 from linfuse.graph._graph import Graph, Value
-from linfuse.graph._owner import Owner
 
 _TARGETS = {"native": 0, "cublas": 1, None: 2}
 

@@ -184,7 +184,7 @@ TEST_F(Arguments, AdaptersAndIds) {
         route(args);
         args.adapter_ids = spare({3}, DType::kInt32);
       }),
-      "linear: adapter_ids has shape [3], expected one id for each of the 2 tokens of x [2, 8]");
+      "linear: adapter_ids has shape [3], expected one id for each of the 2 tokens of [2, 8]");
   EXPECT_EQ(refusal([&](auto& args) {
               route(args);
               args.adapter_ids = spare({2});

@@ -133,7 +133,7 @@ TEST(PackErrors, NameTheArgument) {
   EXPECT_EQ(refusal_of([&] { pack(matrix.view(), {.gate = Gate::kStacked}); }),
             "pack: weight has 3 rows, expected an even number for a gate");
   EXPECT_EQ(refusal_of([&] { pack(matrix.view(), {.zero_point = true}); }),
-            "pack: zero_point is set, expected none for a dense weight");
+            "pack: zero_point is set, expected none for dense weights");
   EXPECT_EQ(refusal_of([&] {
               pack({matrix[0], DType::kFloat32, {}, {12}});
             }),

@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM
 
 import linfuse
 from linfuse._checkpoint import shard_writer
+from linfuse._hf.checkpoint import writer
 
 FORMATS = {
     "int8": {},
@@ -250,3 +251,13 @@ def test_what_it_cannot_quantise_leaves_nothing(quantize, grouped, tiny, tmp_pat
         assert status != 0
         assert re.fullmatch(rf"linfuse: error: .*{message}.*\n", errors)
         assert (output, contents(tmp_path)) == ("", before)
+
+
+def test_a_format_that_compressed_tensors_lacks_is_refused_by_name(
+    command, llama, tmp_path, monkeypatch
+):
+    monkeypatch.delitem(writer._CODE_TYPES, "int4")
+    status, _, error = command("quantize", llama.folder, "--format", "int4", "-o", tmp_path / "out")
+    assert status == 1
+    assert "int4 can't be written as compressed-tensors, expected one of int8, fp8" in error
+    assert not list(tmp_path.iterdir())

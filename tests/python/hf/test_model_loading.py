@@ -80,7 +80,7 @@ def test_state_dict_carries_every_weight(llama):
         ({"dtype": torch.float64}, ValueError, "dtype is torch.float64"),
         ({"dtype": "bf16"}, ValueError, "dtype is 'bf16'"),
         ({"device": "gpu"}, ValueError, "device is 'gpu'"),
-        ({"device": "meta"}, ValueError, "device is 'meta'"),
+        ({"device": "meta"}, ValueError, "device is meta"),
         ({"device": "cuda:99"}, ValueError, "cuda:99"),
         ({"slots": 0}, ValueError, "slots"),
         ({"head_slots": -1}, ValueError, "head_slots"),

@@ -68,7 +68,8 @@ def test_int8_perplexity_is_within_one_percent(whole, device):
 def test_the_demo_shows_each_adapters_style(whole, capsys, monkeypatch):
     demo = runpy.run_path(str(ADAPTERS.parent / "demo.py"))
     monkeypatch.setattr(sys, "argv", ["demo.py"])
-    assert demo["main"]() == 0
+    with pytest.raises(SystemExit, match=r"^0$"):
+        demo["main"]()
     output = capsys.readouterr().out
     assert "tokens/s" in output
 

@@ -14,7 +14,7 @@ from tiny_models import (
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
 
-from linfuse._hf import row_layouts
+from linfuse._hf.families import FAMILIES
 
 NAMES = ["a", "__base__", "a"]
 EXPERTS = {
@@ -74,12 +74,12 @@ def test_attention_to_states_that_the_caller_gives(tmp_path, device):
     assert_rows_match_peft(checkpoint, NAMES, device, **batch)
 
 
-@pytest.mark.parametrize("family", row_layouts._PLAIN_MODEL_TYPES)
+@pytest.mark.parametrize("family", [name for name, each in FAMILIES.items() if each.plain_rows])
 def test_a_trial_would_find_what_is_assumed(tiny, family, monkeypatch):
     def layouts():
         store = tiny[family].load(adapters=None)._adapter_registry._store
         return [layer.layout for layer in store._layers]
 
     assumed = layouts()
-    monkeypatch.setattr(row_layouts, "_PLAIN_MODEL_TYPES", ())
+    monkeypatch.delitem(FAMILIES, family)
     assert layouts() == assumed

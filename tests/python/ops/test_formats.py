@@ -205,10 +205,10 @@ def test_the_op_passes_opcheck(device, options):
     [
         ({"group_size": 48}, "group_size is 48, expected a multiple of 32"),
         ({"group_size": -1}, "group_size is -1, expected a multiple of 32, or None"),
-        ({"format": "fp8", "zero_point": True}, "expected none for an fp8 weight"),
+        ({"format": "fp8", "zero_point": True}, "expected none for fp8 weights"),
         ({"format": "dense", "group_size": 32}, "expected none for a dense weight"),
         ({"activations": "int8"}, "activations is int8 beside int4 weights"),
-        ({"format": "int8", "activations": "fp8"}, "expected both int8 or both fp8"),
+        ({"format": "int8", "activations": "fp8"}, "expected one format for both: int8 or fp8"),
         ({"format": "int8", "activations": "int8", "group_size": 32}, "beside a group_size"),
         ({"format": "int8", "activations": "int8", "zero_point": True}, "beside zero points"),
     ],

@@ -12,6 +12,7 @@ from linfuse._checkpoint.source import CONFIG_FILE
 from linfuse._checkpoint.tensor_files import StoredTensor
 from linfuse._files.messages import abridged
 from linfuse._hf.checkpoint.key_map import KeyMap
+from linfuse._hf.transformers_private import unused_key_patterns
 
 # Transformer Engine's training state, and the scales of a KV cache, which stays unquantised.
 _INERT = ("_extra_state", "k_scale", "v_scale")
@@ -23,7 +24,7 @@ def check_none_dropped(
     """Whole parts that the model lacks, such as a tower or further layers, may be left out."""
     modules = dict(model.named_modules(remove_duplicate=False))
     computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    known_unused = model._keys_to_ignore_on_load_unexpected or ()
+    known_unused = unused_key_patterns(model)
     dropped = []
     for tensor in unplaced:
         name = keys[tensor.name].name

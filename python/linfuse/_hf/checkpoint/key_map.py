@@ -5,17 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    Transpose,
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-)
 
-_KEEP_EVERY_VALUE = (Concatenate, MergeModulelist, Transpose)
+from linfuse._hf.transformers_private import KeyRules
 
 
 @dataclass(frozen=True)
@@ -30,23 +21,13 @@ class Destination:
 
 class KeyMap:
     def __init__(self, model: PreTrainedModel) -> None:
-        transforms = get_model_conversion_mapping(model)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._whole_patterns = {
-            pattern
-            for converter in self._converters
-            if all(isinstance(step, _KEEP_EVERY_VALUE) for step in converter.operations)
-            for pattern in converter.source_patterns
-        }
-        self._prefix = model.base_model_prefix
+        self._rules = KeyRules(model)
         self.state = model.state_dict()
 
     def __getitem__(self, key: str) -> Destination:
-        name, pattern = rename_source_key(
-            key, self._renamings, self._converters, self._prefix, self.state
-        )
+        name, pattern = self._rules.apply(key, self.state)
         if name not in self.state and key in self.state:
             return Destination(key, is_direct=True, is_whole=True)
         is_direct = pattern is None
-        return Destination(name, is_direct, is_whole=is_direct or pattern in self._whole_patterns)
+        is_whole = is_direct or pattern in self._rules.whole_patterns
+        return Destination(name, is_direct, is_whole)

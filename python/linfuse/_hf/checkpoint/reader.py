@@ -15,15 +15,17 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from linfuse._checkpoint.methods import read_method
-from linfuse._checkpoint.source import CONFIG_FILE, Source, blaming_config
+from linfuse._checkpoint.source import CONFIG_FILE, Source
 from linfuse._checkpoint.stored_layers import DenseLayer, LayerTensors, StoredLayer
 from linfuse._checkpoint.tensor_files import StoredTensor, open_tensors
 from linfuse._files.messages import abridged
 from linfuse._files.reading import read_json
+from linfuse._hf.checkpoint.config import blaming_config, read_config
 from linfuse._hf.checkpoint.dropped_tensors import check_none_dropped
 from linfuse._hf.checkpoint.key_map import KeyMap
 from linfuse._hf.checkpoint.skeleton import build_skeleton
 from linfuse._hf.linear_layers import body_layers, head_name, matrix_shape
+from linfuse._hf.transformers_private import optional_key_patterns
 from linfuse._native import FLOAT_DTYPES
 
 GENERATION_FILE = "generation_config.json"
@@ -43,7 +45,7 @@ class Checkpoint:
         self.source = Source(name)
         try:
             self.method = read_method(self.source)
-            config = self.source.read_config()
+            config = read_config(self.source)
             self._generation_config = self._read_generation_config()
             self.tensors = open_tensors(self.source)
         finally:
@@ -109,7 +111,7 @@ class Checkpoint:
             return  # Only loading them can tell.
         ties = self.skeleton.all_tied_weights_keys
         found = {ties.get(place.name, place.name) for place in places}
-        optional = self.skeleton._keys_to_ignore_on_load_missing or ()
+        optional = optional_key_patterns(self.skeleton)
         missing = [
             name
             for name, _ in self.skeleton.named_parameters()

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from linfuse._checkpoint.methods import CONFIG_KEYS
-from linfuse._checkpoint.source import Source, blaming_config
+from linfuse._checkpoint.source import Source
 from linfuse._files.messages import naming_checkpoint
+from linfuse._hf.checkpoint.config import blaming_config, read_config
 
 _OTHER_HEAD = re.compile(r"\w+For\w*(Classification|QuestionAnswering|MultipleChoice)")
 
@@ -31,7 +32,7 @@ def build_skeleton(config: Any, dtype: torch.dtype) -> PreTrainedModel:
 
 def read_skeleton(operation: str, name_or_folder: str) -> PreTrainedModel:
     with naming_checkpoint(operation, name_or_folder):
-        return build_skeleton(Source(name_or_folder).read_config(), torch.float32)
+        return build_skeleton(read_config(Source(name_or_folder)), torch.float32)
 
 
 def _refuse_other_models(config: Any) -> None:

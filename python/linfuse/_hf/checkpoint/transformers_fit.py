@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from transformers import (
@@ -15,11 +14,11 @@ from transformers import (
     AutoModelForImageTextToText,
     PreTrainedModel,
 )
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from linfuse._checkpoint.source import blaming_config
+from linfuse._hf.checkpoint.config import blaming_config, read_config
 from linfuse._hf.checkpoint.key_map import KeyMap
 from linfuse._hf.checkpoint.reader import Checkpoint
+from linfuse._hf.transformers_private import is_swapped_for_quantization, mark_uninitialised
 
 
 class Opener:
@@ -49,8 +48,7 @@ class Opener:
 
     def obstacle(self, quantized: Collection[str], format: str, is_packed: bool) -> str | None:
         for module in self._model.modules():
-            patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
-            if patch and "compressed-tensors" in patch["quantization_methods"]:
+            if is_swapped_for_quantization(type(module).__name__, "compressed-tensors"):
                 return f"beside the unquantised {type(module).__name__}"
         for key, place in self._places.items():
             is_layer = place.name.removesuffix(".weight") in self._linear
@@ -72,7 +70,7 @@ class Opener:
         for name in self._layers_of(keys):
             del model.get_submodule(name).weight
         for module in model.modules():
-            vars(module).pop("_is_hf_initialized", None)
+            mark_uninitialised(module)
         try:
             with torch.device("meta"):
                 model.initialize_weights()
@@ -84,7 +82,7 @@ class Opener:
 def openers(checkpoint: Checkpoint) -> list[Opener]:
     """The causal model, and the one with towers if the causal one leaves those out."""
     models = [checkpoint.skeleton]
-    config = checkpoint.source.read_config()
+    config = read_config(checkpoint.source)
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         with blaming_config(), torch.device("meta"):
             whole = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)

@@ -20,11 +20,14 @@ from linfuse._checkpoint.source import CONFIG_FILE
 from linfuse._checkpoint.stored_layers import DenseLayer, PackScheme
 from linfuse._checkpoint.tensor_files import StoredTensor
 from linfuse._files.messages import naming_checkpoint
+from linfuse._formats import FORMATS
 from linfuse._hf.checkpoint.reader import GENERATION_FILE, Checkpoint
 from linfuse._hf.checkpoint.transformers_fit import Opener, openers
 from linfuse._native import FLOAT_DTYPES
 
-_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+# What compressed-tensors calls the codes of each format that this can write. Bits and a type don't
+# say what a code means, so a format that is not listed is refused.
+_CODE_TYPES = {"int8": "int", "int4": "int", "fp8": "float"}
 _VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
     *(
@@ -79,6 +82,12 @@ def write_quantized(
 ) -> Report:
     """Writes what `load_model` would make of `model` with these options of `pack`."""
     output = Path(output).expanduser().resolve()
+    if scheme.format not in _CODE_TYPES:
+        raise ValueError(
+            f"quantize: {scheme.format} can't be written as compressed-tensors, expected one of "
+            f"{', '.join(_CODE_TYPES)}; quantise while loading, with load_model's "
+            f"weights={scheme.format!r}"
+        )
     scheme.check()
     check_output(output, Path(model).expanduser().resolve(), overwrite)
     with naming_checkpoint("quantize", model), Checkpoint(model) as checkpoint:
@@ -172,15 +181,15 @@ def _left_dense(
 
 
 def _layout(scheme: PackScheme) -> str:
-    if scheme.format == "fp8":
+    if _CODE_TYPES[scheme.format] == "float":
         return "float-quantized" if scheme.activations else "naive-quantized"
     return "int-quantized" if scheme.activations else "pack-quantized"
 
 
 def _config(scheme: PackScheme, ignored: list[str]) -> dict[str, Any]:
     numbers = {
-        "num_bits": _BITS[scheme.format],
-        "type": "float" if scheme.format == "fp8" else "int",
+        "num_bits": FORMATS[scheme.format].bits,
+        "type": _CODE_TYPES[scheme.format],
     }
     weights = {
         **numbers,
@@ -248,7 +257,7 @@ def _quantize(
     codes, scales, zeros = weight.unpack()
     if _layout(scheme) != "pack-quantized":
         return {"weight": codes, "weight_scale": scales}, error_norms
-    bits = _BITS[scheme.format]
+    bits = FORMATS[scheme.format].bits
     parts = {
         "weight_packed": pack_words(codes, bits),
         "weight_scale": scales,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from linfuse._hf.generate_arguments import GenerateArguments
+from linfuse._hf.model_class import Forward, extend_class
 from linfuse._hf.replay.decode_step import DecodeSteps
 from linfuse._hf.replay.step_capture import recorder_for
 from linfuse._hf.replay.stock_code import looks_stock
@@ -20,7 +21,9 @@ _DEFAULT_NEW_TOKENS = 20
 _steps: ContextVar[DecodeSteps | None] = ContextVar("linfuse_decode_steps", default=None)
 
 
-class _ReplayingModel(torch.nn.Module):
+class ReplayingModel(torch.nn.Module):
+    """Comes before the Transformers class, whose `forward` gives way to `replaying_forward`."""
+
     device: torch.device
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,23 +45,18 @@ class _ReplayingModel(torch.nn.Module):
 
 
 def replay_decode_steps(model: Any) -> None:
-    """Changes a Transformers causal language model in place."""
-    model.__class__ = _replaying_class(model.__class__)
+    """Changes a plain Transformers model in place. One from `load_model` replays already."""
+    extend_class(model, ReplayingModel, replaying_forward)
 
 
-@functools.cache
-def _replaying_class(original: Any) -> type:
-    # generate reads the signature to choose its arguments, so the original's must show through.
-    @functools.wraps(original.forward)
-    def forward(self: _ReplayingModel, *args: Any, **kwargs: Any) -> Any:
+def replaying_forward(original: Any) -> Forward:
+    def forward(self: ReplayingModel, *args: Any, **kwargs: Any) -> Any:
         steps = _steps.get()
         if steps is None or steps.model is not self or args:
             return original.forward(self, *args, **kwargs)
         return steps.run(functools.partial(original.forward, self), kwargs)
 
-    # Transformers looks up a model's loss, attention and more by these two names.
-    namespace = {"forward": forward, "__module__": original.__module__}
-    return type(original.__name__, (_ReplayingModel, original), namespace)
+    return forward
 
 
 def _steps_after(arguments: GenerateArguments, prompt: int) -> int:

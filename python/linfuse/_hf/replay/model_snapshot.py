@@ -9,10 +9,10 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch.nn.modules import module as global_hooks
 from transformers import PreTrainedConfig
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from linfuse import _torch_private
+from linfuse._hf.transformers_private import attention_functions
 
 
 class ModelSnapshot:
@@ -25,7 +25,7 @@ class ModelSnapshot:
         kinds = {torch.Tensor, *map(type, (*self._modules, cache, *cache.layers))}
         classes = {base for kind in kinds for base in kind.__mro__}
         shallow: list[Any] = [*namespaces, vars(torch), *map(vars, classes)]
-        hooks = global_hooks._global_forward_hooks, global_hooks._global_forward_pre_hooks
+        hooks = _torch_private.global_forward_hooks()
         # Live views, so that a comparison is one pass that runs no Python.
         self._views = [each.values() for each in (*shallow, *hooks)]
         self._views += _views_within(map(vars, self._modules), set())
@@ -52,13 +52,12 @@ class ModelSnapshot:
         return (
             list(map(torch.Tensor.data_ptr, self._tensors)),
             list(map(torch.Tensor.item, self._scalars)),
-            ALL_ATTENTION_FUNCTIONS["sdpa"],
-            ALL_MASK_ATTENTION_FUNCTIONS["sdpa"],
+            attention_functions("sdpa"),
             sys.getprofile(),
             self._device.type == "cuda" and torch.cuda.current_stream(self._device),
             torch.is_autocast_enabled(self._device.type),
-            torch._C._len_torch_function_stack(),
-            torch._C._len_torch_dispatch_stack(),
+            _torch_private.count_function_modes(),
+            _torch_private.count_dispatch_modes(),
             torch.are_deterministic_algorithms_enabled(),
             backend.matmul.fp32_precision,
             backend.flash_sdp_enabled(),

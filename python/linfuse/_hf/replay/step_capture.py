@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from linfuse._torch_private import begin_allocating_to_pool, end_allocating_to_pool, release_pool
+
 Step = Callable[[], torch.Tensor]
 # Gives what runs a step again on the same memory. It raises if the step can't be captured.
 Recorder = Callable[[Step], AbstractContextManager[Step]]
@@ -49,26 +51,26 @@ class _Lane:
     @contextmanager
     def allocating(self) -> Iterator[None]:
         with torch.cuda.stream(self.stream):
-            torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._pool)
+            begin_allocating_to_pool(self._index, self._pool)
             try:
                 yield
             finally:
-                torch._C._cuda_endAllocateToPool(self._index, self._pool)
-                torch._C._cuda_releasePool(self._index, self._pool)
+                end_allocating_to_pool(self._index, self._pool)
+                release_pool(self._index, self._pool)
 
     def trim(self) -> None:
         segments = torch.cuda.memory_snapshot(self._pool)
         if sum(segment["total_size"] for segment in segments) > _MOST_KEPT_BYTES:
             full = self._pool
             self._open_pool()
-            torch._C._cuda_releasePool(self._index, full)
+            release_pool(self._index, full)
             torch.cuda.empty_cache()
 
     def _open_pool(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        # Each beginning counts as a user of the pool until it is released.
-        torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._pool)
-        torch._C._cuda_endAllocateToPool(self._index, self._pool)
+        # This user is released only by `trim`, so the pool outlives each graph.
+        begin_allocating_to_pool(self._index, self._pool)
+        end_allocating_to_pool(self._index, self._pool)
 
 
 # By context, as a graph's kernels run in that of the stream that captured them.

@@ -14,16 +14,17 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.nn.modules import module as global_hooks
 
-# Their step is tested to decide nothing on the host that changes from one token to the next.
-MODEL_TYPES = ("gemma", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+from linfuse import _torch_private
+from linfuse._hf import transformers_private
+from linfuse._hf.families import family_of
+
 _ROPES_THAT_CHANGE = ("dynamic", "longrope")
 # Transformers calls some of its functions through `kernels`.
 _STOCK_PACKAGES = {"linfuse", "torch", "transformers", "kernels"}
 _STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
 # Transformers leaves its hooks in place once hidden states were asked for.
-_STOCK_HOOKS = ("linfuse.", "transformers.utils.output_capturing")
+_STOCK_HOOKS = ("linfuse.", transformers_private.OUTPUT_HOOKS_MODULE)
 
 Namespaces = dict[int, dict[str, Any]]
 
@@ -31,13 +32,13 @@ Namespaces = dict[int, dict[str, Any]]
 def looks_stock(model: Any) -> bool:
     """What can be told without running it. Hooks on the model itself run outside a step."""
     return (
-        model.config.model_type in MODEL_TYPES
-        and model.config._attn_implementation == "sdpa"
+        family_of(model.config.model_type).replays
+        and transformers_private.attention_name(model.config) == "sdpa"
         and getattr(model, "_process_group", None) is None
         and not torch.is_autocast_enabled(model.device.type)
-        and not torch._C._len_torch_dispatch_stack()
+        and not _torch_private.count_dispatch_modes()
         and sys.getprofile() is None  # `watching` would displace it
-        and not (global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks)
+        and not any(_torch_private.global_forward_hooks())
         and all(
             not module.training
             and getattr(module, "rope_type", None) not in _ROPES_THAT_CHANGE
@@ -48,7 +49,7 @@ def looks_stock(model: Any) -> bool:
 
 
 def _has_stock_hooks(module: torch.nn.Module) -> bool:
-    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    hooks = _torch_private.forward_hooks(module)
     functions = (getattr(hook, "func", hook) for hook in hooks)  # that of a partial
     return all(str(getattr(each, "__module__", "")).startswith(_STOCK_HOOKS) for each in functions)
 

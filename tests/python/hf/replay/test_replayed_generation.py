@@ -22,7 +22,8 @@ from tiny_models import (
 )
 from transformers import DynamicCache, MaxLengthCriteria
 
-from linfuse._hf.replay import decode_step, generation, static_cache, stock_code
+from linfuse._hf import families
+from linfuse._hf.replay import decode_step, generation, static_cache
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_each_family_matches_peft(tiny, family, device, recorder):
 
 
 def test_every_replayed_family_is_tested():
-    assert set(stock_code.MODEL_TYPES) == set(FAMILIES)
+    assert {name for name, each in families.FAMILIES.items() if each.replays} == set(FAMILIES)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from linfuse import _torch_private
 from linfuse._hf.replay import step_capture
 
 
@@ -26,11 +27,6 @@ def in_another_thread(work):
         return thread.submit(work).result()
 
 
-def test_pytorch_has_the_private_functions_that_a_capture_calls():
-    names = "beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool"
-    assert all(hasattr(torch._C, f"_cuda_{name}") for name in names)
-
-
 @pytest.fixture
 def cuda(monkeypatch):
     """Stand-ins for the driver and the allocator, which log their calls together."""
@@ -45,6 +41,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(step_capture, "_spare_lanes", {})
     stand_in = SimpleNamespace(cuda=cuda, _C=cuda, OutOfMemoryError=torch.OutOfMemoryError)
     monkeypatch.setattr(step_capture, "torch", stand_in)
+    monkeypatch.setattr(_torch_private, "torch", stand_in)
     return cuda
 
 

@@ -1,0 +1,80 @@
+"""Every private name of Transformers that linfuse uses, but for the method that it overrides."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+from transformers.utils.generic import TransformersKwargs
+
+# Where the hooks that collect hidden states and attentions are defined.
+OUTPUT_HOOKS_MODULE = "transformers.utils.output_capturing"
+# What every model takes among its **kwargs.
+SHARED_KEYWORDS = TransformersKwargs.__optional_keys__
+_KEEP_EVERY_VALUE = (Concatenate, MergeModulelist, Transpose)
+
+
+class KeyRules:
+    """How the loader renames a model's stored tensors, and merges or splits them."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        # Of the conversions that put all a stored tensor's values in one of the model's.
+        self.whole_patterns = {
+            pattern
+            for converter in self._converters
+            if all(isinstance(step, _KEEP_EVERY_VALUE) for step in converter.operations)
+            for pattern in converter.source_patterns
+        }
+
+    def apply(self, key: str, state: dict[str, Any]) -> tuple[str, str | None]:
+        """The name in the model, and the pattern of the conversion if there is one."""
+        return rename_source_key(key, self._renamings, self._converters, self._prefix, state)
+
+
+def optional_key_patterns(model: PreTrainedModel) -> Collection[str]:
+    """Of the model's tensors that a checkpoint need not have."""
+    return model._keys_to_ignore_on_load_missing or ()
+
+
+def unused_key_patterns(model: PreTrainedModel) -> Collection[str]:
+    """Of the stored tensors that the model is known to have no use for."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def mark_uninitialised(module: torch.nn.Module) -> None:
+    """So that `initialize_weights` visits it again."""
+    vars(module).pop("_is_hf_initialized", None)
+
+
+def is_swapped_for_quantization(class_name: str, method: str) -> bool:
+    """Whether the loader puts another module in its place, in a checkpoint of that method."""
+    patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(class_name)
+    return bool(patch and method in patch["quantization_methods"])
+
+
+def attention_name(config: PreTrainedConfig) -> str | None:
+    name: str | None = config._attn_implementation
+    return name
+
+
+def attention_functions(name: str) -> tuple[Any, Any]:
+    """What now computes that kind of attention, and its mask. Users may register others."""
+    return ALL_ATTENTION_FUNCTIONS[name], ALL_MASK_ATTENTION_FUNCTIONS[name]

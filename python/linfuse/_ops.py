@@ -57,16 +57,15 @@ def linear(
         out: where to write the result. It may be `residual`, and no other input.
         kernel: forces a kernel by name; `explain` lists them.
     """
-    y: torch.Tensor
     if out_dtype is None and out is None and kernel is None and not is_compiling():
-        y = _eager_call(x, w, bias, activation, adapters, adapter_ids, residual, gate)
-        if y is not None:
-            return y
+        eager = _eager_call(x, w, bias, activation, adapters, adapter_ids, residual, gate)
+        if eager is not None:
+            return eager
     operands = _operands(
         x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel, out_dtype
     )
     if out is None:
-        y = _calls.without_backward("linear", _linear, operands)
+        y: torch.Tensor = _calls.without_backward("linear", _linear, operands)
         return y
     _calls.check_out("linear", out, out_dtype)
     _calls.refuse_gradients("linear", out, *operands)
@@ -165,7 +164,7 @@ def _eager_call(
     adapter_ids: torch.Tensor | None,
     residual: torch.Tensor | None,
     gate: str | None,
-) -> Any:
+) -> torch.Tensor | None:
     """The usual call, on an op that takes few operands. It gives None for any other, right or not.
 
     Every eager call pays for this, so it calls no helper to check an argument.
@@ -192,13 +191,16 @@ def _eager_call(
         spec += adapters._eager_spec
 
     # An operand that is left out takes less time than a None.
+    operands: tuple[Any, ...]
     if not (bias is None and residual is None and zeros is None and places is None):
-        whole = x, spec, values, scales, table, adapter_ids, bias, residual, zeros, places
-        return _calls.without_backward("linear", _eager_linear, whole)
-    if table is None and adapter_ids is None:
-        return _calls.without_backward("linear", _lean_linear, (x, spec, values, scales))
-    lean = x, spec, values, scales, table, adapter_ids
-    return _calls.without_backward("linear", _lean_linear, lean)
+        op = _eager_linear
+        operands = x, spec, values, scales, table, adapter_ids, bias, residual, zeros, places
+    elif table is None and adapter_ids is None:
+        op, operands = _lean_linear, (x, spec, values, scales)
+    else:
+        op, operands = _lean_linear, (x, spec, values, scales, table, adapter_ids)
+    y: torch.Tensor = _calls.without_backward("linear", op, operands)
+    return y
 
 
 def _operands(

@@ -60,8 +60,8 @@ class Weight:
     @property
     def g_idx(self) -> torch.Tensor | None:
         """The group of each input, or None if the groups are in order."""
-        places = self._arrays.places
-        return None if places is None else places // self.group_size
+        places, size = self._arrays.places, self.group_size
+        return None if places is None or size is None else places // size
 
     @property
     def activations(self) -> str | None:
@@ -105,7 +105,10 @@ class Weight:
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[Any, ...]]:
         # The packed layout may change, so it is never stored. The device goes as a tensor, which
         # torch.load's map_location can move.
-        return _restore, (self._contents(), torch.empty(1, device=self.device))
+        contents = self._contents()
+        if "codes" in contents:  # plain pickle can't load an fp8 tensor
+            contents["codes"] = contents["codes"].view(torch.int8)
+        return _restore, (contents, torch.empty(1, device=self.device))
 
     def __repr__(self) -> str:
         options = self._options().items()
@@ -255,5 +258,7 @@ def _marker(device: torch.device) -> torch.Tensor:
 
 def _restore(contents: dict[str, Any], where: torch.device | torch.Tensor) -> Weight:
     device = where.device if isinstance(where, torch.Tensor) else where
-    make: Callable[..., Weight] = pack if "weight" in contents else pack_quantized
-    return make(**contents, device=device)
+    if "weight" in contents:
+        return pack(**contents, device=device)
+    codes = contents["codes"].view(FORMATS[contents["format"]].code_dtype)
+    return pack_quantized(**contents | {"codes": codes}, device=device)

@@ -34,8 +34,10 @@ def assert_same_layer(layer, name, expected):
 
 def test_pickled_weights(folder, expected):
     weights = pickle.loads((folder / "weights.pickle").read_bytes())
-    assert {name: repr(weight) for name, weight in weights.items()} == expected["described"]
+    # Version 1 could load its fp8 weights only through torch.save, as in the next test.
+    assert weights.keys() | {"fp8"} == expected["described"].keys()
     for name, weight in weights.items():
+        assert repr(weight) == expected["described"][name]
         assert torch.equal(weight.dequantize(torch.float32), expected["matrices"][name])
 
 

@@ -88,7 +88,7 @@ def saved_and_loaded(w, **options):
     "duplicate", [copy.deepcopy, lambda w: pickle.loads(pickle.dumps(w)), saved_and_loaded]
 )
 @pytest.mark.parametrize(
-    "options", [{}, {"format": "int8"}, {"format": "int8", "zero_point": True}]
+    "options", [{}, {"format": "int8"}, {"format": "int8", "zero_point": True}, {"format": "fp8"}]
 )
 def test_a_weight_survives_pickling(device, duplicate, options):
     w = linfuse.pack(torch.randn(6, 21, device=device).half(), gate="interleaved", **options)

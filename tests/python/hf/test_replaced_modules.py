@@ -96,6 +96,14 @@ def test_dora_notices_a_new_weight(kinds):
             model(tokens, adapter_names=[kind])
 
 
+@torch.inference_mode()
+def test_dora_notices_a_write_in_inference_mode(kinds):
+    model = kinds.load("dora")
+    model.model.layers[0].self_attn.o_proj.weight.mul_(2)
+    with pytest.raises(ValueError, match="has changed since its DoRA norms were computed"):
+        model(random_tokens(1), adapter_names=["dora"])
+
+
 def test_a_new_fused_layer_runs(llama):
     model, original = llama.load(), base_model(llama.folder).requires_grad_(False)
     attention = original.model.layers[0].self_attn

@@ -22,7 +22,7 @@ struct ExecutorOptions {
   Allocator allocator = allocate;
 };
 
-/// Several threads may use one executor, on any streams.
+/// Experimental. Several threads may use one executor, on any streams.
 class Executor {
  public:
   struct Statistics {

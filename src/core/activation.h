@@ -8,6 +8,24 @@
 
 namespace linfuse {
 
+/// Null for a value that is no activation.
+constexpr const char* name_of(Activation activation) {
+  switch (activation) {
+    case Activation::kNone: return "none";
+    case Activation::kRelu: return "relu";
+    case Activation::kSilu: return "silu";
+    case Activation::kGelu: return "gelu";
+    case Activation::kGeluTanh: return "gelu_tanh";
+  }
+  return nullptr;
+}
+
+inline constexpr int kLastActivation = [] {
+  int last = 0;
+  while (name_of(static_cast<Activation>(last + 1)) != nullptr) ++last;
+  return last;
+}();
+
 LINFUSE_SHARED float times_sigmoid(float value, float argument) {
 #ifdef __CUDA_ARCH__
   // The fast forms are within a few fp32 ulps, and take a quarter of the instructions.

@@ -1,8 +1,10 @@
 #include "dispatch/kernel_list.h"
 
+#include <algorithm>
 #include <array>
 
 #include "cpu/kernels.h"
+#include "cuda/common/candidates.h"
 #include "cuda/common/kernels.h"
 #include "dispatch/matmul/kernels.h"
 
@@ -48,6 +50,21 @@ std::span<const MatmulKernel* const> kernel_list() {
   };
   // clang-format on
   return kKernels;
+}
+
+std::vector<Offer> ranked_candidates([[maybe_unused]] const Kernel& kernel,
+                                     [[maybe_unused]] const Problem& problem,
+                                     [[maybe_unused]] const DeviceInfo& device) {
+  std::vector<Offer> offers;
+#ifdef LINFUSE_WITH_CUDA
+  if (&kernel == &cuda::kDecodeDeep) offers = cuda::deep_candidates(problem, device);
+  if (&kernel == &cuda::kDecodeWide) offers = cuda::wide_candidates(problem, device);
+#ifdef LINFUSE_WITH_SM90
+  if (&kernel == &cuda::kWgmma) offers = cuda::wgmma_candidates(problem, device);
+#endif
+#endif
+  std::ranges::stable_sort(offers, {}, &Offer::microseconds);
+  return offers;
 }
 
 }  // namespace linfuse

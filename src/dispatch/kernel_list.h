@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "core/kernel.h"
 #include "core/matmul_problem.h"
@@ -24,5 +25,10 @@ const KernelOf<P>* find_kernel(std::string_view name) {
   }
   return nullptr;
 }
+
+/// The tilings that its cost model weighs for a problem that it accepts, best first. None if it has
+/// no model.
+std::vector<Offer> ranked_candidates(const Kernel& kernel, const Problem& problem,
+                                     const DeviceInfo& device);
 
 }  // namespace linfuse

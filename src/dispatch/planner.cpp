@@ -33,10 +33,13 @@ ChoiceOf<P> accept(const KernelOf<P>& kernel, const Offer& offer) {
   return {&kernel, offer.tiling, ScratchCarver::with_slack(offer.scratch_bytes)};
 }
 
+/// "NAME#3" asks for the tiling that the kernel's cost model ranks third, so that
+/// bench/fit_cost_models.py can time it.
 template <class P>
 ChoiceOf<P> force(const Check& check, const P& problem, const DeviceInfo& device,
                   std::string_view name) {
-  const KernelOf<P>* kernel = find_kernel<P>(name);
+  const std::size_t mark = name.find('#');
+  const KernelOf<P>* kernel = find_kernel<P>(name.substr(0, mark));
   if (kernel == nullptr) {
     std::string names;
     for (const auto* other : kernel_list<P>())
@@ -47,7 +50,15 @@ ChoiceOf<P> force(const Check& check, const P& problem, const DeviceInfo& device
   if (offer.refusal != nullptr) {
     check.fail("kernel '", name, "' cannot run this call: ", offer.refusal);
   }
-  return accept(*kernel, offer);
+  if (mark == std::string_view::npos) return accept(*kernel, offer);
+  std::vector<Offer> ranked;
+  if constexpr (std::is_same_v<P, Problem>) {
+    if (!problem.empty()) ranked = ranked_candidates(*kernel, problem, device);
+  }
+  for (std::size_t rank = 1; rank <= ranked.size(); ++rank) {
+    if (name.substr(mark + 1) == std::to_string(rank)) return accept(*kernel, ranked[rank - 1]);
+  }
+  check.fail("kernel '", name, "' cannot run this call: has ", ranked.size(), " ranked tilings");
 }
 
 const char* name_of(ShrinkPlace place) {

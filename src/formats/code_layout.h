@@ -46,25 +46,13 @@ LINFUSE_SHARED int load_bits(const std::byte* row, int bits, std::int64_t place)
 
 LINFUSE_SHARED float load_code(const std::byte* row, Format format, std::int64_t place) {
   const FormatInfo info = info_of(format);
-  const int stored = load_bits(row, info.bits, place);
-  switch (info.encoding) {
-    case Encoding::kNone: break;
-    case Encoding::kInteger: return static_cast<float>(stored - info.bias());
-    case Encoding::kE4M3: return fp8_to_float(stored, DType::kFloat8E4M3);
-  }
-  return NAN;
+  return info.decode(load_bits(row, info.bits, place));
 }
 
 /// The code at `place` as its format's `code_dtype` holds it.
 inline std::byte load_callers_code(const std::byte* row, Format format, std::int64_t place) {
   const FormatInfo info = info_of(format);
-  int stored = load_bits(row, info.bits, place);
-  switch (info.encoding) {
-    case Encoding::kNone:
-    case Encoding::kE4M3: break;
-    case Encoding::kInteger: stored -= info.bias();
-  }
-  return static_cast<std::byte>(stored);
+  return info.callers_code(load_bits(row, info.bits, place));
 }
 
 /// `code` must be one of the format's, and the row must have started as zero bytes.
@@ -72,14 +60,7 @@ template <Format kFormat>
 void store_code(std::byte* row, std::int64_t place, float code) {
   constexpr FormatInfo kInfo = info_of(kFormat);
   static_assert(kFormat == Format::kDense || kInfo.bits == 4 || kInfo.bits == 8, "has no layout");
-  std::byte stored{};
-  switch (kInfo.encoding) {
-    case Encoding::kNone: break;
-    case Encoding::kInteger:
-      stored = static_cast<std::byte>(static_cast<int>(code) + kInfo.bias());
-      break;
-    case Encoding::kE4M3: stored = std::byte{float_to_fp8(code, DType::kFloat8E4M3)};
-  }
+  const std::byte stored = kInfo.encode(code);
   if constexpr (kInfo.bits == 8) {
     row[byte_position(place)] = stored;
   } else {

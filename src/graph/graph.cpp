@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "core/activation.h"
 #include "core/dtype.h"
 #include "graph/body.h"
 
@@ -154,7 +155,7 @@ Value Graph::activation(Value x, Activation activation) {
   const Check check("Graph.activation");
   const Type& type = type_of(check, *body_, "x", x);
   check.range("activation", static_cast<int>(activation), static_cast<int>(Activation::kRelu),
-              static_cast<int>(Activation::kGeluTanh));
+              kLastActivation);
   if (activation != Activation::kRelu || is_fp8(type.dtype)) check.floating("x", type.dtype);
   return append(*body_,
                 {.op = Op::kActivation, .type = type, .operands = {x}, .activation = activation});

@@ -2,6 +2,7 @@
 #include <array>
 #include <sstream>
 
+#include "core/activation.h"
 #include "graph/program_state.h"
 
 namespace linfuse::graph {
@@ -9,10 +10,9 @@ namespace {
 
 constexpr std::array kOpNames{"input",    "constant",   "matmul", "transpose",  "add",
                               "multiply", "activation", "cast",   "dequantize", "opaque"};
-constexpr std::array kActivationNames{"none", "relu", "silu", "gelu", "gelu_tanh"};
 
 std::string label_of(const Node& node) {
-  if (node.op == Op::kActivation) return kActivationNames.at(static_cast<int>(node.activation));
+  if (node.op == Op::kActivation) return name_of(node.activation);
   const char* op = kOpNames.at(static_cast<int>(node.op));
   return node.name.empty() ? op : concat(op, ' ', node.name);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/activation.h"
 #include "core/footprint.h"
 #include "ops/describe_weight.h"
 
@@ -121,8 +122,7 @@ Problem describe(const LinearArgs& args) {
     check.fail("weight is ", first_part.dtype, ", expected ", args.x.dtype, " like x");
   }
 
-  check.range("activation", static_cast<int>(args.activation), 0,
-              static_cast<int>(Activation::kGeluTanh));
+  check.range("activation", static_cast<int>(args.activation), 0, kLastActivation);
   problem.activation = args.activation;
   if (args.bias) {
     check.shape("bias", *args.bias, {problem.n});

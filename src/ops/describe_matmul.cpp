@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/activation.h"
 #include "core/footprint.h"
 #include "ops/describe.h"
 
@@ -15,8 +16,7 @@ void check_dtypes(const MatmulArgs& args) {
     kCheck.fail("a is ", in, ", expected float32, float16, bfloat16, fp8 or int8");
   }
   if (!is_fp8(in) || !is_fp8(args.b.dtype)) kCheck.dtype("b", args.b.dtype, in);
-  kCheck.range("activation", static_cast<int>(args.activation), 0,
-               static_cast<int>(Activation::kGeluTanh));
+  kCheck.range("activation", static_cast<int>(args.activation), 0, kLastActivation);
   if (args.bias && !(in == DType::kInt8 && args.bias->dtype == DType::kInt32)) {
     kCheck.floating("bias", args.bias->dtype);
   }

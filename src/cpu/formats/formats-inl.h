@@ -11,6 +11,7 @@
 #include <concepts>
 #include <cstdint>
 #include <tuple>
+#include <utility>
 
 #include "core/problem.h"
 #include "cpu/formats/dense-inl.h"
@@ -70,17 +71,17 @@ struct FormatList {
 };
 
 /// The more particular ones come first.
-using Formats = FormatList<DenseRow<float>,     //
-                           DenseRow<Float16>,   //
-                           DenseRow<BFloat16>,  //
+template <class... Group>
+auto list_formats(const std::tuple<Group...>&) -> FormatList<DenseRow<float>,     //
+                                                             DenseRow<Float16>,   //
+                                                             DenseRow<BFloat16>,  //
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-                           GroupedRow<Int8Line>,  //
-                           GroupedRow<Int4Line>,  //
+                                                             GroupedRow<Int8Line>,  //
+                                                             GroupedRow<Int4Line>,  //
 #endif
-                           Int8Row,                //
-                           GroupedRow<Int8Group>,  //
-                           GroupedRow<Int4Group>,  //
-                           GroupedRow<Fp8Group>>;
+                                                             Int8Row, GroupedRow<Group>...>;
+
+using Formats = decltype(list_formats(std::declval<GroupKinds>()));
 
 /// Writes a token's `inputs`, a whole number of blocks, as fp32 in the order of `Row`. Those past
 /// the end are 0.

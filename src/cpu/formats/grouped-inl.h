@@ -8,6 +8,7 @@
 #endif
 
 #include <cstdint>
+#include <tuple>
 
 #include "core/problem.h"
 #include "cpu/vectors-inl.h"
@@ -129,6 +130,8 @@ class Fp8Group {
  private:
   Vec scale_;
 };
+
+using GroupKinds = std::tuple<Int8Group, Int4Group, Fp8Group>;
 
 /// The scales and zero points of some groups of a row. Converting them one at a time, as they are
 /// needed, took 1.7 times as long on int4 in groups of 32.

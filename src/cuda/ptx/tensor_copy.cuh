@@ -1,4 +1,4 @@
-// Hopper's copy engine (TMA), which moves boxes of a matrix that a tensor map describes.
+// Hopper's TMA, which moves boxes of a matrix that a tensor map describes.
 #pragma once
 
 #include <cuda.h>

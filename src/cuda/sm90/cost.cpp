@@ -117,11 +117,14 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
 
 }  // namespace
 
+Estimate estimate(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
+                  ShrinkPlace place) {
+  const Schedule schedule(problem, device, tiling, place);
+  return {schedule, microseconds(problem, device, schedule)};
+}
+
 Estimate estimate(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
-  const auto with = [&](ShrinkPlace place) {
-    const Schedule schedule(problem, device, tiling, place);
-    return Estimate{schedule, microseconds(problem, device, schedule)};
-  };
+  const auto with = [&](ShrinkPlace place) { return estimate(problem, device, tiling, place); };
   if (!problem.has_adapters()) return with(ShrinkPlace::kBefore);
   return std::min(
       {with(ShrinkPlace::kBefore), with(ShrinkPlace::kBeside), with(ShrinkPlace::kApart)},

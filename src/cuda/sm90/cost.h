@@ -10,6 +10,9 @@ struct Estimate {
   double microseconds;  ///< infinite if the schedule is not feasible
 };
 
+Estimate estimate(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
+                  ShrinkPlace place);
+
 /// With the shrink in its best place.
 Estimate estimate(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
 

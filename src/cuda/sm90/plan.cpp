@@ -1,6 +1,8 @@
 // The wgmma kernel's offer: the tiling that a model of its time likes best.
+#include <cmath>
 #include <limits>
 
+#include "cuda/common/candidates.h"
 #include "cuda/common/kernels.h"
 #include "cuda/common/tensor_map.h"
 #include "cuda/formats/tuned.h"
@@ -36,7 +38,16 @@ const char* refusal(const Problem& problem, const DeviceInfo& device) {
   return fits_parts(problem, kWarpgroupRows) ? nullptr : "needs parts in multiples of 32 rows";
 }
 
-Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
+Tiling completed(const Problem& problem, Tiling tiling, const Schedule& schedule) {
+  tiling.workers = schedule.workers;
+  tiling.stages = schedule.stages;
+  tiling.multicast = schedule.geometry.multicast;
+  if (problem.has_adapters()) tiling.shrink = schedule.shrink.place;
+  return tiling;
+}
+
+Tiling best_tiling(const Problem& problem, const DeviceInfo& device,
+                   std::vector<Tiling>* all = nullptr) {
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
@@ -47,13 +58,10 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device) {
     // Over several rounds, these measure up to 13% slower than whole tiles.
     const bool wide_split = tiling.k_splits > 1 && tiling.tile_tokens > kNarrowTokens;
     if (wide_split && schedule.block_tiles() > device.processors) return;
+    if (all != nullptr) all->push_back(tiling);
     if (time >= least) return;
     least = time;
-    best = tiling;
-    best.workers = schedule.workers;
-    best.stages = schedule.stages;
-    best.multicast = schedule.geometry.multicast;
-    if (problem.has_adapters()) best.shrink = schedule.shrink.place;
+    best = completed(problem, tiling, schedule);
   };
   // A fourth warpgroup pays only where it hides the conversion of weights that go by once.
   const bool takes_four = steps_of(problem.weight) > 1 && problem.tokens <= kNarrowTokens;
@@ -89,6 +97,24 @@ void run_tiling(const Problem& problem, const DeviceInfo& device, const Tiling& 
 }  // namespace
 
 }  // namespace sm90
+
+std::vector<Offer> wgmma_candidates(const Problem& problem, const DeviceInfo& device) {
+  std::vector<Tiling> all;
+  sm90::best_tiling(problem, device, &all);
+  const std::size_t scratch_bytes = sm90::offer(problem, device).scratch_bytes;
+  std::vector<Offer> offers;
+  for (const Tiling& tiling : all) {
+    for (const auto place : {ShrinkPlace::kBefore, ShrinkPlace::kBeside, ShrinkPlace::kApart}) {
+      if (place != ShrinkPlace::kBefore && !problem.has_adapters()) break;
+      const auto [schedule, time] = sm90::estimate(problem, device, tiling, place);
+      if (!std::isfinite(time)) continue;
+      offers.push_back({.tiling = sm90::completed(problem, tiling, schedule),
+                        .scratch_bytes = scratch_bytes,
+                        .microseconds = time});
+    }
+  }
+  return offers;
+}
 
 const Kernel kWgmma{"cuda_wgmma", DeviceType::kCuda, sm90::offer, sm90::run_tiling};
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 
+#include "cuda/common/candidates.h"
 #include "cuda/common/kernels.h"
 #include "cuda/common/runtime.h"
 #include "cuda/formats/tuned.h"
@@ -119,12 +120,15 @@ Estimate estimate(const Problem& problem, const DeviceInfo& device, Geometry geo
   return {tiling, time};
 }
 
-Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry geometry) {
+Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry geometry,
+                     std::vector<Estimate>* all = nullptr) {
   const int stages = k_stages(problem, geometry);
   Estimate best;
   for (int splits = 1; splits <= std::min(kMaxSplits, device.processors); ++splits) {
     if ((splits - 1) * ceil_div(stages, splits) >= stages) continue;  // the last would be empty
     const Estimate candidate = estimate(problem, device, geometry, splits);
+    // Tall tiles that shrink to the usual height are the usual ones again.
+    if (all != nullptr && geometry_of(candidate.tiling) == geometry) all->push_back(candidate);
     if (candidate.microseconds < best.microseconds) best = candidate;
     // With tiles for four rounds, more splits only add traffic.
     if (ceil_div(problem.n, geometry.rows()) * splits >= 4 * std::int64_t{device.processors}) break;
@@ -132,10 +136,11 @@ Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry 
   return best;
 }
 
-Estimate best_deep_tiling(const Problem& problem, const DeviceInfo& device) {
-  const Estimate usual = best_tiling(problem, device, deep(problem.tokens, kDeepRows));
+Estimate best_deep_tiling(const Problem& problem, const DeviceInfo& device,
+                          std::vector<Estimate>* all = nullptr) {
+  const Estimate usual = best_tiling(problem, device, deep(problem.tokens, kDeepRows), all);
   if (problem.weight.grouped()) return usual;
-  const Estimate tall = best_tiling(problem, device, deep(problem.tokens, kTallRows));
+  const Estimate tall = best_tiling(problem, device, deep(problem.tokens, kTallRows), all);
   return tall.microseconds < usual.microseconds ? tall : usual;
 }
 
@@ -160,6 +165,15 @@ Offer offer_of(const Problem& problem, const DeviceInfo& device, Estimate best) 
   return {.tiling = best.tiling,
           .scratch_bytes = scratch_bytes(problem, device, best.tiling),
           .microseconds = best.microseconds};
+}
+
+std::vector<Offer> offers_of(const Problem& problem, const DeviceInfo& device,
+                             const std::vector<Estimate>& all) {
+  std::vector<Offer> offers;
+  offers.reserve(all.size());
+  for (const Estimate& each : all) offers.push_back(offer_of(problem, device, each));
+  std::erase_if(offers, [](const Offer& offer) { return offer.tiling.stages < 1; });
+  return offers;
 }
 
 Offer offer_deep(const Problem& problem, const DeviceInfo& device) {
@@ -195,6 +209,18 @@ void run_lora(const Problem& problem, const DeviceInfo& device, const Tiling& /*
 
 }  // namespace
 }  // namespace stream
+
+std::vector<Offer> deep_candidates(const Problem& problem, const DeviceInfo& device) {
+  std::vector<stream::Estimate> all;
+  stream::best_deep_tiling(problem, device, &all);
+  return stream::offers_of(problem, device, all);
+}
+
+std::vector<Offer> wide_candidates(const Problem& problem, const DeviceInfo& device) {
+  std::vector<stream::Estimate> all;
+  stream::best_tiling(problem, device, stream::kWide, &all);
+  return stream::offers_of(problem, device, all);
+}
 
 const Kernel kDecodeDeep{"cuda_decode_deep", DeviceType::kCuda, stream::offer_deep,
                          stream::run_layer};

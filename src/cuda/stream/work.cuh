@@ -21,7 +21,7 @@ struct BaseTile {
 };
 
 struct ShrinkItem {
-  const small_batch::TokenGroup& group;
+  const small_batch::Segment& group;
   int unit;  ///< of the group
   int slice;
   int first_rank;
@@ -61,7 +61,7 @@ __device__ __forceinline__ void for_each_item(const StreamParams& params, const 
        index += gridDim.y) {
     const int unit = index / chunks;
     const int chunk = index - unit * chunks;
-    const small_batch::TokenGroup& group =
+    const small_batch::Segment& group =
         routing.groups[__popc(__ballot_sync(kAllLanes, first_unit <= unit)) - 1];
     const int own = unit - group.first_unit;
     int slice = params.problem.adapters.slices - 1;

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kWindowTokens, kBlocksPerProcessor)
   const unsigned first = min((warp_index() * gridDim.x + blockIdx.x) * share, total);
   int left = min(share, total - first);
   int begin = first % chunks * kChunkColumns;
-  for (const TokenGroup* group = routing.groups + first / chunks; left > 0; ++group, begin = 0) {
+  for (const Segment* group = routing.groups + first / chunks; left > 0; ++group, begin = 0) {
     const int count = min(left, static_cast<int>(chunks) - begin / kChunkColumns);
     const int end = begin + count * kChunkColumns;
     left -= count;

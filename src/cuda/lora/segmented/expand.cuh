@@ -44,7 +44,7 @@ class ExpandRun {
 
  public:
   __device__ __forceinline__ ExpandRun(const ExpandParams& params, const Routing& routing,
-                                       TokenGroup group, int slice, const SliceRows& rows)
+                                       Segment group, int slice, const SliceRows& rows)
       : params_(params),
         slice_(slice),
         entry_(entry_of(params.problem.adapters, group.id, slice)),

@@ -20,14 +20,14 @@ __device__ __forceinline__ int id_of_thread(const Problem& problem, Windows wind
                                       : kNoAdapter;
 }
 
-struct TokenGroup {
+struct Segment {
   int id;
   std::uint8_t first;  ///< in `Routing::tokens`
   std::uint8_t count;
 };
 
 struct Routing {
-  TokenGroup groups[kWindowTokens];
+  Segment groups[kWindowTokens];
   std::uint8_t tokens[kWindowTokens];  ///< counted from the start of the window
   int group_count;
 };

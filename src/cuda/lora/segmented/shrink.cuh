@@ -58,7 +58,7 @@ class ShrinkItem {
   using Header = ShrinkHeader<kTiles>;
 
   __device__ __forceinline__ ShrinkItem(const ShrinkParams& params, const AdapterData& adapters,
-                                        Header& header, TokenGroup group, int first_unit, int units,
+                                        Header& header, Segment group, int first_unit, int units,
                                         int team_shift)
       : params_(params),
         adapters_(adapters),
@@ -273,7 +273,7 @@ class ShrinkItem {
   const ShrinkParams& params_;
   const AdapterData& adapters_;
   Header& header_;
-  TokenGroup group_;
+  Segment group_;
   int first_unit_;
   int units_;
   int team_shift_;

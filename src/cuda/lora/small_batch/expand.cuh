@@ -10,8 +10,8 @@ namespace linfuse::cuda::lora::small_batch {
 /// The output warps write scale * B · (x · Aᵀ) for `rows` rows of one slice. Tokens are the columns
 /// of the product, so none sees another's NaN, and rows past the last land in padding.
 template <class T>
-__device__ __forceinline__ void expand(const FinishHeader& header, const TokenGroup& group,
-                                       int slice, int rows, SharedAddress b, SharedAddress shrunk,
+__device__ __forceinline__ void expand(const FinishHeader& header, const Segment& group, int slice,
+                                       int rows, SharedAddress b, SharedAddress shrunk,
                                        float* deltas) {
   constexpr int kTilesAtOnce = 4;
   constexpr int kTileStep = 16 * (kOutputThreads / 32);
@@ -58,7 +58,7 @@ __device__ __forceinline__ void expand(const FinishHeader& header, const TokenGr
 
 /// Adds what the spilled values of x · Aᵀ give to the deltas that `expand` wrote.
 __device__ __forceinline__ void expand_spilled(const FinishParams& params,
-                                               const FinishHeader& header, const TokenGroup& group,
+                                               const FinishHeader& header, const Segment& group,
                                                std::int64_t first_token, int slice, int rows,
                                                SharedAddress b, SharedAddress shrunk,
                                                float* deltas) {

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   __syncthreads();
 
   const Share& share = header.share;
-  const TokenGroup& group = header.routing.groups[share.group];
+  const Segment& group = header.routing.groups[share.group];
   const Ring ring(header.full, header.empty, shared_address(shared + share.ring_offset),
                   share.stage_bytes, share.stages);
   auto* shrunk = reinterpret_cast<std::uint16_t*>(shared + sizeof(FinishHeader));

@@ -15,23 +15,23 @@ namespace linfuse::cuda::lora::small_batch {
 /// The pool owns B, so this runs ahead while the stream kernel is still at work.
 template <bool kSliced>
 __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeader& header,
-                                       const TokenGroup& group, Ring ring) {
+                                       const Segment& group, Ring ring) {
   const Share& share = header.share;
-  for_each_segment<kSliced>(problem, header, [&](const Segment& segment) {
-    for_each_pass(share, segment, [&](int first, int columns) {
+  for_each_strip<kSliced>(problem, header, [&](const Strip& strip) {
+    for_each_pass(share, strip, [&](int first, int columns) {
       const SharedAddress stage = ring.wait_until_empty();
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        if (run == segment.run_count) break;
-        const SliceEntry entry = group.slices[segment.slices[run]];
-        const int* bounds = header.slice_bounds + segment.slices[run];
+        if (run == strip.run_count) break;
+        const SliceEntry entry = group.slices[strip.slices[run]];
+        const int* bounds = header.slice_bounds + strip.slices[run];
         const BLayout layout = b_layout(DeviceType::kCuda, bounds[1] - bounds[0], entry.rank);
-        const int row = segment.first_rows[run] + segment.run_rows(first) - bounds[0];
+        const int row = strip.first_rows[run] + strip.run_rows(first) - bounds[0];
         const std::byte* source = entry.b + 2 * layout.index(row, 0);
         SharedAddress destination = stage + 16 * run * share.pass_columns;
 #pragma unroll 1
         for (int r = 0; r < entry.rank; r += kFactorPadding) {
-          copy_run_async(destination, source, 16 * segment.run_rows(columns), ring.full());
+          copy_run_async(destination, source, 16 * strip.run_rows(columns), ring.full());
           source += 2 * layout.rank_stride;
           destination += 16 * share.pass_rows;
         }
@@ -46,7 +46,7 @@ __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeade
 /// Sums x · Aᵀ over its K chunks, in order, and rounds it for the tensor cores.
 template <class T>
 __device__ __forceinline__ void gather_shrunk(const FinishParams& params, FinishHeader& header,
-                                              const TokenGroup& group, std::int64_t first_token,
+                                              const Segment& group, std::int64_t first_token,
                                               std::uint16_t* shrunk) {
   const int chunks = choose_chunks(header.routing.units, params.shrunk).count;
   const unsigned quads = group.units * (kUnitRanks / 4);

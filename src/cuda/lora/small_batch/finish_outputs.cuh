@@ -1,5 +1,5 @@
 // The warps of a finish block that expand, and write the output. They run after the wait, where
-// every instruction adds to the call's time, so whatever a segment can settle is settled once.
+// every instruction adds to the call's time, so whatever a strip can settle is settled once.
 #pragma once
 
 #include "adapters/adjustment.h"
@@ -11,7 +11,7 @@
 
 namespace linfuse::cuda::lora::small_batch {
 
-/// One thread's columns of one token in a segment: in each pass, kThreadQuads runs of four. In a
+/// One thread's columns of one token in a strip: in each pass, kThreadQuads runs of four. In a
 /// gated layer the rows of W behind each run are two quads: gate and up, or eight interleaved rows.
 template <class T, bool kGated>
 class Outputs {
@@ -21,26 +21,26 @@ class Outputs {
 
  public:
   __device__ __forceinline__ Outputs(const FinishParams& params, const Share& share,
-                                     const TokenGroup& group, const Segment& segment,
+                                     const Segment& group, const Strip& strip,
                                      std::int64_t first_token)
-      : params_(params), segment_(segment), quad_step_(4 << share.threads_per_token_log2) {
+      : params_(params), strip_(strip), quad_step_(4 << share.threads_per_token_log2) {
     const Problem& problem = params.problem;
     const int member = threadIdx.x >> share.threads_per_token_log2;
     // A thread without a token starts past the end of every pass.
     offset_ = member < group.count ? 4 * threadIdx.x - member * quad_step_ : 1 << 28;
     token_ = first_token + group.tokens[member < group.count ? member : 0];
-    spread_ = kGated && segment.alternating ? 2 : 1;
-    second_row_ = spread_ == 2 ? 4 : segment.first_rows[1] - segment.first_rows[0];
+    spread_ = kGated && strip.alternating ? 2 : 1;
+    second_row_ = spread_ == 2 ? 4 : strip.first_rows[1] - strip.first_rows[0];
     first_delta_ = member * (share.pass_rows + kDeltaSkew);
     second_delta_ = spread_ == 2 ? 4 : share.pass_columns;
-    products_ = params.products.data + token_ * params.products.stride + segment.first_rows[0];
-    out_ = static_cast<T*>(problem.out.data) + token_ * problem.out.stride + segment.begin;
+    products_ = params.products.data + token_ * params.products.stride + strip.first_rows[0];
+    out_ = static_cast<T*>(problem.out.data) + token_ * problem.out.stride + strip.begin;
     residual_ =
-        static_cast<T*>(problem.residual.data) + token_ * problem.residual.stride + segment.begin;
-    whole_ = params.whole_quads && ((segment.begin | segment.end | second_row_) & 3) == 0;
+        static_cast<T*>(problem.residual.data) + token_ * problem.residual.stride + strip.begin;
+    whole_ = params.whole_quads && ((strip.begin | strip.end | second_row_) & 3) == 0;
   }
 
-  /// Starts the loads of the pass of `columns` that begins `first` columns into the segment.
+  /// Starts the loads of the pass of `columns` that begins `first` columns into the strip.
   __device__ __forceinline__ void load(int first, int columns) {
     const Problem& problem = params_.problem;
     // Only the stream kernel is known to release this one after its own wait.
@@ -61,7 +61,7 @@ class Outputs {
     if (whole_) load_products();
   }
 
-  __device__ __forceinline__ void write(FinishHeader& header, const TokenGroup& group) {
+  __device__ __forceinline__ void write(FinishHeader& header, const Segment& group) {
     const Problem& problem = params_.problem;
 #pragma unroll
     for (int q = 0; q < kThreadQuads; ++q) {
@@ -78,7 +78,7 @@ class Outputs {
       Float4 values = activate_and_gate(sums_[q]);
       if (group.kind == GroupKind::kBadId) values = {NAN, NAN, NAN, NAN};
       if (!whole_) {
-        add_residual_and_store(problem, token_, segment_.begin + column(q), count(q), values);
+        add_residual_and_store(problem, token_, strip_.begin + column(q), count(q), values);
         continue;
       }
       if (adds_residual()) values += Quad::widen({residuals_[q].x, residuals_[q].y}, kDType);
@@ -93,7 +93,7 @@ class Outputs {
     return !kGated && params_.problem.residual.data != nullptr;
   }
 
-  /// Where run `q` of this pass starts in the segment, and the pass's columns from there on.
+  /// Where run `q` of this pass starts in the strip, and the pass's columns from there on.
   [[nodiscard]] __device__ __forceinline__ int column(int q) const {
     return column_ + q * quad_step_;
   }
@@ -156,7 +156,7 @@ class Outputs {
     const Problem& problem = params_.problem;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const int row = segment_.first_rows[0] + row_offset(q, half);
+      const int row = strip_.first_rows[0] + row_offset(q, half);
       const int rows = rows_from(q, half);
       if (problem.weight.scales.data != nullptr) {
         sums_[q][half] *= Quad(problem.weight.scales, 0, row, rows).load();
@@ -167,7 +167,7 @@ class Outputs {
 
   /// The sums take the place of their deltas, where a rolled loop can index them.
   __device__ __forceinline__ void adjust(int q, float* parked, const FinishHeader& header,
-                                         const TokenGroup& group) {
+                                         const Segment& group) {
     const Problem& problem = params_.problem;
     wait_for_predecessor();  // without a base, this thread has not yet
 #pragma unroll
@@ -175,8 +175,8 @@ class Outputs {
 #pragma unroll 1
     for (int i = 0; i < 4 * kHalves; ++i) {
       if (i % 4 >= rows_from(q, i / 4)) continue;
-      const int row = segment_.first_rows[0] + row_offset(q, i / 4) + i % 4;
-      const int slice = i < 4 ? segment_.slices[0] : segment_.slices[1];
+      const int row = strip_.first_rows[0] + row_offset(q, i / 4) + i % 4;
+      const int slice = i < 4 ? strip_.slices[0] : strip_.slices[1];
       if (!group.slices[slice].adjusted) continue;
       const Adjustment* adjustment =
           adjustment_at(group.slices[slice], row - header.slice_bounds[slice + 1]);
@@ -202,7 +202,7 @@ class Outputs {
   }
 
   const FinishParams& params_;
-  const Segment& segment_;
+  const Strip& strip_;
   int quad_step_;
   int offset_;
   int token_;
@@ -224,22 +224,22 @@ class Outputs {
 
 template <class T, bool kGated, bool kSliced>
 __device__ __forceinline__ void write_outputs(const FinishParams& params, FinishHeader& header,
-                                              const TokenGroup& group, std::int64_t first_token,
+                                              const Segment& group, std::int64_t first_token,
                                               SharedAddress shrunk, Ring ring) {
   const Share& share = header.share;
   const GroupKind kind = group.kind;
-  for_each_segment<kSliced>(params.problem, header, [&](const Segment& segment) {
-    Outputs<T, kGated> outputs(params, share, group, segment, first_token);
-    for_each_pass(share, segment, [&](int first, int columns) {
+  for_each_strip<kSliced>(params.problem, header, [&](const Strip& strip) {
+    Outputs<T, kGated> outputs(params, share, group, strip, first_token);
+    for_each_pass(share, strip, [&](int first, int columns) {
       outputs.load(first, columns);
       if (kind == GroupKind::kAdapter) {
         const SharedAddress b = ring.wait_until_full();
         sync_threads<1>(kOutputThreads);  // every thread has read the deltas of the pass before
 #pragma unroll 1
-        for (int run = 0; run < (kGated ? segment.run_count : 1); ++run) {
+        for (int run = 0; run < (kGated ? strip.run_count : 1); ++run) {
           const int row = run * share.pass_columns;
-          const int slice = run == 0 ? segment.slices[0] : segment.slices[1];
-          const int rows = segment.run_rows(columns);
+          const int slice = run == 0 ? strip.slices[0] : strip.slices[1];
+          const int rows = strip.run_rows(columns);
           expand<T>(header, group, slice, rows, b + 16 * row, shrunk, header.deltas + row);
           if (kMaySpill<T> && header.spilled_chunks > 0) {
             expand_spilled(params, header, group, first_token, slice, rows, b + 16 * row, shrunk,

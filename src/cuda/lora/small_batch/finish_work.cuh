@@ -57,7 +57,7 @@ LINFUSE_SHARED constexpr int column_bytes(int rank, bool gated) {
   return round_up(rank, kFactorPadding) * 2 * (gated ? 2 : 1);
 }
 
-__device__ __forceinline__ Share plan_passes(const FinishParams& params, const TokenGroup& group,
+__device__ __forceinline__ Share plan_passes(const FinishParams& params, const Segment& group,
                                              int index, int begin, int end, int width) {
   const bool gated = params.problem.gated();
   Share share{index, begin, end, width};
@@ -79,7 +79,7 @@ __device__ __forceinline__ Share plan_passes(const FinishParams& params, const T
 __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishParams& params) {
   const Problem& problem = params.problem;
   const int lane = lane_index();
-  const TokenGroup& group = header.routing.groups[lane];
+  const Segment& group = header.routing.groups[lane];
   unsigned cost = 0;
   const bool base_is_done =
       !problem.has_base() || (header.routing.all_base && params.products.only_for_adapters());
@@ -102,7 +102,7 @@ __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishP
 
 /// Columns whose rows of W lie in one run, or in a run of gate rows and a run of up rows. No run
 /// crosses from one slice into the next.
-struct Segment {
+struct Strip {
   int begin;
   int end;
   int run_count;
@@ -117,7 +117,7 @@ struct Segment {
 };
 
 /// A block starts or ends at a slice's bound if one is close to its share's `edge`, as a second
-/// segment would double its time.
+/// strip would double its time.
 template <bool kSliced>
 __device__ __forceinline__ int edge_near(const Problem& problem, const FinishHeader& header,
                                          int edge) {
@@ -134,13 +134,13 @@ __device__ __forceinline__ int edge_near(const Problem& problem, const FinishHea
 }
 
 template <bool kSliced, class Visit>
-__device__ __forceinline__ void for_each_segment(const Problem& problem, const FinishHeader& header,
-                                                 const Visit& visit) {
+__device__ __forceinline__ void for_each_strip(const Problem& problem, const FinishHeader& header,
+                                               const Visit& visit) {
   const bool interleaved = problem.gate == Gate::kInterleaved;
   const int second_row = interleaved ? 1 : problem.gated() ? static_cast<int>(problem.n) / 2 : 0;
   const int end = edge_near<kSliced>(problem, header, header.share.end);
   for (int begin = edge_near<kSliced>(problem, header, header.share.begin); begin < end;) {
-    Segment segment{begin, end};
+    Strip strip{begin, end};
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       const int row = (interleaved ? 2 * begin : begin) + run * second_row;
@@ -148,23 +148,23 @@ __device__ __forceinline__ void for_each_segment(const Problem& problem, const F
 #pragma unroll 1
       while (row >= header.slice_bounds[slice + 1]) ++slice;
       const int rows_left = header.slice_bounds[slice + 1] - row;
-      segment.end = min(segment.end, begin + (interleaved ? (rows_left + 1) / 2 : rows_left));
-      segment.first_rows[run] = row;
-      segment.slices[run] = slice;
+      strip.end = min(strip.end, begin + (interleaved ? (rows_left + 1) / 2 : rows_left));
+      strip.first_rows[run] = row;
+      strip.slices[run] = slice;
     }
     // A slice that ends between a gate row and its up row leaves that column two runs of one row.
-    segment.alternating = interleaved && segment.slices[0] == segment.slices[1];
-    segment.run_count = problem.gated() && !segment.alternating ? 2 : 1;
-    visit(segment);
-    begin = segment.end;
+    strip.alternating = interleaved && strip.slices[0] == strip.slices[1];
+    strip.run_count = problem.gated() && !strip.alternating ? 2 : 1;
+    visit(strip);
+    begin = strip.end;
   }
 }
 
-/// Calls `visit(first, columns)`, with `first` counted from the start of the segment.
+/// Calls `visit(first, columns)`, with `first` counted from the start of the strip.
 template <class Visit>
-__device__ __forceinline__ void for_each_pass(const Share& share, const Segment& segment,
+__device__ __forceinline__ void for_each_pass(const Share& share, const Strip& strip,
                                               const Visit& visit) {
-  const int columns = segment.end - segment.begin;
+  const int columns = strip.end - strip.begin;
   const int step = share.pass_columns;
 #pragma unroll 1
   for (int first = 0; first < columns; first += step) visit(first, min(step, columns - first));

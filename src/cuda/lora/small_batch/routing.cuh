@@ -29,7 +29,7 @@ __device__ __forceinline__ Chunks choose_chunks(int units, const Shrunk& shrunk)
 }
 
 /// Copies an adapter's entries, and returns its shrink units or kEmptySlot.
-__device__ __forceinline__ int fetch_entries(TokenGroup& group, const AdapterData& adapters,
+__device__ __forceinline__ int fetch_entries(Segment& group, const AdapterData& adapters,
                                              int slot) {
   const SliceEntry* entries = slot_entries(adapters, slot);
   int units = 0;
@@ -67,7 +67,7 @@ __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
   const bool leads = present && position % kGroupTokens == 0;
   const unsigned leaders = __ballot_sync(kAllLanes, leads);
   const int leader = 31 - __clz(leaders & peers & (lanes_below(lane) | 1U << lane));
-  TokenGroup& group = routing.groups[present ? __popc(leaders & lanes_below(leader)) : 0];
+  Segment& group = routing.groups[present ? __popc(leaders & lanes_below(leader)) : 0];
   if (present) group.tokens[position % kGroupTokens] = lane;
 
   int units = 0;

@@ -18,7 +18,7 @@ inline constexpr int kMaxChunks = 12;
 enum class GroupKind : std::uint8_t { kBase, kAdapter, kBadId };
 
 /// Up to kGroupTokens tokens with the same id.
-struct TokenGroup {
+struct Segment {
   std::uint8_t tokens[kGroupTokens];  ///< counted from the start of the window
   GroupKind kind;
   std::uint8_t count;
@@ -42,7 +42,7 @@ struct Routing {
   int units;
   /// Whether every token gets the base layer.
   bool all_base;
-  TokenGroup groups[kWindowTokens];
+  Segment groups[kWindowTokens];
 };
 
 /// x · Aᵀ in fp32, as [token][unit of its group][chunk][rank]. The finish kernel sums over the

@@ -38,7 +38,7 @@ def matmul(
         scale_a: float32, with one element or [..., M, 1].
         scale_b: float32, with one element or [..., 1, N].
         out_dtype: by default that of the inputs; for 8-bit inputs, int32 where that is exact (int64
-            from K = 131,072) and otherwise float32. fp8 results saturate.
+            from K = 131,072, or 65,536 with a bias) and otherwise float32. fp8 results saturate.
         fast_accum: lets fp8 sums stay in the tensor cores' narrower type.
         allow_tf32: lets a GPU round float32 inputs to TF32.
         kernel: forces a kernel by name.
@@ -64,7 +64,8 @@ def matmul(
         exact = exact and (bias is None or bias.dtype == torch.int32)
         out_dtype = a.dtype if a.dtype in FLOAT_DTYPES else torch.float32
         if exact:
-            out_dtype = torch.int64 if a.ndim and a.shape[-1] >= _INT32_PRODUCTS else torch.int32
+            too_many = _INT32_PRODUCTS if bias is None else _INT32_PRODUCTS // 2  # room for a bias
+            out_dtype = torch.int64 if a.ndim and a.shape[-1] >= too_many else torch.int32
     result: torch.Tensor = _calls.without_backward(name, _matmul, (*arguments, out_dtype))
     return result
 

@@ -28,6 +28,8 @@ FUNCTION_MODULES = (
 PRODUCT_FUNCTIONS = (
     *("_int_mm", "_scaled_mm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
 )
+# Where recent versions write some of ATen's kernels in Python.
+PYTHON_KERNELS = "torch._native.ops."
 
 
 def count_writes(tensor: torch.Tensor) -> int:

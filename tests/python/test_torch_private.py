@@ -126,6 +126,11 @@ def test_the_names_in_traced_graphs():
     assert all(hasattr(torch, name) for name in private.PRODUCT_FUNCTIONS)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="may have no kernels in Python")
+def test_the_package_of_kernels_in_python():
+    assert any(name.startswith(private.PYTHON_KERNELS) for name in sys.modules)
+
+
 def test_the_path_of_a_traced_module():
     class Outer(torch.nn.Module):
         def __init__(self):

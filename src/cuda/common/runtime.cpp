@@ -69,7 +69,7 @@ std::string driver_problem() {
   return concat("this build of linfuse needs an NVIDIA driver for CUDA ",
                 version_text(CUDART_VERSION / 1000 * 1000), " or later, and ",
                 version == 0 ? "finds none" : "the one here is for " + version_text(version),
-                "; update the driver, build with an older nvcc, or use the CPU");
+                "; update the driver, or use the CPU");
 }
 
 }  // namespace
@@ -104,20 +104,20 @@ DeviceScope::DeviceScope(int index) {
   check(cudaGetDevice(&current), "finding the current device");
   static const auto get_context =
       reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(driver_function("cuCtxGetCurrent"));
+  static const auto set_context =
+      reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent"));
   CUcontext context = nullptr;
   get_context(&context);
   // A new thread has no context until it selects a device, and the driver's own calls need one.
   if (current == index && context != nullptr) return;
   check(cudaSetDevice(index), "selecting a device");
-  if (current != index) previous_ = {current, context};
+  if (current != index) previous_ = {current, context, set_context};
 }
 
 DeviceScope::~DeviceScope() {
   if (previous_.device < 0) return;
-  static const auto set_context =
-      reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent"));
   cudaSetDevice(previous_.device);
-  set_context(previous_.context);
+  previous_.restore(previous_.context);
 }
 
 DeviceInfo query_device(int index) {

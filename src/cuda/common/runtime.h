@@ -35,6 +35,7 @@ class DeviceScope {
   struct {
     int device = -1;
     CUcontext context = nullptr;
+    CUresult (*restore)(CUcontext) = nullptr;  ///< found in advance, since a lookup may throw
   } previous_;
 };
 

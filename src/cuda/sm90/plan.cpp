@@ -29,6 +29,8 @@ bool fits_parts(const Problem& problem, int tile_rows) {
 const char* refusal(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return "needs a base weight";
   if (const char* reason = untuned_format(problem)) return reason;
+  // The scales of groups are read before the wait for the preceding launch.
+  if (problem.weight.grouped() && problem.weight.unsettled) return "needs a packed weight's groups";
   if (const char* reason = segmented::unsupported(problem, device)) return reason;
   for (int part = 0; part < problem.weight.part_count; ++part) {
     if (!can_map(rows_of_part(problem, part), weight_row_bytes(problem))) {
@@ -46,18 +48,20 @@ Tiling completed(const Problem& problem, Tiling tiling, const Schedule& schedule
   return tiling;
 }
 
+bool splits_too_far(const Tiling& tiling, const Schedule& schedule, const DeviceInfo& device) {
+  const std::int64_t tiles = schedule.block_tiles();
+  if (tiling.k_splits > 2 && tiles > segmented::processors_for_large_clusters(device)) return true;
+  // Over several rounds, these measure up to 13% slower than whole tiles.
+  return tiling.k_splits > 1 && tiling.tile_tokens > kNarrowTokens && tiles > device.processors;
+}
+
 Tiling best_tiling(const Problem& problem, const DeviceInfo& device,
                    std::vector<Tiling>* all = nullptr) {
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
     const auto [schedule, time] = estimate(problem, device, tiling);
-    if (tiling.k_splits > 2 &&
-        schedule.block_tiles() > segmented::processors_for_large_clusters(device))
-      return;
-    // Over several rounds, these measure up to 13% slower than whole tiles.
-    const bool wide_split = tiling.k_splits > 1 && tiling.tile_tokens > kNarrowTokens;
-    if (wide_split && schedule.block_tiles() > device.processors) return;
+    if (splits_too_far(tiling, schedule, device)) return;
     if (all != nullptr) all->push_back(tiling);
     if (time >= least) return;
     least = time;

@@ -113,6 +113,14 @@ def test_int8_sums_past_int32(device, m, k, code, b_is_transposed):
     assert_equal(linfuse.matmul(a, b, scale_a=scale), exact.float() * scale.cpu())
 
 
+@pytest.mark.parametrize("k", [65_535, 65_536, 131_071])
+def test_int8_sums_leave_room_for_a_bias(device, k):
+    a = torch.full((2, k), -128, dtype=torch.int8, device=device)
+    bias = torch.tensor([2**30, 100_000], dtype=torch.int32, device=device)
+    exact = (k * 2**14 + bias.cpu().long()).expand(2, 2)
+    assert_equal(linfuse.matmul(a, a.T, bias), exact, torch.int32 if k < 65_536 else torch.int64)
+
+
 @pytest.mark.parametrize("target", ["native", None])
 def test_int8_sums_past_int32_in_a_graph(device, target):
     a = torch.full((2, 140_000), 127, dtype=torch.int8, device=device)

@@ -62,17 +62,17 @@ def are_stock(namespaces: Namespaces) -> bool:
 @contextmanager
 def watching(namespaces: Namespaces) -> Iterator[None]:
     """Adds the globals of each Python function that this thread runs, which no wrapper forges."""
-    importing = None  # an import runs anyone's finders, and is no part of the step
+    sealed = None
 
     def note(frame: FrameType, event: str, _: object) -> None:
-        nonlocal importing
-        if event == "call" and importing is None:
-            if frame.f_code.co_name == "_find_and_load":
-                importing = frame
+        nonlocal sealed
+        if event == "call" and sealed is None:
+            if _seals(frame):
+                sealed = frame
             else:
                 namespaces[id(frame.f_globals)] = frame.f_globals
-        elif frame is importing and event == "return":
-            importing = None
+        elif frame is sealed and event == "return":
+            sealed = None
 
     before = sys.getprofile()
     with _COLLECTOR.paused():
@@ -81,6 +81,13 @@ def watching(namespaces: Namespaces) -> Iterator[None]:
             yield
         finally:
             sys.setprofile(before)
+
+
+def _seals(frame: FrameType) -> bool:
+    """An import runs anyone's finders, and some of PyTorch's own kernels run Triton's launcher."""
+    module = str(frame.f_globals.get("__name__"))
+    is_import = frame.f_code.co_name == "_find_and_load"
+    return is_import or module.startswith(_torch_private.PYTHON_KERNELS)
 
 
 class _Collector:

@@ -19,6 +19,8 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
+from linfuse._torch_private import PYTHON_KERNELS
+
 
 @pytest.fixture
 def recorder(monkeypatch):
@@ -203,6 +205,16 @@ def test_a_backend_that_is_chosen_during_a_call_is_used(model, recorder):
         choose = functools.partial(sdpa_kernel, SDPBackend.MATH)
         scored(model, each_step=lambda step: step == 2 and undo.enter_context(choose()))
     assert recorder.replays == 2  # of which the last was discarded
+
+
+@pytest.mark.parametrize(("module", "replays"), [(f"{PYTHON_KERNELS}bmm", REPLAYS), ("triton", 0)])
+def test_only_pytorchs_own_kernels_may_run_a_foreign_launcher(model, recorder, module, replays):
+    scope = {"__name__": module, "launch": lambda: None, "rotate": modeling_llama.rotate_half}
+    with mock.patch.object(
+        modeling_llama, "rotate_half", eval("lambda x: launch() or rotate(x)", scope)
+    ):
+        check(model)
+    assert recorder.replays == replays
 
 
 def test_a_default_device_and_a_hook_on_the_model_leave_it_replaying(model, recorder, device):

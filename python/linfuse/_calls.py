@@ -61,7 +61,7 @@ def _tracked(operands: Iterable[Any]) -> list[torch.Tensor]:
     for operand in operands:
         if type(operand) is list:
             tracked += _tracked(operand)
-        elif getattr(operand, "requires_grad", False):
+        elif isinstance(operand, torch.Tensor) and operand.requires_grad:
             tracked.append(operand)
     return tracked
 

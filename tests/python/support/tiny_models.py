@@ -130,7 +130,9 @@ def peft_alone(base, adapter, config=None):
 
 def random_tokens(rows=4, length=7, device="cpu"):
     generator = torch.Generator().manual_seed(2)
-    return torch.randint(3, VOCABULARY, (rows, length), generator=generator).to(device)
+    return torch.randint(3, VOCABULARY, (rows, length), generator=generator, device="cpu").to(
+        device
+    )
 
 
 def left_padded_batch(device="cpu"):

@@ -1,4 +1,4 @@
-// The ops behind python/linfuse/pool.py. Python holds each AdapterPool by a number.
+// The ops behind python/linfuse/_pool.py. Python holds each AdapterPool by a number.
 #include <torch/csrc/stable/library.h>
 
 #include <memory>
@@ -18,23 +18,26 @@ using PreparedAdapters = Handles<PreparedAdapter>;
 /// Returns the handle, and the table and fields of LINFUSE_POOL_SCHEMA.
 std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints& widths,
                                                       std::int64_t slots, std::int64_t max_rank,
-                                                      const Tensor& like) {
+                                                      bool reserve, const Tensor& like) {
   const TensorView example = Arguments("AdapterPool").view("dtype", like);
   // A pool's first allocation is its table.
   const auto table = std::make_shared<Buffer>();
-  auto pool = std::make_shared<AdapterPool>(
-      PoolOptions{.k = k,
-                  .widths = widths,
-                  .slots = slots,
-                  .max_rank = max_rank,
-                  .dtype = example.dtype,
-                  .device = example.device,
-                  .stream = current_stream(example.device),
-                  .allocator = [table](std::size_t bytes, Device device) {
-                    Buffer buffer = allocate_tensor(bytes, device);
-                    if (!*table) *table = buffer;
-                    return buffer;
-                  }});
+  auto pool =
+      std::make_shared<AdapterPool>(PoolOptions{.k = k,
+                                                .widths = widths,
+                                                .slots = slots,
+                                                .max_rank = max_rank,
+                                                .dtype = example.dtype,
+                                                .device = example.device,
+                                                .stream = current_stream(example.device),
+                                                .allocator =
+                                                    [table](std::size_t bytes, Device device) {
+                                                      Buffer buffer =
+                                                          allocate_tensor(bytes, device);
+                                                      if (!*table) *table = buffer;
+                                                      return buffer;
+                                                    },
+                                                .reserve = reserve});
   Ints spec = PoolOperands::fields_of(pool->view());
   return {Pools::add(std::move(pool)), tensor_of(*table), std::move(spec)};
 }
@@ -43,11 +46,9 @@ std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints
 enum Given : std::int64_t { kFactors = 1, kGain = 2, kBias = 4 };
 
 /// `tensors` has each slice's a and b, gain and bias in turn, as far as they are `given`.
-std::int64_t pool_prepare_op(std::int64_t handle, const Ints& given,
-                             const std::vector<Tensor>& tensors, const std::vector<double>& scales,
-                             bool pinned) {
-  const Arguments arguments("AdapterPool.load");
-  const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
+std::vector<std::optional<AdapterSlice>> slices_of(const Arguments& arguments, const Ints& given,
+                                                   const std::vector<Tensor>& tensors,
+                                                   const std::vector<double>& scales) {
   std::vector<std::optional<AdapterSlice>> slices(given.size());
   std::size_t taken = 0;
   const auto next = [&](std::string_view name) {
@@ -60,6 +61,14 @@ std::int64_t pool_prepare_op(std::int64_t handle, const Ints& given,
     if ((given[index] & kBias) != 0) slice.bias = next("bias");
     slices[index] = slice;
   }
+  return slices;
+}
+
+std::int64_t pool_prepare_op(std::int64_t handle, const Ints& given,
+                             const std::vector<Tensor>& tensors, const std::vector<double>& scales,
+                             bool pinned) {
+  const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
+  const auto slices = slices_of(Arguments("AdapterPool.load"), given, tensors, scales);
   return PreparedAdapters::add(std::make_shared<PreparedAdapter>(
       pool->prepare(slices, pinned ? allocate_pinned_tensor : allocate_tensor,
                     current_stream(pool->view().device))));
@@ -68,6 +77,13 @@ std::int64_t pool_prepare_op(std::int64_t handle, const Ints& given,
 void pool_load_op(std::int64_t handle, std::int64_t slot, std::int64_t adapter) {
   const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
   pool->load(slot, *PreparedAdapters::find(adapter), current_stream(pool->view().device));
+}
+
+void pool_set_op(std::int64_t handle, std::int64_t slot, const Ints& given,
+                 const std::vector<Tensor>& tensors, const std::vector<double>& scales) {
+  const std::shared_ptr<AdapterPool> pool = Pools::find(handle);
+  pool->set(slot, slices_of(Arguments("AdapterPool.set"), given, tensors, scales),
+            current_stream(pool->view().device));
 }
 
 void prepared_destroy_op(std::int64_t adapter) { PreparedAdapters::remove(adapter); }
@@ -87,11 +103,12 @@ void pool_destroy_op(std::int64_t handle) { Pools::remove(handle); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def(
-      "pool_create(int k, int[] widths, int slots, int max_rank, Tensor like) -> "
+      "pool_create(int k, int[] widths, int slots, int max_rank, bool reserve, Tensor like) -> "
       "(int, Tensor, int[])");
   m.def(
       "pool_prepare(int pool, int[] given, Tensor[] tensors, float[] scales, bool pinned) -> int");
   m.def("pool_load(int pool, int slot, int adapter) -> ()");
+  m.def("pool_set(int pool, int slot, int[] given, Tensor[] tensors, float[] scales) -> ()");
   m.def("prepared_destroy(int adapter) -> ()");
   m.def("pool_unload(int pool, int slot) -> ()");
   m.def("pool_bytes(int pool) -> int");
@@ -103,6 +120,7 @@ STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
   m.impl("pool_prepare", LINFUSE_BOX(&pool_prepare_op));
   m.impl("prepared_destroy", LINFUSE_BOX(&prepared_destroy_op));
   m.impl("pool_load", LINFUSE_BOX(&pool_load_op));
+  m.impl("pool_set", LINFUSE_BOX(&pool_set_op));
   m.impl("pool_unload", LINFUSE_BOX(&pool_unload_op));
   m.impl("pool_bytes", LINFUSE_BOX(&pool_bytes_op));
   m.impl("pool_destroy", LINFUSE_BOX(&pool_destroy_op));

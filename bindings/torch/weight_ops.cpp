@@ -12,14 +12,16 @@ namespace {
 #define LINFUSE_PACKED_SCHEMA \
   "(Tensor? codes, Tensor? scales, Tensor? zeros, Tensor? places, bool fits_float16)"
 
-/// Packs on the host, or only checks a dense `source`, which Python has put in place.
-PackOptions options_of(const Scheme& scheme, const TensorView& source) {
+/// Packs on a GPU what goes from it to it, and the rest on the host. A dense `source` is only
+/// checked, as Python has put it in place.
+PackOptions options_of(const Scheme& scheme, const TensorView& source, Device destination) {
   return {.format = scheme.format,
           .gate = scheme.gate,
           .group_size = scheme.group_size,
           .activations = scheme.quantization(),
-          .device = scheme.format == Format::kDense ? source.device : Device{},
-          .stream = current_stream(source.device)};
+          .device = source.device == destination ? destination : Device{},
+          .stream = current_stream(destination),
+          .allocator = allocate_tensor};
 }
 
 /// Copies each array of a quantised weight to a tensor of its type and shape.
@@ -46,7 +48,7 @@ void pack_op(StableIValue* values, std::uint64_t inputs, std::uint64_t /*outputs
   const auto destination = stack.take<Tensor>();
   const Scheme scheme = Scheme::take(stack);
   const TensorView source = Arguments("pack").view("weight", weight);
-  PackOptions options = options_of(scheme, source);
+  PackOptions options = options_of(scheme, source, device_of(destination));
   options.zero_point = zero_point;
   give_arrays(stack, pack(source, options), device_of(destination));
 }
@@ -57,12 +59,14 @@ void pack_quantized_op(StableIValue* values, std::uint64_t inputs, std::uint64_t
   const auto scales = stack.take<Tensor>();
   const auto zeros = stack.take<Optional>();
   const auto g_idx = stack.take<Optional>();
+  const auto words = static_cast<Words>(stack.take<std::int64_t>());
   const Device device = device_of(stack.take<Tensor>());
   const Scheme scheme = Scheme::take(stack);
   const Arguments arguments("pack_quantized");
   const TensorView source = arguments.view("codes", codes);
-  PackOptions options = options_of(scheme, source);
-  options.stream = current_stream(device);
+  PackOptions options = options_of(scheme, source, device);
+  options.words = words;
+  options.k = scheme.k;
   options.g_idx = arguments.view("g_idx", g_idx);
   give_arrays(stack,
               pack_quantized(source, arguments.view("scales", scales),
@@ -95,8 +99,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def("pack(Tensor weight, bool zero_point, Tensor destination, " LINFUSE_SCHEME_SCHEMA
         ") -> " LINFUSE_PACKED_SCHEMA);
   m.def(
-      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, Tensor "
-      "destination, " LINFUSE_SCHEME_SCHEMA ") -> " LINFUSE_PACKED_SCHEMA);
+      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, int words, "
+      "Tensor destination, " LINFUSE_SCHEME_SCHEMA ") -> " LINFUSE_PACKED_SCHEMA);
   m.def("dequantize(Tensor(a!) out, " LINFUSE_WEIGHT_SCHEMA ") -> ()");
   m.def("unpack_codes(Tensor(a!) out, " LINFUSE_WEIGHT_SCHEMA ") -> ()");
 }

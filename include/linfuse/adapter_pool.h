@@ -27,6 +27,8 @@ struct PoolOptions {
   Device device;
   Stream stream = nullptr;
   Allocator allocator = allocate;
+  /// Takes every slot's memory at once, for `max_rank`. `set` needs that.
+  bool reserve = false;
 };
 
 /// What a call needs to know of a pool. Loading and unloading change none of it.
@@ -64,7 +66,7 @@ class PreparedAdapter {
   std::shared_ptr<const State> state_;
 };
 
-/// A fixed table of slots on one device. Memory is taken only for the ranks that are loaded.
+/// A fixed table of slots on one device. Unless reserved, memory follows the ranks that are loaded.
 class AdapterPool {
  public:
   LINFUSE_API explicit AdapterPool(PoolOptions options);
@@ -80,7 +82,12 @@ class AdapterPool {
   prepare(std::span<const std::optional<AdapterSlice>> slices,
           const Allocator& host_allocator = allocate, Stream stream = nullptr) const;
   LINFUSE_API void load(std::int64_t slot, const PreparedAdapter& adapter, Stream stream = nullptr);
-  /// Empties `slot` and frees its memory, under the same terms as `load`.
+  /// Like `load`, but it only launches, and neither allocates nor waits. Factors are on the pool's
+  /// device or pinned, and must last until the stream has read them. There is no gain or bias. A
+  /// slice with a value that is not finite in the pool's type makes NaN of its own tokens' outputs.
+  LINFUSE_API void set(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
+                       Stream stream = nullptr);
+  /// Empties `slot` and frees any memory that is not reserved, under the same terms as `load`.
   LINFUSE_API void unload(std::int64_t slot, Stream stream = nullptr);
 
   [[nodiscard]] const PoolView& view() const { return view_; }
@@ -92,7 +99,9 @@ class AdapterPool {
     std::size_t bytes = 0;
   };
 
-  void replace(std::int64_t slot, const void* entries, Slot contents, Stream stream);
+  /// `factors` go to a reserved slot's own memory. Any other slot takes `contents` for its memory.
+  void replace(std::int64_t slot, const void* entries, std::span<const std::byte> factors,
+               Slot contents, Stream stream);
 
   PoolOptions options_;
   PoolView view_;

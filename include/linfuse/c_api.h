@@ -40,6 +40,14 @@ enum {
   LINFUSE_ACTIVATION_GELU_TANH = 4
 };
 
+/* How int32 words hold integer codes: `Words` in weight.h has the layouts. */
+enum {
+  LINFUSE_WORDS_NONE = 0,
+  LINFUSE_WORDS_COMPRESSED_TENSORS = 1,
+  LINFUSE_WORDS_GPTQ = 2,
+  LINFUSE_WORDS_AWQ = 3
+};
+
 typedef struct linfuse_weight linfuse_weight;
 typedef struct linfuse_pool linfuse_pool;
 
@@ -47,16 +55,28 @@ LINFUSE_API const char* linfuse_version(void);
 /* Why this thread's latest failed call failed. The text lasts until its next failure. */
 LINFUSE_API const char* linfuse_last_error(void);
 
+/* An engine's own allocator. It is copied, and `context` must outlive what was made with it. */
+typedef struct linfuse_allocator {
+  size_t struct_size;
+  void* context;
+  /* Returns memory aligned to 16 bytes, or NULL if there is none. `bytes` is never 0. */
+  void* (*allocate)(void* context, size_t bytes, DLDevice device);
+  void (*release)(void* context, void* memory, size_t bytes, DLDevice device);
+} linfuse_allocator;
+
 typedef struct linfuse_pack_options {
   size_t struct_size;
   int32_t format;
   int32_t gate;
-  int64_t group_size;      /* a multiple of 32, or 0 for one scale a row */
-  int32_t zero_point;      /* for linfuse_pack: whether to fit zero points */
-  int32_t activations;     /* W8A8: the format of x's codes, which is `format` */
-  double activation_scale; /* 0 gives each token its own */
-  const DLTensor* g_idx;   /* for linfuse_pack_quantized: the group of each input */
-  const DLDevice* device;  /* where the result lives; by default, with the source */
+  int64_t group_size;                 /* a multiple of 32, or 0 for one scale a row */
+  int32_t zero_point;                 /* for linfuse_pack: whether to fit zero points */
+  int32_t activations;                /* W8A8: the format of x's codes, which is `format` */
+  double activation_scale;            /* 0 gives each token its own */
+  const DLTensor* g_idx;              /* for linfuse_pack_quantized: the group of each input */
+  const DLDevice* device;             /* where the result lives; by default, with the source */
+  const linfuse_allocator* allocator; /* by default, aligned `new` or cudaMalloc */
+  int64_t k; /* for linfuse_pack_quantized: K, if the last words are not full */
+  int32_t words;
 } linfuse_pack_options;
 
 /* Packs `weight` [N, K]. A dense result shares a row-major `weight` on the same device, which must
@@ -80,6 +100,8 @@ typedef struct linfuse_pool_options {
   int64_t max_rank;
   DLDevice device;
   DLDataType dtype; /* that of x */
+  const linfuse_allocator* allocator;
+  int32_t reserve; /* whether to take every slot's memory at once, as linfuse_pool_set needs */
 } linfuse_pool_options;
 
 typedef struct linfuse_adapter_slice {
@@ -98,6 +120,12 @@ LINFUSE_API linfuse_status linfuse_pool_create(const linfuse_pool_options* optio
 LINFUSE_API linfuse_status linfuse_pool_load(linfuse_pool* pool, int64_t slot,
                                              const linfuse_adapter_slice* const* slices,
                                              int64_t count, void* stream);
+/* The same with no allocation and no wait, from factors on the pool's device or pinned, which must
+ * last until the stream has read them. There is no gain or bias. A slice with a value that is not
+ * finite makes NaN of its own tokens' outputs. */
+LINFUSE_API linfuse_status linfuse_pool_set(linfuse_pool* pool, int64_t slot,
+                                            const linfuse_adapter_slice* const* slices,
+                                            int64_t count, void* stream);
 LINFUSE_API linfuse_status linfuse_pool_unload(linfuse_pool* pool, int64_t slot, void* stream);
 LINFUSE_API void linfuse_pool_destroy(linfuse_pool* pool);
 
@@ -139,6 +167,13 @@ LINFUSE_API linfuse_status linfuse_linear_max_scratch_bytes(const linfuse_linear
                                                             size_t* bytes);
 LINFUSE_API linfuse_status linfuse_add_lora_max_scratch_bytes(const linfuse_add_lora_args* args,
                                                               size_t* bytes);
+
+/* The kernel that a call would run, its tiling, its scratch, and why each other kernel was not
+ * chosen, as lines for people. The text lasts until this thread's next explanation. */
+LINFUSE_API linfuse_status linfuse_linear_explain(const linfuse_linear_args* args,
+                                                  const char** text);
+LINFUSE_API linfuse_status linfuse_add_lora_explain(const linfuse_add_lora_args* args,
+                                                    const char** text);
 
 #ifdef __cplusplus
 }

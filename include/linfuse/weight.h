@@ -92,6 +92,15 @@ struct WeightView {
   Seal seal;
 };
 
+/// How a checkpoint packs integer codes into int32 words, from the low bits up. With p = 32 / bits
+/// to a word, each is stored plus 2^(bits - 1).
+enum class Words : std::uint8_t {
+  kNone,               ///< [N, K], a code to a byte
+  kCompressedTensors,  ///< [N, K / p]
+  kGptq,               ///< [K / p, N]
+  kAwq,                ///< [K, N / p], with a word's even rows before its odd ones
+};
+
 struct PackOptions {
   Format format = Format::kDense;
   Gate gate = Gate::kNone;
@@ -106,7 +115,12 @@ struct PackOptions {
   /// Where the result lives; by default, with the source.
   std::optional<Device> device;
   Stream stream = nullptr;
+  /// For the weight, and for a GPU's working memory while it packs.
   Allocator allocator = allocate;
+  /// For `pack_quantized`.
+  Words words = Words::kNone;
+  /// K, if the last words are not full. 0 takes it from the codes.
+  std::int64_t k = 0;
 };
 
 /// An immutable packed weight. Copies share their memory.
@@ -126,12 +140,13 @@ class Weight {
 };
 
 /// Packs `weight` [N, K], rounding to nearest if the format asks for it. A dense result shares
-/// `weight` if that is row-major and on the right device. Synchronises the stream.
+/// `weight` if that is row-major and on the right device. A GPU packs what lies on it already, to
+/// the same bits as the host. Synchronises the stream.
 LINFUSE_API Weight pack(const TensorView& weight, const PackOptions& options = {});
 
 /// Keeps another tool's `codes` [N, K] exactly: W = (codes - zeros) * scales, with `scales` and
-/// `zeros` [N, groups]. Codes are e4m3, or signed and one to a byte. Zero points are whole numbers
-/// from -128 to 128, or from -8 to 8 for int4. Synchronises the stream.
+/// `zeros` [N, groups]. Codes are e4m3, signed and one to a byte, or in `options.words`. Zero
+/// points are whole numbers from -128 to 128, or from -8 to 8 for int4. Synchronises the stream.
 LINFUSE_API Weight pack_quantized(const TensorView& codes, const TensorView& scales,
                                   const std::optional<TensorView>& zeros,
                                   const PackOptions& options);
@@ -140,7 +155,8 @@ LINFUSE_API Weight pack_quantized(const TensorView& codes, const TensorView& sca
 LINFUSE_API void dequantize(const WeightView& weight, const TensorView& out,
                             Stream stream = nullptr);
 
-/// Writes a quantised weight's codes, as `pack_quantized` takes them, to `out` [N, K] on the CPU.
+/// Writes a quantised weight's codes, as `pack_quantized` takes them, to `out` [N, K] on the CPU or
+/// on the weight's device.
 LINFUSE_API void unpack_codes(const WeightView& weight, const TensorView& out,
                               Stream stream = nullptr);
 

@@ -1,6 +1,8 @@
 """The LoRA adapters of one layer."""
 
 import numbers
+import threading
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -14,6 +16,7 @@ Factors = torch.Tensor | Sequence[torch.Tensor | None] | None
 
 # How the compiled op learns which tensors a slice has.
 _GIVEN_BITS = {"a": 1, "gain": 2, "bias": 4}
+_PINNED_LOCK = threading.Lock()
 
 
 class PreparedSlices(Owner):
@@ -27,8 +30,8 @@ class AdapterPool(Owner):
     """A fixed table of adapter slots for a layer with `k` inputs.
 
     `widths` splits W's rows into consecutive slices (q, k, v; gate, up), each with its own A, B
-    and rank. Memory is taken only for the ranks that are loaded. `dtype` must be that of the
-    layer's input.
+    and rank. Memory is taken only for the ranks that are loaded, or with `reserve` for every slot
+    at `max_rank`. `dtype` must be that of the layer's input.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class AdapterPool(Owner):
         max_rank: int = 64,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        reserve: bool = False,
     ) -> None:
         name = "AdapterPool"
         self._widths = tuple(
@@ -52,9 +56,11 @@ class AdapterPool(Owner):
         self._dtype = _native.check_float_dtype(name, "dtype", dtype or torch.get_default_dtype())
         device = torch.get_default_device() if device is None else device
         like = torch.empty(0, dtype=self._dtype, device=_native.resolve_device(name, device))
+        sizes = self._k, self._widths, self._slots, self._max_rank
         handle, self._table, fields = _native.call(
-            _native.ops.pool_create, self._k, self._widths, self._slots, self._max_rank, like
+            _native.ops.pool_create, *sizes, bool(reserve), like
         )
+        self._pinned_in_use: deque[tuple[torch.cuda.Event, list[torch.Tensor]]] = deque()
         self._own(handle, _native.ops.pool_destroy)
         self._operands = self._table, *fields
         self._eager_spec = _native.spec_text(fields)
@@ -106,8 +112,22 @@ class AdapterPool(Owner):
         """
         self._load_prepared(slot, self._prepare(a, b, scale, gain, bias))
 
+    def set(self, slot: int, a: Factors, b: Factors, scale: float | Sequence[float] = 1.0) -> None:
+        """Like `load` on a pool with `reserve`, but it neither allocates nor waits.
+
+        The factors are on the pool's device or pinned, and the current stream reads them later, as
+        in `copy_(non_blocking=True)`. A slice with a value that is not finite in the pool's dtype
+        makes NaN of its own tokens' outputs.
+        """
+        name = "AdapterPool.set"
+        slot = check_integer(name, "slot", slot)
+        given, tensors, scales = self._flatten(name, {"a": a, "b": b}, scale)
+        _native.call(_native.ops.pool_set, self._handle, slot, given, tensors, scales)
+        if self._table.is_cuda:
+            self._keep_until_read([tensor for tensor in tensors if tensor.is_cpu])
+
     def unload(self, slot: int) -> None:
-        """Empties `slot` and frees its memory. No other stream may be using it."""
+        """Empties `slot` and frees what isn't reserved. No other stream may be using it."""
         _native.call(
             _native.ops.pool_unload, self._handle, check_integer("AdapterPool.unload", "slot", slot)
         )
@@ -130,11 +150,29 @@ class AdapterPool(Owner):
         bias: Factors,
         pinned: bool = False,
     ) -> PreparedSlices:
-        name = "AdapterPool.load"
         arguments = {"a": a, "b": b, "gain": gain, "bias": bias}
-        lists = {key: self._per_slice(key, value) for key, value in arguments.items()}
+        given, tensors, scales = self._flatten("AdapterPool.load", arguments, scale)
+        tensors = [_native.reachable_from(self.device, tensor) for tensor in tensors]
+        return PreparedSlices(
+            _native.call(_native.ops.pool_prepare, self._handle, given, tensors, scales, pinned)
+        )
+
+    def _keep_until_read(self, pinned: list[torch.Tensor]) -> None:
+        """PyTorch would hand out a freed pinned tensor at once, not knowing of our kernel."""
+        with _PINNED_LOCK:
+            in_use = self._pinned_in_use
+            while in_use and in_use[0][0].query():
+                in_use.popleft()
+            if pinned:
+                in_use.append((torch.cuda.current_stream(self.device).record_event(), pinned))
+
+    def _flatten(
+        self, name: str, arguments: dict[str, Factors], scale: float | Sequence[float]
+    ) -> tuple[list[int], list[torch.Tensor], list[float]]:
+        """An adapter as the compiled ops take it."""
+        lists = {key: self._per_slice(name, key, value) for key, value in arguments.items()}
         scales = (
-            self._per_slice("scale", scale)
+            self._per_slice(name, "scale", scale)
             if isinstance(scale, Sequence)
             else [scale] * len(self._widths)
         )
@@ -151,26 +189,21 @@ class AdapterPool(Owner):
             if own and not (is_scalar or isinstance(slice_scale, numbers.Real)):
                 raise TypeError(f"{name}: scale is {slice_scale!r}, expected a number")
             given.append(sum(_GIVEN_BITS.get(key, 0) for key in own))
-            tensors += [
-                _native.reachable_from(self.device, _native.check_tensor(name, key, value))
-                for key, value in own.items()
-            ]
+            tensors += [_native.check_tensor(name, key, value) for key, value in own.items()]
         scales = [float(each) if bits else 1.0 for each, bits in zip(scales, given, strict=True)]
-        return PreparedSlices(
-            _native.call(_native.ops.pool_prepare, self._handle, given, tensors, scales, pinned)
-        )
+        return given, tensors, scales
 
     def _load_prepared(self, slot: int, adapter: PreparedSlices) -> None:
         slot = check_integer("AdapterPool.load", "slot", slot)
         _native.call(_native.ops.pool_load, self._handle, slot, adapter._handle)
 
-    def _per_slice(self, argument: str, value: object) -> list[Any]:
+    def _per_slice(self, name: str, argument: str, value: object) -> list[Any]:
         if value is None:
             return [None] * len(self._widths)
         values = list(value) if isinstance(value, Sequence) else [value]
         if len(values) != len(self._widths):
             raise ValueError(
-                f"AdapterPool.load: {argument} has {len(values)} entries, expected one for each "
+                f"{name}: {argument} has {len(values)} entries, expected one for each "
                 f"of the pool's {len(self._widths)} slices"
             )
         return values

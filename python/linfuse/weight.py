@@ -8,13 +8,16 @@ import torch
 
 from linfuse import _native
 from linfuse._formats import FORMATS
-from linfuse._native import check_float_dtype, check_tensor
+from linfuse._native import check_float_dtype, check_integer, check_tensor, enum_value
 from linfuse._scheme import Scheme, checked_scheme
 
 DeviceLike = torch.device | str | int
 
 # The rows and inputs that share a scale in block-scaled checkpoints.
 _BLOCK = 128
+# The values of `Words` in include/linfuse/weight.h.
+_WORDS = {None: 0, "compressed-tensors": 1, "gptq": 2, "awq": 3}
+_CPU = torch.device("cpu")
 
 
 class Arrays(NamedTuple):
@@ -93,14 +96,35 @@ class Weight:
 
     def unpack(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Returns copies of a quantised weight's codes [N, K], and scales and zeros [N, groups]."""
-        codes, scales, zeros = self._unpack_to_cpu()
-        device = self.device
-        return codes.to(device), scales.to(device), None if zeros is None else zeros.to(device)
+        return self._unpack_to(self.device)
 
     def to(self, device: DeviceLike) -> "Weight":
         """Returns this weight on `device`: itself if it is there already."""
         device = _native.resolve_device("Weight.to", device)
-        return self if device == self.device else _restore(self._contents(), device)
+        if device == self.device:
+            return self
+        arrays: list[Any] = [None if each is None else each.to(device) for each in self._arrays]
+        return Weight(_settled(arrays), self._scheme, self._dtype)
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Its memory, for an engine to count or offload. The layout is private and may change."""
+        return {name: each for name, each in self._arrays._asdict().items() if each is not None}
+
+    def copy_(self, other: "Weight") -> "Weight":
+        """Takes the values of a weight that was packed alike, so that CUDA graphs see them."""
+        if not isinstance(other, Weight):
+            raise TypeError(f"Weight.copy_: other is a {type(other).__name__}, expected a Weight")
+        own, new = self._layout(), other._layout()
+        if differing := [name for name in own | new if own.get(name) != new.get(name)]:
+            name = differing[0]
+            raise ValueError(
+                f"Weight.copy_: other's {name} is {new.get(name)}, expected {own.get(name)}"
+            )
+        if self._scheme.fits_float16 and not other._scheme.fits_float16:
+            raise ValueError("Weight.copy_: other has values past float16, expected none like this")
+        for name, values in other.buffers().items():
+            getattr(self._arrays, name).copy_(values)
+        return self
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[Any, ...]]:
         # The packed layout may change, so it is never stored. The device goes as a tensor, which
@@ -119,13 +143,21 @@ class Weight:
         """The same quantised weight, with another default for `dequantize`."""
         return Weight(self._arrays, self._scheme, check_float_dtype("Weight", "dtype", dtype))
 
-    def _unpack_to_cpu(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        codes = torch.empty(self.shape, dtype=FORMATS[self.format].code_dtype, device="cpu")
+    def _layout(self) -> dict[str, Any]:
+        """All that a call takes from a weight, but for its values."""
+        options = {name: value for name, value in self._options().items() if name != "dtype"}
+        arrays = {name: (each.dtype, list(each.shape)) for name, each in self.buffers().items()}
+        return {"shape": list(self.shape), **options, **arrays}
+
+    def _unpack_to(
+        self, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        codes = torch.empty(self.shape, dtype=FORMATS[self.format].code_dtype, device=device)
         _native.call(_native.ops.unpack_codes, codes, *self._operands)
         groups = self._group_count()
         scales, *zeros = (
             (table[:, :groups] if self.group_size else table[:, None]).to(
-                "cpu", copy=True, memory_format=torch.contiguous_format
+                device, copy=True, memory_format=torch.contiguous_format
             )
             for table in (self._arrays.scales, self._arrays.zeros)
             if table is not None
@@ -146,11 +178,11 @@ class Weight:
         names = ("format", "group_size", "activations", "activation_scale", "gate", "dtype")
         return {name: getattr(self, name) for name in names}
 
-    def _contents(self) -> dict[str, Any]:
+    def _contents(self, device: torch.device = _CPU) -> dict[str, Any]:
         """All the arguments that `pack` or `pack_quantized` needs to make it again."""
         if self.format == "dense":
             return {"weight": self._arrays.values, "gate": self.gate}
-        codes, scales, zeros = self._unpack_to_cpu()
+        codes, scales, zeros = self._unpack_to(device)
         tensors = {"codes": codes, "scales": scales, "zeros": zeros, "g_idx": self.g_idx}
         return tensors | self._options()
 
@@ -189,7 +221,7 @@ def pack(
     )
     if format == "dense":
         return Weight(Arrays(weight), scheme, weight.dtype)
-    return Weight(Arrays(*arrays), replace(scheme, fits_float16=fits), weight.dtype)
+    return Weight(_settled(arrays), replace(scheme, fits_float16=fits), weight.dtype)
 
 
 def pack_quantized(
@@ -200,6 +232,8 @@ def pack_quantized(
     *,
     group_size: int | None = None,
     g_idx: torch.Tensor | None = None,
+    words: str | None = None,
+    k: int | None = None,
     activations: str | None = None,
     activation_scale: float | torch.Tensor | None = None,
     gate: str | None = None,
@@ -214,6 +248,8 @@ def pack_quantized(
             128, also [ceil(N / 128), groups] for square blocks.
         zeros: like `scales`; whole numbers from -128 to 128, or from -8 to 8 for "int4".
         g_idx: the group of each input, as in GPTQ's activation order.
+        words: "gptq", "awq" or "compressed-tensors", for int32 codes in that layout.
+        k: the number of inputs, if the last words are not full.
         activations, activation_scale: W8A8 as in `pack`, and its static scale if it has one.
         dtype: what `dequantize` returns by default; that of `scales` if not given.
         device: where the result lives; by default, with `codes`.
@@ -226,7 +262,11 @@ def pack_quantized(
     def given(argument: str, values: torch.Tensor) -> torch.Tensor:
         return _native.reachable_from(device, check_tensor(name, argument, values))
 
-    rows = len(codes) if codes.ndim else 0
+    layout = enum_value(name, "words", words, _WORDS)
+    rows, all_inputs = _shape_of_codes(codes, words, format)
+    scheme = replace(scheme, k=all_inputs if k is None else check_integer(name, "k", k))
+    if k == 0 and all_inputs:  # which the library would take for no k
+        raise ValueError(f"{name}: k is 0, but codes has room for {all_inputs} inputs")
     scales = _per_row(given("scales", scales), rows, scheme)
     dtype = check_float_dtype(name, "dtype" if dtype else "scales", dtype or scales.dtype)
     *arrays, fits = _native.call(
@@ -235,10 +275,20 @@ def pack_quantized(
         scales,
         None if zeros is None else _per_row(given("zeros", zeros).float(), rows, scheme),
         None if g_idx is None else given("g_idx", g_idx),
+        layout,
         _marker(device),
         *scheme.operands(),
     )
-    return Weight(Arrays(*arrays), replace(scheme, fits_float16=fits), dtype)
+    return Weight(_settled(arrays), replace(scheme, fits_float16=fits), dtype)
+
+
+def _shape_of_codes(codes: torch.Tensor, words: str | None, format: str) -> tuple[int, int]:
+    """N and K, if every word is full."""
+    first, last = (codes.shape[0], codes.shape[-1]) if codes.ndim else (0, 0)
+    fields = 32 // FORMATS[format].bits if words else 1
+    if words == "awq":
+        return last * fields, first
+    return (last, first * fields) if words == "gptq" else (first, last * fields)
 
 
 def _per_row(values: torch.Tensor, rows: int, scheme: Scheme) -> torch.Tensor:
@@ -250,6 +300,13 @@ def _per_row(values: torch.Tensor, rows: int, scheme: Scheme) -> torch.Tensor:
     if values.ndim == 2 and scheme.group_size == _BLOCK and len(values) == -(-rows // _BLOCK):
         return values.repeat_interleave(_BLOCK, 0)[:rows]
     return values
+
+
+def _settled(arrays: list[Any]) -> Arrays:
+    """Once their copies have ended, any stream may read them."""
+    if arrays[0].is_cuda:
+        torch.cuda.current_stream(arrays[0].device).synchronize()
+    return Arrays(*arrays)
 
 
 def _marker(device: torch.device) -> torch.Tensor:

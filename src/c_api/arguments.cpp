@@ -15,6 +15,8 @@ constexpr int kCudaManagedCode = 13;
 /// No struct of ours will grow this far, so a larger size was never set.
 constexpr std::size_t kMaxStructBytes = 1024;
 
+constexpr std::size_t kAlignment = 16;
+
 struct KnownType {
   int code;
   int bits;
@@ -76,12 +78,35 @@ std::optional<TensorView> Arguments::optional_view(std::string_view name,
   return tensor != nullptr ? std::optional(view(name, tensor)) : std::nullopt;
 }
 
+Allocator Arguments::allocator(const linfuse_allocator* pointer) const {
+  if (pointer == nullptr) return allocate;
+  const linfuse_allocator engine = sized("allocator", pointer);
+  if (engine.allocate == nullptr || engine.release == nullptr) {
+    fail("allocator has a NULL function, expected both allocate and release");
+  }
+  return [engine](std::size_t wanted, Device device) {
+    const DLDevice where{device.type == DeviceType::kCuda ? kDLCUDA : kDLCPU, device.index};
+    const std::size_t bytes = std::max<std::size_t>(wanted, 1);
+    void* memory = engine.allocate(engine.context, bytes, where);
+    if (memory == nullptr) {
+      throw DeviceOutOfMemory("the caller's allocator refused " + std::to_string(bytes) + " bytes");
+    }
+    Buffer buffer(memory,
+                  [=](void* ended) { engine.release(engine.context, ended, bytes, where); });
+    if (reinterpret_cast<std::uintptr_t>(memory) % kAlignment != 0) {
+      Arguments("allocator").fail("it gave ", memory, ", expected a multiple of ", kAlignment);
+    }
+    return buffer;
+  };
+}
+
 void Arguments::check_size(std::string_view name, const void* data, std::size_t size,
-                           std::size_t known) const {
-  if (size < known || size > kMaxStructBytes) {
+                           std::size_t least, std::size_t known) const {
+  if (size < least || size > kMaxStructBytes) {
     fail(name, " has a struct_size of ", size, ", expected its sizeof, ", known);
   }
-  const auto added = std::span(static_cast<const std::byte*>(data), size).subspan(known);
+  const auto added =
+      std::span(static_cast<const std::byte*>(data), size).subspan(std::min(size, known));
   if (std::ranges::any_of(added, [](std::byte byte) { return byte != std::byte{0}; })) {
     fail(name, " sets a field that linfuse ", LINFUSE_VERSION, " does not have, expected zeros");
   }

@@ -3,12 +3,16 @@
 
 #include <dlpack/dlpack.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <optional>
 #include <sstream>
 #include <string_view>
 
+#include "linfuse/c_api.h"
 #include "linfuse/error.h"
+#include "linfuse/memory.h"
 #include "linfuse/tensor.h"
 
 namespace linfuse::c_api {
@@ -34,11 +38,16 @@ class Arguments {
     return *pointer;
   }
 
-  /// A struct from a later header is accepted if it leaves all that is new at zero.
+  /// A struct from an earlier header has `least` bytes or more, and zeros for the rest. One from a
+  /// later header is accepted if it leaves all that is new at zero.
   template <class T>
-  const T& sized(std::string_view name, const T* pointer) const {
-    check_size(name, pointer, required(name, pointer).struct_size, sizeof(T));
-    return *pointer;
+  T sized(std::string_view name, const T* pointer, std::size_t least = sizeof(T)) const {
+    std::size_t size = 0;
+    std::memcpy(&size, &required(name, pointer), sizeof(size));
+    check_size(name, pointer, size, least, sizeof(T));
+    T whole{};
+    std::memcpy(&whole, pointer, std::min(size, sizeof(T)));
+    return whole;
   }
 
   /// Checked before it is narrowed, which could make it valid.
@@ -53,9 +62,10 @@ class Arguments {
   [[nodiscard]] TensorView view(std::string_view name, const DLTensor* tensor) const;
   [[nodiscard]] std::optional<TensorView> optional_view(std::string_view name,
                                                         const DLTensor* tensor) const;
+  [[nodiscard]] Allocator allocator(const linfuse_allocator* pointer) const;
 
  private:
-  void check_size(std::string_view name, const void* data, std::size_t size,
+  void check_size(std::string_view name, const void* data, std::size_t size, std::size_t least,
                   std::size_t known) const;
 
   std::string_view operation_;

@@ -2,8 +2,10 @@
 #include "linfuse/c_api.h"
 
 #include <array>
+#include <cstddef>
 #include <cstdio>
 #include <new>
+#include <string>
 #include <vector>
 
 #include "c_api/arguments.h"
@@ -22,6 +24,7 @@ namespace linfuse::c_api {
 namespace {
 
 static_assert(LINFUSE_FORMAT_FP8 == static_cast<int>(Format::kFp8));
+static_assert(LINFUSE_WORDS_AWQ == static_cast<int>(Words::kAwq));
 static_assert(LINFUSE_GATE_INTERLEAVED == static_cast<int>(Gate::kInterleaved));
 static_assert(LINFUSE_ACTIVATION_GELU_TANH == static_cast<int>(Activation::kGeluTanh));
 
@@ -52,14 +55,17 @@ linfuse_status guarded(std::string_view operation, const Body& body) noexcept {
 }
 
 PackOptions pack_options(const Arguments& in, const linfuse_pack_options* pointer, Stream stream) {
-  const linfuse_pack_options& given = in.sized("options", pointer);
+  const auto given = in.sized("options", pointer, offsetof(linfuse_pack_options, allocator));
   const auto last_format = static_cast<Format>(formats().size() - 1);
   PackOptions options{.format = in.choice("format", given.format, last_format),
                       .gate = in.choice("gate", given.gate, Gate::kInterleaved),
                       .group_size = given.group_size,
                       .zero_point = given.zero_point != 0,
                       .g_idx = in.optional_view("g_idx", given.g_idx),
-                      .stream = stream};
+                      .stream = stream,
+                      .allocator = in.allocator(given.allocator),
+                      .words = in.choice("words", given.words, Words::kAwq),
+                      .k = given.k};
   if (given.device != nullptr) options.device = in.to_device("the result", *given.device);
   if (given.activations != 0 || given.activation_scale != 0) {
     ActivationQuantization activations{in.choice("activations", given.activations, last_format)};
@@ -72,7 +78,7 @@ PackOptions pack_options(const Arguments& in, const linfuse_pack_options* pointe
 std::optional<AdapterSlice> adapter_slice(const Arguments& in,
                                           const linfuse_adapter_slice* pointer) {
   if (pointer == nullptr) return std::nullopt;
-  const linfuse_adapter_slice& given = in.sized("a slice", pointer);
+  const auto given = in.sized("a slice", pointer);
   return AdapterSlice{.a = in.view("a", given.a),
                       .b = in.view("b", given.b),
                       .scale = static_cast<float>(given.scale),
@@ -80,8 +86,31 @@ std::optional<AdapterSlice> adapter_slice(const Arguments& in,
                       .bias = in.optional_view("bias", given.bias)};
 }
 
+std::vector<std::optional<AdapterSlice>> adapter_of(const Arguments& in, const AdapterPool& pool,
+                                                    const linfuse_adapter_slice* const* slices,
+                                                    std::int64_t count) {
+  if (count != pool.view().slices) {
+    in.fail("count is ", count, ", expected the pool's ", pool.view().slices, " slices");
+  }
+  std::vector<std::optional<AdapterSlice>> adapter;
+  for (const auto* slice : std::span(&in.required("slices", slices), count)) {
+    adapter.push_back(adapter_slice(in, slice));
+  }
+  return adapter;
+}
+
+const char* text_of(const Explanation& plan) {
+  thread_local std::string text;
+  text = "kernel: " + plan.kernel + "\ntiling: " + plan.tiling +
+         "\nscratch: " + std::to_string(plan.scratch_bytes) + " bytes\n";
+  for (const auto& [kernel, reason] : plan.rejected) {
+    text.append("not ").append(kernel).append(": ").append(reason).append("\n");
+  }
+  return text.c_str();
+}
+
 LinearArgs call_of(const Arguments& in, const linfuse_linear_args* pointer) {
-  const linfuse_linear_args& given = in.sized("args", pointer);
+  const auto given = in.sized("args", pointer);
   LinearArgs args{.x = in.view("x", given.x),
                   .weight = in.required("weight", given.weight).weight.view(),
                   .out = in.view("out", given.out),
@@ -94,7 +123,7 @@ LinearArgs call_of(const Arguments& in, const linfuse_linear_args* pointer) {
 }
 
 AddLoraArgs call_of(const Arguments& in, const linfuse_add_lora_args* pointer) {
-  const linfuse_add_lora_args& given = in.sized("args", pointer);
+  const auto given = in.sized("args", pointer);
   return {.y = in.view("y", given.y),
           .x = in.view("x", given.x),
           .adapters = in.required("adapters", given.adapters).pool.view(),
@@ -135,7 +164,7 @@ linfuse_status linfuse_pool_create(const linfuse_pool_options* options, void* st
                                    linfuse_pool** result) {
   return guarded("AdapterPool", [&](const Arguments& in) {
     linfuse_pool*& handle = in.required("result", result);
-    const linfuse_pool_options& given = in.sized("options", options);
+    const auto given = in.sized("options", options, offsetof(linfuse_pool_options, allocator));
     in.range("slices", given.slices, 1, linfuse::kMaxPoolSlices);
     const std::int64_t* widths = &in.required("widths", given.widths);
     handle =
@@ -145,7 +174,9 @@ linfuse_status linfuse_pool_create(const linfuse_pool_options* options, void* st
                                                .max_rank = given.max_rank,
                                                .dtype = in.to_dtype("dtype", given.dtype),
                                                .device = in.to_device("the pool", given.device),
-                                               .stream = stream})};
+                                               .stream = stream,
+                                               .allocator = in.allocator(given.allocator),
+                                               .reserve = given.reserve != 0})};
   });
 }
 
@@ -154,14 +185,16 @@ linfuse_status linfuse_pool_load(linfuse_pool* pool, int64_t slot,
                                  void* stream) {
   return guarded("AdapterPool.load", [&](const Arguments& in) {
     linfuse::AdapterPool& target = in.required("pool", pool).pool;
-    if (count != target.view().slices) {
-      in.fail("count is ", count, ", expected the pool's ", target.view().slices, " slices");
-    }
-    std::vector<std::optional<linfuse::AdapterSlice>> adapter;
-    for (const auto* slice : std::span(&in.required("slices", slices), count)) {
-      adapter.push_back(adapter_slice(in, slice));
-    }
-    target.load(slot, adapter, stream);
+    target.load(slot, adapter_of(in, target, slices, count), stream);
+  });
+}
+
+linfuse_status linfuse_pool_set(linfuse_pool* pool, int64_t slot,
+                                const linfuse_adapter_slice* const* slices, int64_t count,
+                                void* stream) {
+  return guarded("AdapterPool.set", [&](const Arguments& in) {
+    linfuse::AdapterPool& target = in.required("pool", pool).pool;
+    target.set(slot, adapter_of(in, target, slices, count), stream);
   });
 }
 
@@ -208,5 +241,17 @@ linfuse_status linfuse_add_lora_max_scratch_bytes(const linfuse_add_lora_args* a
                                                   size_t* bytes) {
   return guarded("add_lora", [&](const Arguments& in) {
     in.required("bytes", bytes) = max_scratch_bytes(call_of(in, args));
+  });
+}
+
+linfuse_status linfuse_linear_explain(const linfuse_linear_args* args, const char** text) {
+  return guarded("linear", [&](const Arguments& in) {
+    in.required("text", text) = text_of(explain(call_of(in, args)));
+  });
+}
+
+linfuse_status linfuse_add_lora_explain(const linfuse_add_lora_args* args, const char** text) {
+  return guarded("add_lora", [&](const Arguments& in) {
+    in.required("text", text) = text_of(explain(call_of(in, args)));
   });
 }

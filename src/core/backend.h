@@ -12,8 +12,11 @@ namespace linfuse {
 
 struct Dequantization;
 struct EmbeddingLora;
+struct Packing;
 struct PlainProduct;
+struct SlotWrite;
 struct StagedAdapter;
+struct Unpacking;
 
 namespace elementwise {
 struct TiledMap;
@@ -42,12 +45,17 @@ Buffer allocate(std::size_t bytes, int index);
 /// Either side may be on the host.
 void start_copy(void* destination, const void* source, std::size_t bytes, int index, Stream stream);
 void synchronize(int index, Stream stream);
+/// Where a GPU's kernels find this host memory; null unless it is pinned.
+void* address_of_pinned(const void* memory, int index);
 
 // Each launches a job on the device that it names.
 void run(const Dequantization& job, Stream stream);
 void run(const EmbeddingLora& job, Stream stream);
+void run(const Packing& job, Stream stream);
 void run(const PlainProduct& product, Stream stream);
+void run(const SlotWrite& job, Stream stream);
 void run(const StagedAdapter& adapter, Stream stream);
+void run(const Unpacking& job, Stream stream);
 void run(const elementwise::TiledMap& job, Stream stream);
 void run(const gather::Product& product, const gather::Stack& source, Stream stream);
 void run(const gather::Product& product, const gather::Table& source, Stream stream);

@@ -19,6 +19,8 @@ Buffer allocate(std::size_t /*bytes*/, int /*index*/) { fail(); }
 
 void synchronize(int /*index*/, Stream /*stream*/) { fail(); }
 
+void* address_of_pinned(const void* /*memory*/, int /*index*/) { fail(); }
+
 void start_copy(void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/, int /*index*/,
                 Stream /*stream*/) {
   fail();
@@ -26,8 +28,11 @@ void start_copy(void* /*destination*/, const void* /*source*/, std::size_t /*byt
 
 void run(const Dequantization& /*job*/, Stream /*stream*/) { fail(); }
 void run(const EmbeddingLora& /*job*/, Stream /*stream*/) { fail(); }
+void run(const Packing& /*job*/, Stream /*stream*/) { fail(); }
 void run(const PlainProduct& /*job*/, Stream /*stream*/) { fail(); }
+void run(const SlotWrite& /*job*/, Stream /*stream*/) { fail(); }
 void run(const StagedAdapter& /*job*/, Stream /*stream*/) { fail(); }
+void run(const Unpacking& /*job*/, Stream /*stream*/) { fail(); }
 void run(const elementwise::TiledMap& /*job*/, Stream /*stream*/) { fail(); }
 
 void run(const gather::Product& /*product*/, const gather::Stack& /*source*/, Stream /*stream*/) {

@@ -73,12 +73,4 @@ float HostTensor::at(std::int64_t row, std::int64_t column) const {
   return load_any(view_.data, view_.dtype, row * view_.strides[0] + column * view_.strides[1]);
 }
 
-void HostTensor::read_row(std::int64_t row, float* values) const {
-  const TensorView matrix = view_;  // a local, which the stores cannot alias
-  for (std::int64_t column = 0; column < matrix.sizes[1]; ++column) {
-    values[column] =
-        load_any(matrix.data, matrix.dtype, row * matrix.strides[0] + column * matrix.strides[1]);
-  }
-}
-
 }  // namespace linfuse

@@ -37,8 +37,6 @@ class HostTensor {
   [[nodiscard]] const TensorView& view() const { return view_; }
   /// An element of a matrix of any dtype.
   [[nodiscard]] float at(std::int64_t row, std::int64_t column) const;
-  /// A whole row of a matrix of any dtype.
-  void read_row(std::int64_t row, float* values) const;
 
  private:
   Buffer copy_;

@@ -50,14 +50,15 @@ LINFUSE_SHARED float load_code(const std::byte* row, Format format, std::int64_t
 }
 
 /// The code at `place` as its format's `code_dtype` holds it.
-inline std::byte load_callers_code(const std::byte* row, Format format, std::int64_t place) {
+LINFUSE_SHARED std::byte load_callers_code(const std::byte* row, Format format,
+                                           std::int64_t place) {
   const FormatInfo info = info_of(format);
   return info.callers_code(load_bits(row, info.bits, place));
 }
 
 /// `code` must be one of the format's, and the row must have started as zero bytes.
 template <Format kFormat>
-void store_code(std::byte* row, std::int64_t place, float code) {
+LINFUSE_SHARED void store_code(std::byte* row, std::int64_t place, float code) {
   constexpr FormatInfo kInfo = info_of(kFormat);
   static_assert(kFormat == Format::kDense || kInfo.bits == 4 || kInfo.bits == 8, "has no layout");
   const std::byte stored = kInfo.encode(code);

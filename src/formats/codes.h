@@ -13,7 +13,7 @@ LINFUSE_SHARED float nearest_code(Format format, float steps, float zero = 0.0F)
 }
 
 /// The bound keeps code - zero exact in bf16.
-inline bool is_zero_point(Format format, float zero) {
+LINFUSE_SHARED bool is_zero_point(Format format, float zero) {
   return std::fabs(zero) <= static_cast<float>(code_bias(format)) && zero == std::trunc(zero);
 }
 

@@ -69,7 +69,7 @@ struct FormatInfo {
   }
 
   /// The code with the bits `stored`, as `code_dtype` holds it.
-  [[nodiscard]] constexpr std::byte callers_code(int stored) const {
+  [[nodiscard]] LINFUSE_SHARED constexpr std::byte callers_code(int stored) const {
     switch (encoding) {
       case Encoding::kNone:
       case Encoding::kE4M3: break;
@@ -88,7 +88,7 @@ struct FormatInfo {
   }
 
   /// `code` must be one of the format's.
-  [[nodiscard]] std::byte encode(float code) const {
+  [[nodiscard]] LINFUSE_SHARED std::byte encode(float code) const {
     switch (encoding) {
       case Encoding::kNone: break;
       case Encoding::kInteger: return static_cast<std::byte>(static_cast<int>(code) + bias());

@@ -73,10 +73,10 @@ StagedAdapter carve_adapter(const Problem& problem, const Slices& slices, Scratc
   if (!problem.has_adapters()) return adapter;
   adapter.table = carver.take<std::byte>(static_cast<std::int64_t>(table_bytes(adapter.slices, 1)));
   adapter.id = carver.take<std::int32_t>(1);
-  const auto carve_factor = [&](const TensorView& source, const BLayout& layout) {
-    auto* const memory = carver.take<std::byte>(layout.elements * size_of(adapter.dtype));
-    adapter.factors[adapter.factor_count++] = {
-        Matrix(source, 0), memory, static_cast<int>(source.sizes[0]), source.sizes[1], layout};
+  const auto carve_factor = [&](FactorCopy factor) {
+    auto* const memory = carver.take<std::byte>(factor.layout.elements * size_of(adapter.dtype));
+    factor.destination = memory;
+    adapter.factors[adapter.factor_count++] = factor;
     return memory;
   };
   for (int index = 0; index < adapter.slices; ++index) {
@@ -84,13 +84,10 @@ StagedAdapter carve_adapter(const Problem& problem, const Slices& slices, Scratc
     adapter.bounds[index + 1] = adapter.bounds[index] + width;
     adapter.entries[index] = {.rank = 0};
     if (!factors) continue;
-    const auto rank = static_cast<int>(factors->a.sizes[0]);
-    const std::int64_t stride = a_stride(problem.k);
-    adapter.entries[index] = {
-        .a = carve_factor(factors->a, {1, stride, rank * stride}),
-        .b = carve_factor(transposed(factors->b), b_layout(problem.device.type, width, rank)),
-        .rank = static_cast<std::int16_t>(rank),
-        .scale = factors->scale};
+    adapter.entries[index] = {.a = carve_factor(FactorCopy::of_a(factors->a)),
+                              .b = carve_factor(FactorCopy::of_b(factors->b, problem.device.type)),
+                              .rank = static_cast<std::int16_t>(factors->a.sizes[0]),
+                              .scale = factors->scale};
   }
   return adapter;
 }

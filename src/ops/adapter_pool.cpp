@@ -9,6 +9,7 @@
 #include "core/device.h"
 #include "core/profiler_range.h"
 #include "ops/prepared_adapter.h"
+#include "ops/slot_layout.h"
 
 namespace linfuse {
 namespace {
@@ -47,6 +48,13 @@ AdapterPool::AdapterPool(PoolOptions options) : options_(std::move(options)) {
   table_ = options_.allocator(table.size(), options_.device);
   upload(table_.get(), options_.device, table.data(), table.size(), options_.stream);
   slots_.resize(slots);
+  if (options_.reserve) {
+    const std::size_t bytes = reserved_slot_bytes(options_);
+    const Buffer memory = options_.allocator(bytes * slots, options_.device);
+    for (int slot = 0; slot < slots; ++slot) {
+      slots_[slot] = {{memory, static_cast<std::byte*>(memory.get()) + slot * bytes}, bytes};
+    }
+  }
   view_ = {.table = table_.get(),
            .k = options_.k,
            .n = bounds.back(),
@@ -60,7 +68,7 @@ AdapterPool::AdapterPool(PoolOptions options) : options_(std::move(options)) {
 void AdapterPool::load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
                        Stream stream) {
   kCheckLoad.range("slot", slot, 0, view_.slots - 1);
-  const bool keeps_host_memory = view_.device.type == DeviceType::kCpu;
+  const bool keeps_host_memory = view_.device.type == DeviceType::kCpu && !options_.reserve;
   load(slot, prepare(slices, keeps_host_memory ? options_.allocator : allocate, stream), stream);
 }
 
@@ -78,31 +86,45 @@ void AdapterPool::load(std::int64_t slot, const PreparedAdapter& adapter, Stream
   kCheckLoad.range("slot", slot, 0, view_.slots - 1);
   const PreparedAdapter::State& prepared = *adapter.state_;
   prepared.check_fit(options_);
+  if (options_.reserve) {
+    const Slot& own = slots_[slot];
+    if (prepared.bytes > own.bytes) {
+      kCheckLoad.fail("with its gains and biases the adapter takes ", prepared.bytes,
+                      " bytes, expected at most the ", own.bytes, " that max_rank reserves");
+    }
+    const std::span factors(static_cast<const std::byte*>(prepared.factors.get()), prepared.bytes);
+    return replace(slot, prepared.entries_at(own.factors.get()).data(), factors, {}, stream);
+  }
   Slot contents{prepared.factors, prepared.bytes};
   if (contents.bytes > 0 && view_.device.type != DeviceType::kCpu) {
     contents.factors = options_.allocator(contents.bytes, view_.device);
     upload(contents.factors.get(), view_.device, prepared.factors.get(), contents.bytes, stream);
   }
   const std::vector<SliceEntry> entries = prepared.entries_at(contents.factors.get());
-  replace(slot, entries.data(), std::move(contents), stream);
+  replace(slot, entries.data(), {}, std::move(contents), stream);
 }
 
 void AdapterPool::unload(std::int64_t slot, Stream stream) {
   kCheckUnload.range("slot", slot, 0, view_.slots - 1);
   const std::vector<SliceEntry> entries(view_.slices);
-  replace(slot, entries.data(), {}, stream);
+  replace(slot, entries.data(), {}, {}, stream);
 }
 
-void AdapterPool::replace(std::int64_t slot, const void* entries, Slot contents, Stream stream) {
+void AdapterPool::replace(std::int64_t slot, const void* entries,
+                          std::span<const std::byte> factors, Slot contents, Stream stream) {
   const std::lock_guard lock(mutex_);
   {
     const auto writing = lock_to_write(table_.get());
+    if (!factors.empty()) {
+      start_upload(slots_[slot].factors.get(), view_.device, factors.data(), factors.size(),
+                   stream);
+    }
     start_upload(static_cast<std::byte*>(table_.get()) + entries_offset(view_.slices, slot),
                  view_.device, entries, view_.slices * sizeof(SliceEntry), stream);
   }
   // After this, nothing on the stream still reads the factors that are freed below.
   synchronize(view_.device, stream);
-  slots_[slot] = std::move(contents);
+  if (!options_.reserve) slots_[slot] = std::move(contents);
 }
 
 std::size_t AdapterPool::bytes() const {

@@ -1,6 +1,7 @@
 #include "core/backend.h"
 #include "core/device.h"
 #include "formats/dequantization.h"
+#include "formats/packing.h"
 #include "formats/weight_element.h"
 #include "ops/describe.h"
 #include "ops/describe_weight.h"
@@ -44,26 +45,28 @@ void dequantize(const WeightView& weight, const TensorView& out, Stream stream) 
 
 void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream) {
   constexpr Check check{"unpack_codes"};
-  describe(check, weight);
+  const WeightData data = describe(check, weight);
   if (weight.format == Format::kDense) check.fail("weight is dense, expected a quantised one");
   check.shape("out", out, {weight.rows(), weight.k});
   check.dtype("out", out.dtype, info_of(weight.format).code_dtype());
-  check.device("out", out.device, Device{});
+  if (out.device.type != DeviceType::kCpu) check.device("out", out.device, weight.parts[0].device);
   check.row_major("out", out);
+  Unpacking job{.device = out.device,
+                .format = weight.format,
+                .rows = out.sizes[0],
+                .k = weight.k,
+                .packed = rows_of(weight.parts[0]),
+                .places = data.places,
+                .out = rows_of(out)};
+  if (out.device.type == DeviceType::kCuda) return cuda::run(job, stream);
   const HostTensor packed(weight.parts[0], stream);
   const std::optional<HostTensor> places =
       weight.places ? std::optional(HostTensor(*weight.places, stream)) : std::nullopt;
-  const WeightData order{.places = places ? static_cast<const std::int32_t*>(places->view().data)
-                                          : nullptr};
-  const Rows source = rows_of(packed.view());
-  const Rows destination = rows_of(out);
-#pragma omp parallel for schedule(static)
-  for (std::int64_t row = 0; row < out.sizes[0]; ++row) {
-    const std::byte* from = source.row(row);
-    std::byte* to = destination.row(row);
-    for (std::int64_t k = 0; k < weight.k; ++k) {
-      to[k] = load_callers_code(from, weight.format, order.place_of(k));
-    }
+  job.packed = rows_of(packed.view());
+  if (places) job.places = static_cast<const std::int32_t*>(places->view().data);
+#pragma omp parallel for schedule(static) firstprivate(job)
+  for (std::int64_t row = 0; row < job.rows; ++row) {
+    for (std::int64_t input = 0; input < job.k; ++input) job.run(row, input);
   }
 }
 

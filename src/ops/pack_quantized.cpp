@@ -1,6 +1,5 @@
 // Making a Weight from another tool's codes and scales, which it keeps exactly.
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <iterator>
 
@@ -18,21 +17,43 @@ constexpr Check kCheck{"pack_quantized"};
 /// Every group takes room for `group_size` codes, however few members `g_idx` gives it.
 constexpr std::int64_t kMaxSpareFactor = 64;
 
-/// Reads a value for each row and group, and refuses any that is not `valid`.
-template <class Valid>
-GroupTable read_table(std::string_view name, const TensorView& tensor, std::int64_t rows,
-                      std::int64_t groups, Stream stream, const Valid& valid,
-                      std::string_view expected) {
-  kCheck.shape(name, tensor, {rows, groups});
-  const HostTensor source(tensor, stream);
-  GroupTable table(rows, groups);
-  for (std::int64_t row = 0; row < rows; ++row) {
-    for (std::int64_t group = 0; group < groups; ++group) {
-      const float value = table.at(row, group) = source.at(row, group);
-      if (!valid(value)) kCheck.fail(name, " is ", value, " in row ", row, ", expected ", expected);
-    }
+struct Shape {
+  std::int64_t rows;
+  std::int64_t k;
+};
+
+Shape shape_of(const TensorView& codes, const PackOptions& options) {
+  const FormatInfo info = info_of(options.format);
+  kCheck.range("words", static_cast<int>(options.words), 0, static_cast<int>(Words::kAwq));
+  kCheck.axes("codes", codes, 2);
+  if (options.words != Words::kNone && info.encoding != Encoding::kInteger) {
+    kCheck.fail("words is set, expected none for ", options.format, " weights");
   }
-  return table;
+  kCheck.dtype("codes", codes.dtype,
+               options.words == Words::kNone ? info.code_dtype() : DType::kInt32);
+  const int fields = 32 / info.bits;
+  const auto with_inputs = [&](std::int64_t rows, std::int64_t count, int each) {
+    if (options.k == 0) return Shape{rows, count * each};
+    kCheck.range("k", options.k, (count - 1) * each + 1, count * each);
+    return Shape{rows, options.k};
+  };
+  switch (options.words) {
+    case Words::kNone: break;
+    case Words::kCompressedTensors: return with_inputs(codes.sizes[0], codes.sizes[1], fields);
+    case Words::kGptq: return with_inputs(codes.sizes[1], codes.sizes[0], fields);
+    case Words::kAwq: return with_inputs(codes.sizes[1] * fields, codes.sizes[0], 1);
+  }
+  return with_inputs(codes.sizes[0], codes.sizes[1], 1);
+}
+
+/// Names the value in `row` that is not `valid`.
+template <class Valid>
+void refuse_in_row(std::string_view name, const TensorView& table, std::int64_t row, Stream stream,
+                   const Valid& valid, std::string_view expected) {
+  const HostTensor source(table, stream);
+  std::int64_t group = 0;
+  while (group + 1 < table.sizes[1] && valid(source.at(row, group))) ++group;
+  kCheck.fail(name, " is ", source.at(row, group), " in row ", row, ", expected ", expected);
 }
 
 std::int64_t count_groups(const TensorView& scales, std::int64_t k, const PackOptions& options) {
@@ -74,25 +95,6 @@ Places places_of(const TensorView& g_idx, std::int64_t k, std::int64_t groups,
   return in_order ? Places{} : places;
 }
 
-void add_codes(WeightBuilder& builder, Format format, const GroupTable& scales,
-               const GroupTable& zeros, const Places& places) {
-  const float lowest = info_of(format).codes().lowest;
-  const float highest = info_of(format).codes().highest;
-  std::atomic<std::int64_t> bad_row = -1;
-  builder.add_codes(
-      [&](std::int64_t row, std::span<float> codes) {
-        const auto is_code = [&](float code) { return lowest <= code && code <= highest; };
-        if (std::ranges::all_of(codes, is_code)) return;
-        bad_row = row;
-        std::ranges::fill(codes, 0.0F);
-      },
-      scales, zeros, places);
-  if (bad_row >= 0) {
-    kCheck.fail("codes has a value in row ", bad_row.load(), " that ", format, " lacks, expected ",
-                lowest, " to ", highest);
-  }
-}
-
 }  // namespace
 
 Weight pack_quantized(const TensorView& codes, const TensorView& scales,
@@ -104,30 +106,31 @@ Weight pack_quantized(const TensorView& codes, const TensorView& scales,
                   return info.encoding != Encoding::kNone;
                 }));
   check_scheme(kCheck, {format, options.group_size, zeros.has_value(), options.activations});
-  kCheck.axes("codes", codes, 2);
-  kCheck.dtype("codes", codes.dtype, info_of(format).code_dtype());
+  const auto [rows, k] = shape_of(codes, options);
   kCheck.floating("scales", scales.dtype);
-  const std::int64_t rows = codes.sizes[0];
-  const std::int64_t k = codes.sizes[1];
   check_gate(kCheck, options.gate, rows);
   const std::int64_t groups = count_groups(scales, k, options);
-
-  const auto is_finite = [](float scale) { return std::isfinite(scale); };
-  const auto is_zero = [&](float zero) { return is_zero_point(format, zero); };
-  const int bound = code_bias(format);
-  const GroupTable scale_table =
-      read_table("scales", scales, rows, groups, options.stream, is_finite, "a finite value");
-  const GroupTable zero_table =
-      zeros ? read_table("zeros", *zeros, rows, groups, options.stream, is_zero,
-                         concat("a whole number from ", -bound, " to ", bound))
-            : GroupTable(0, 0);
+  kCheck.shape("scales", scales, {rows, groups});
+  if (zeros) kCheck.shape("zeros", *zeros, {rows, groups});
   const Places places = options.g_idx ? places_of(*options.g_idx, k, groups, options) : Places{};
 
-  WeightBuilder builder(codes, options);
-  add_codes(builder, format, scale_table, zero_table, places);
-  builder.add_scales(scale_table, scales.dtype);
-  if (zeros) builder.add_zeros(zero_table);
-  builder.add_places(places);
+  WeightBuilder builder(codes, rows, k, options);
+  builder.take_grids(scales, zeros);
+  if (const auto row = builder.first_row_with(&RowFindings::bad_scale)) {
+    const auto is_finite = [](float scale) { return std::isfinite(scale); };
+    refuse_in_row("scales", scales, *row, options.stream, is_finite, "a finite value");
+  }
+  if (const auto row = builder.first_row_with(&RowFindings::bad_zero); row && zeros) {
+    const auto is_zero = [&](float zero) { return is_zero_point(format, zero); };
+    refuse_in_row("zeros", *zeros, *row, options.stream, is_zero,
+                  concat("a whole number from ", -code_bias(format), " to ", code_bias(format)));
+  }
+  builder.add_codes(places);
+  if (const auto row = builder.first_row_with(&RowFindings::bad_value)) {
+    const auto [lowest, highest] = info_of(format).codes();
+    kCheck.fail("codes has a value in row ", *row, " that ", format, " lacks, expected ", lowest,
+                " to ", highest);
+  }
   return builder.finish();
 }
 

@@ -5,35 +5,12 @@
 #include <cstring>
 
 #include "core/device.h"
+#include "ops/slot_layout.h"
 
 namespace linfuse {
 namespace {
 
 constexpr const Check& kCheck = kCheckLoad;
-
-/// Every factor starts on a GPU cache line.
-constexpr std::size_t kFactorAlignment = 128;
-
-std::string factor_name(char factor, std::size_t slice) { return concat(factor, '[', slice, ']'); }
-
-/// Returns the slice's rank.
-int check_slice(const AdapterSlice& slice, std::size_t index, const PoolOptions& options) {
-  const std::string a = factor_name('a', index);
-  const std::string b = factor_name('b', index);
-  kCheck.axes(a, slice.a, 2);
-  const std::int64_t rank = slice.a.sizes[0];
-  kCheck.shape(a, slice.a, {rank, options.k});
-  if (rank < 1 || rank > options.max_rank) {
-    kCheck.fail(a, " has rank ", rank, ", expected 1 to the pool's max_rank of ", options.max_rank);
-  }
-  kCheck.shape(b, slice.b, {options.widths[index], rank});
-  kCheck.floating(a, slice.a.dtype);
-  kCheck.floating(b, slice.b.dtype);
-  if (!std::isfinite(slice.scale)) {
-    kCheck.fail("scale is ", slice.scale, ", expected a finite number");
-  }
-  return static_cast<int>(rank);
-}
 
 /// Empty if the slice has neither a gain nor a bias.
 std::vector<Adjustment> read_adjustments(const AdapterSlice& slice, std::size_t index,
@@ -108,52 +85,19 @@ void write_factor(const std::string& name, const TensorView& factor, DType dtype
   }
 }
 
-/// Where a slice lies among an adapter's bytes: A, any adjustments, and then B.
-class SlicePlace {
- public:
-  SlicePlace(const AdapterSlice& slice, std::size_t index, const PoolOptions& pool,
-             std::size_t start)
-      : slice_(slice),
-        index_(index),
-        dtype_(pool.dtype),
-        rank_(check_slice(slice, index, pool)),
-        a_stride_(a_stride(pool.k)),
-        b_layout_(b_layout(pool.device.type, pool.widths[index], rank_)),
-        a_(round_up(start, kFactorAlignment)) {
-    const std::size_t adjustments = slice.gain || slice.bias ? pool.widths[index] : 0;
-    b_ = round_up(a_ + rank_ * a_stride_ * size_of(dtype_) + adjustments * sizeof(Adjustment),
-                  kFactorAlignment);
-  }
-
-  [[nodiscard]] std::size_t index() const { return index_; }
-  [[nodiscard]] std::size_t end() const { return b_ + b_layout_.elements * size_of(dtype_); }
-
-  SliceEntry write(std::byte* data, Stream stream) const {
-    const std::vector<Adjustment> adjustments = read_adjustments(slice_, index_, stream);
-    write_factor(factor_name('a', index_), slice_.a, dtype_, data + a_, stream,
-                 [stride = a_stride_](std::int64_t r, std::int64_t k) { return r * stride + k; });
-    std::ranges::copy_backward(std::as_bytes(std::span(adjustments)), data + b_);
-    write_factor(factor_name('b', index_), slice_.b, dtype_, data + b_, stream,
-                 [layout = b_layout_](std::int64_t row, std::int64_t r) {
-                   return layout.index(row, static_cast<int>(r));
-                 });
-    return {.a = data + a_,
-            .b = data + b_,
-            .rank = static_cast<std::int16_t>(rank_),
-            .adjusted = !adjustments.empty(),
-            .scale = slice_.scale};
-  }
-
- private:
-  AdapterSlice slice_;
-  std::size_t index_;
-  DType dtype_;
-  int rank_;
-  std::int64_t a_stride_;
-  BLayout b_layout_;
-  std::size_t a_;
-  std::size_t b_;
-};
+void write_slice(const AdapterSlice& slice, std::size_t index, const SlicePlace& place,
+                 const PoolOptions& pool, std::byte* data, Stream stream) {
+  const std::vector<Adjustment> adjustments = read_adjustments(slice, index, stream);
+  const std::int64_t stride = a_stride(pool.k);
+  write_factor(factor_name('a', index), slice.a, pool.dtype, data + place.a, stream,
+               [stride](std::int64_t r, std::int64_t k) { return r * stride + k; });
+  std::ranges::copy_backward(std::as_bytes(std::span(adjustments)), data + place.b);
+  const BLayout layout = b_layout(pool.device.type, pool.widths[index], place.rank);
+  write_factor(factor_name('b', index), slice.b, pool.dtype, data + place.b, stream,
+               [layout](std::int64_t row, std::int64_t r) {
+                 return layout.index(row, static_cast<int>(r));
+               });
+}
 
 }  // namespace
 
@@ -165,18 +109,26 @@ PreparedAdapter::State::State(const PoolOptions& pool,
       dtype(pool.dtype),
       device(pool.device.type),
       entries(widths.size(), {.rank = 0}) {
-  if (slices.size() != widths.size()) {
-    kCheck.fail("the adapter has ", slices.size(), " slices, expected ", widths.size());
-  }
-  std::vector<SlicePlace> places;
+  check_slice_count(kCheck, slices.size(), pool);
+  struct Placed {
+    std::size_t index;
+    const AdapterSlice& slice;
+    SlicePlace place;
+  };
+  std::vector<Placed> placed;
   for (std::size_t index = 0; index < slices.size(); ++index) {
-    if (slices[index]) bytes = places.emplace_back(*slices[index], index, pool, bytes).end();
+    const std::optional<AdapterSlice>& slice = slices[index];
+    if (!slice) continue;
+    const int rank = check_slice(kCheck, *slice, index, pool);
+    placed.push_back({index, *slice, {pool, index, rank, slice->gain || slice->bias, bytes}});
+    bytes = placed.back().place.end;
   }
-  if (places.empty()) return;
+  if (placed.empty()) return;
   factors = host_allocator(bytes, Device{});
   std::memset(factors.get(), 0, bytes);
-  for (const SlicePlace& place : places) {
-    entries[place.index()] = place.write(static_cast<std::byte*>(factors.get()), stream);
+  for (const auto& [index, slice, place] : placed) {
+    write_slice(slice, index, place, pool, static_cast<std::byte*>(factors.get()), stream);
+    entries[index] = place.entry(factors.get(), slice.scale);
   }
 }
 

@@ -1,50 +1,37 @@
 #include "ops/weight_builder.h"
 
-#include <omp.h>
-
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 
-#include "formats/code_layout.h"
+#include "core/backend.h"
+#include "core/footprint.h"
+#include "strided/map.h"
 
 namespace linfuse {
 namespace {
 
-/// `codes` has one for every place of the row, padding included.
-void encode_row(Format format, std::span<const float> codes, std::byte* row) {
-  with_format(format, [&](auto known) {
-    for (std::int64_t place = 0; place < std::ssize(codes); ++place) {
-      store_code<known()>(row, place, codes[place]);
+void run_on_host(const Packing& shared) {
+  with_format(shared.format, [&](auto known) {
+#pragma omp parallel for schedule(static)
+    for (std::int64_t row = 0; row < shared.rows; ++row) {
+      const Packing job = shared;  // a local, which the stores cannot alias
+      for (std::int64_t column = 0; column < job.columns; ++column) job.run<known()>(row, column);
     }
   });
 }
 
-/// `codes` are by place. Most groups fit whatever their codes, which spares a look at those.
-bool row_fits_float16(std::span<const float> codes, const PackOptions& options,
-                      const GroupTable& scales, const GroupTable& zeros, std::int64_t row) {
-  constexpr float kLargestFloat16 = 65504;
-  const std::int64_t length = options.group_size > 0 ? options.group_size : std::ssize(codes);
-  const auto [lowest, highest] = info_of(options.format).codes();
-  for (std::int64_t group = 0; group < scales.groups; ++group) {
-    const float scale = std::abs(scales.at(row, group));
-    if (scale * (highest - lowest + 1) <= kLargestFloat16) continue;
-    const float zero = zeros.values.empty() ? 0 : zeros.at(row, group);
-    const std::int64_t end = std::min((group + 1) * length, std::ssize(codes));
-    for (std::int64_t place = group * length; place < end; ++place) {
-      if (std::abs(codes[place] - zero) * scale > kLargestFloat16) return false;
-    }
-  }
-  return true;
-}
-
 }  // namespace
 
-WeightBuilder::WeightBuilder(const TensorView& source, const PackOptions& options)
-    : source_(source), options_(options), device_(options.device.value_or(source.device)) {
+WeightBuilder::WeightBuilder(const TensorView& source, std::int64_t rows, std::int64_t k,
+                             const PackOptions& options)
+    : source_(source),
+      options_(options),
+      rows_(rows),
+      device_(options.device.value_or(source.device)),
+      worker_(source.device == device_ ? device_ : Device{}) {
   weight_.view_ = {.format = options.format,
                    .gate = options.gate,
-                   .k = source.sizes[1],
+                   .k = k,
                    .part_count = 1,
                    .group_size = options.group_size,
                    .activations = options.activations};
@@ -55,104 +42,144 @@ void WeightBuilder::add_dense() {
     weight_.view_.parts[0] = source_;
     return;
   }
-  const std::int64_t k = source_.sizes[1];
-  weight_.view_.parts[0] = add(source_.dtype, {source_.sizes[0], k}, [&](void* data) {
-    const Rows copy{data, k, source_.dtype};
-    for_each_row([&](std::int64_t row, std::span<const float> values) {
-      for (std::int64_t column = 0; column < k; ++column) copy.store(row, column, values[column]);
-    });
+  weight_.view_.parts[0] = add(source_.dtype, {rows_, weight_.view_.k}, [&](const TensorView& out) {
+    elementwise::copy(within_reach(source_), out, options_.stream);
   });
 }
 
-void WeightBuilder::add_codes(const VisitRow& to_codes, const GroupTable& scales,
-                              const GroupTable& zeros, const Places& places) {
-  const Format format = options_.format;
-  const std::int64_t row_bytes = code_row_bytes(
-      format, options_.group_size > 0, places.of_input.empty() ? source_.sizes[1] : places.count);
-  const std::int64_t padded = row_bytes * 8 / info_of(format).bits;
-  std::vector<float> buffers(omp_get_max_threads() * padded);
-  weight_.view_.parts[0] = add(DType::kInt8, {source_.sizes[0], row_bytes}, [&](void* data) {
-    for_each_row([&](std::int64_t row, std::span<float> values) {
-      to_codes(row, values);
-      const std::span placed(buffers.data() + omp_get_thread_num() * padded, padded);
-      if (places.of_input.empty()) std::ranges::copy(values, placed.begin());
-      for (std::size_t k = 0; k < places.of_input.size(); ++k)
-        placed[places.of_input[k]] = values[k];
-      if (!row_fits_float16(placed, options_, scales, zeros, row)) fits_float16_ = false;
-      std::byte* packed = static_cast<std::byte*>(data) + row * row_bytes;
-      std::fill_n(packed, row_bytes, std::byte{0});
-      encode_row(format, placed, packed);
-    });
+void WeightBuilder::fit_grids() {
+  const bool grouped = options_.group_size > 0;
+  const std::int64_t groups = grouped ? ceil_div(weight_.view_.k, options_.group_size) : 1;
+  start_job(groups, grouped ? source_.dtype : DType::kFloat32);
+  const auto new_table = [&] {
+    void* memory = take_scratch(std::max<std::int64_t>(rows_ * groups, 1) * sizeof(float));
+    return Matrix({memory, DType::kFloat32, worker_, {rows_, groups}}, 0);
+  };
+  job_.rounds = true;
+  job_.scales = new_table();
+  if (options_.zero_point) job_.zeros = new_table();
+  has_zeros_ = options_.zero_point;
+  run(job_, Packing::Step::kFitGrids, groups);
+}
+
+void WeightBuilder::take_grids(const TensorView& scales, const std::optional<TensorView>& zeros) {
+  start_job(scales.sizes[1], scales.dtype);
+  job_.scales = Matrix(within_reach(scales), 0);
+  if (zeros) job_.zeros = Matrix(within_reach(*zeros), 0);
+  has_zeros_ = zeros.has_value();
+  run(job_, Packing::Step::kCheckGrids, job_.groups);
+}
+
+void WeightBuilder::add_codes(const Places& places) {
+  WeightView& view = weight_.view_;
+  const bool in_order = places.of_input.empty();
+  const std::int64_t row_bytes =
+      code_row_bytes(view.format, view.group_size > 0, in_order ? view.k : places.count);
+  std::vector<std::int32_t> input_at_place(places.count, -1);
+  if (!in_order) {
+    for (std::int32_t input = 0; input < view.k; ++input) {
+      input_at_place[places.of_input[input]] = input;
+    }
+    job_.input_at_place = static_cast<const std::int32_t*>(
+        within_reach({input_at_place.data(), DType::kInt32, Device{}, {places.count}}).data);
+  }
+  view.parts[0] = add(DType::kInt8, {rows_, row_bytes}, [&](const TensorView& out) {
+    job_.out = rows_of(out);
+    run(job_, Packing::Step::kWriteCodes, row_bytes / kRunBytes);
+  });
+  const bool widens =
+      job_.scale_dtype == DType::kBFloat16 && first_row_with(&RowFindings::large_scale);
+  view.scales = add_table(job_.scales, widens ? DType::kFloat32 : job_.scale_dtype);
+  if (has_zeros_) view.zeros = add_table(job_.zeros, DType::kBFloat16);  // a byte lacks 128
+  if (in_order) return;
+  view.places = add(DType::kInt32, {view.k}, [&](const TensorView& out) {
+    upload(out.data, worker_, places.of_input.data(), view.k * sizeof(std::int32_t),
+           options_.stream);
   });
 }
 
-void WeightBuilder::add_scales(const GroupTable& scales, DType dtype) {
-  const float limit = info_of(options_.format).bfloat16_scale_limit;
-  const auto is_large = [&](float scale) { return std::abs(scale) >= limit; };
-  const bool widens = dtype == DType::kBFloat16 && std::ranges::any_of(scales.values, is_large);
-  weight_.view_.scales = add(scales, widens ? DType::kFloat32 : dtype);
-}
-
-void WeightBuilder::add_zeros(const GroupTable& zeros) {
-  weight_.view_.zeros = add(zeros, DType::kBFloat16);  // a byte lacks 128
-}
-
-void WeightBuilder::add_places(const Places& places) {
-  if (places.of_input.empty()) return;
-  weight_.view_.places = add(DType::kInt32, {std::ssize(places.of_input)}, [&](void* data) {
-    std::ranges::copy(places.of_input, static_cast<std::int32_t*>(data));
-  });
+std::optional<std::int64_t> WeightBuilder::first_row_with(bool RowFindings::*finding) const {
+  const auto found = std::ranges::find(findings_, true, finding);
+  return found != findings_.end() ? std::optional(found - findings_.begin()) : std::nullopt;
 }
 
 Weight WeightBuilder::finish() {
-  weight_.view_.seal = {weight_.view_, {.fits_float16 = fits_float16_, .settled = true}};
+  const bool fits = !first_row_with(&RowFindings::exceeds_float16);
+  weight_.view_.seal = {weight_.view_, {.fits_float16 = fits, .settled = true}};
   return std::move(weight_);
 }
 
+void WeightBuilder::start_job(std::int64_t groups, DType scale_dtype) {
+  const std::int64_t k = weight_.view_.k;
+  findings_.resize(rows_);
+  const std::int64_t bytes = rows_ * static_cast<std::int64_t>(sizeof(RowFindings));
+  job_ = {.device = worker_,
+          .rows = rows_,
+          .format = options_.format,
+          .k = k,
+          .group_size = options_.group_size > 0 ? options_.group_size : k + kBlockInputs,
+          .groups = groups,
+          .scale_dtype = scale_dtype,
+          .words = options_.words,
+          .source = Matrix(within_reach(source_), 0),
+          .findings = static_cast<RowFindings*>(
+              within_reach({findings_.data(), DType::kInt8, Device{}, {bytes}}).data)};
+}
+
+void WeightBuilder::run(Packing job, Packing::Step step, std::int64_t columns) {
+  job.step = step;
+  job.columns = columns;
+  if (worker_.type == DeviceType::kCpu || rows_ == 0) return run_on_host(job);
+  cuda::run(job, options_.stream);
+  cuda::start_copy(findings_.data(), job.findings, rows_ * sizeof(RowFindings), worker_.index,
+                   options_.stream);
+  synchronize(worker_, options_.stream);
+}
+
 TensorView WeightBuilder::add(DType dtype, std::initializer_list<std::int64_t> sizes,
-                              const std::function<void(void*)>& fill) {
+                              const std::function<void(const TensorView&)>& fill) {
   std::size_t bytes = size_of(dtype);
   for (const std::int64_t size : sizes) bytes *= size;
   const Buffer buffer = options_.allocator(bytes, device_);
-  if (device_.type == DeviceType::kCpu) {
-    fill(buffer.get());
-  } else {
-    const Buffer staging = allocate(bytes, Device{});
-    fill(staging.get());
-    upload(buffer.get(), device_, staging.get(), bytes, options_.stream);
-  }
+  const Buffer written = worker_ == device_ ? buffer : allocate(bytes, worker_);
+  fill({written.get(), dtype, worker_, sizes});
+  if (worker_ != device_)
+    start_upload(buffer.get(), device_, written.get(), bytes, options_.stream);
+  synchronize(device_, options_.stream);
   weight_.buffers_.at(buffer_count_++) = buffer;
   weight_.bytes_ += bytes;
   return {buffer.get(), dtype, device_, sizes};
 }
 
-TensorView WeightBuilder::add(const GroupTable& table, DType group_dtype) {
+TensorView WeightBuilder::add_table(const Matrix& table, DType group_dtype) {
   const bool grouped = options_.group_size > 0;
-  const DType dtype = grouped ? group_dtype : DType::kFloat32;
-  const std::int64_t rows = source_.sizes[0];
-  const std::int64_t columns = grouped ? table_columns(table.groups) : 1;
-  const auto fill = [&](void* data) {
-    const Rows padded{data, columns, dtype};
-    for (std::int64_t row = 0; row < rows; ++row) {
-      for (std::int64_t group = 0; group < columns; ++group) {
-        padded.store(row, group,
-                     group < table.groups ? table.values[row * table.groups + group] : 0);
-      }
-    }
+  const std::int64_t columns = grouped ? table_columns(job_.groups) : 1;
+  const auto fill = [&](const TensorView& out) {
+    Packing job = job_;
+    job.source = table;
+    job.out = {out.data, columns, out.dtype};
+    run(job, Packing::Step::kCopyTable, columns);
   };
-  return grouped ? add(dtype, {rows, columns}, fill) : add(dtype, {rows}, fill);
+  return grouped ? add(group_dtype, {rows_, columns}, fill) : add(DType::kFloat32, {rows_}, fill);
 }
 
-void WeightBuilder::for_each_row(const VisitRow& visit) const {
-  const HostTensor matrix(source_, options_.stream);
-  const std::int64_t k = source_.sizes[1];
-  std::vector<float> buffers(omp_get_max_threads() * k);
-#pragma omp parallel for schedule(static)
-  for (std::int64_t row = 0; row < source_.sizes[0]; ++row) {
-    const std::span values(buffers.data() + omp_get_thread_num() * k, k);
-    matrix.read_row(row, values.data());
-    visit(row, values);
+void* WeightBuilder::take_scratch(std::size_t bytes) {
+  const bool on_host = worker_.type == DeviceType::kCpu;
+  scratch_.push_back(on_host ? allocate(bytes, worker_) : options_.allocator(bytes, worker_));
+  return scratch_.back().get();
+}
+
+TensorView WeightBuilder::within_reach(TensorView tensor) {
+  const std::size_t bytes = Footprint::span_of(tensor).width;
+  if (tensor.device != worker_ && bytes > 0) {
+    const Device gpu = worker_.type == DeviceType::kCuda ? worker_ : tensor.device;
+    void* copy = take_scratch(bytes);
+    cuda::start_copy(copy, tensor.data, bytes, gpu.index, options_.stream);
+    synchronize(gpu, options_.stream);
+    tensor.data = copy;
   }
+  tensor.device = worker_;
+  return tensor;
 }
 
 }  // namespace linfuse

@@ -1,30 +1,17 @@
-// Giving a Weight its arrays. They are written on the host for every device, so all get the same.
+// Giving a Weight its arrays. A source on the weight's own GPU is packed there, and any other on
+// the host.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "core/device.h"
-#include "core/rows.h"
+#include "formats/packing.h"
 #include "linfuse/weight.h"
 
 namespace linfuse {
-
-/// A value for each row and group, on the host.
-struct GroupTable {
-  GroupTable(std::int64_t rows, std::int64_t groups) : groups(groups), values(rows * groups) {}
-
-  float& at(std::int64_t row, std::int64_t group) { return values[row * groups + group]; }
-  [[nodiscard]] float at(std::int64_t row, std::int64_t group) const {
-    return values[row * groups + group];
-  }
-
-  std::int64_t groups;
-  std::vector<float> values;
-};
 
 /// Where each input's code lies in a row, if not at the input's own index.
 struct Places {
@@ -34,36 +21,44 @@ struct Places {
 
 class WeightBuilder {
  public:
-  /// It is called for each row, on any thread, and must not throw.
-  using VisitRow = std::function<void(std::int64_t row, std::span<float> values)>;
-
-  /// `source` is [N, K].
-  WeightBuilder(const TensorView& source, const PackOptions& options);
+  /// `source` has the values or codes of a weight [rows, k].
+  WeightBuilder(const TensorView& source, std::int64_t rows, std::int64_t k,
+                const PackOptions& options);
 
   /// Shares the source if kernels can read it where it lies.
   void add_dense();
-  /// `to_codes` turns a row of the source into codes, in place. By then, the tables have that row.
-  void add_codes(const VisitRow& to_codes, const GroupTable& scales, const GroupTable& zeros,
-                 const Places& places = {});
-  /// Those of groups are stored in `dtype`, which must hold them exactly, or in fp32.
-  void add_scales(const GroupTable& scales, DType dtype);
-  void add_zeros(const GroupTable& zeros);
-  void add_places(const Places& places);
+  /// For a source of values.
+  void fit_grids();
+  /// For a source of codes. Both are [rows, groups].
+  void take_grids(const TensorView& scales, const std::optional<TensorView>& zeros);
+  /// After either of those.
+  void add_codes(const Places& places = {});
 
+  [[nodiscard]] std::optional<std::int64_t> first_row_with(bool RowFindings::*finding) const;
   Weight finish();
 
  private:
+  void start_job(std::int64_t groups, DType scale_dtype);
+  /// Waits for the step, and updates the findings.
+  void run(Packing job, Packing::Step step, std::int64_t columns);
   TensorView add(DType dtype, std::initializer_list<std::int64_t> sizes,
-                 const std::function<void(void*)>& fill);
-  TensorView add(const GroupTable& table, DType group_dtype);
-  void for_each_row(const VisitRow& visit) const;
+                 const std::function<void(const TensorView&)>& fill);
+  TensorView add_table(const Matrix& table, DType group_dtype);
+  void* take_scratch(std::size_t bytes);
+  /// `tensor`, or a copy of it on the device that does the work.
+  TensorView within_reach(TensorView tensor);
 
   const TensorView& source_;
   const PackOptions& options_;
+  std::int64_t rows_;
   Device device_;
+  Device worker_;
   Weight weight_;
   std::size_t buffer_count_ = 0;
-  std::atomic<bool> fits_float16_ = true;
+  std::vector<Buffer> scratch_;
+  Packing job_;
+  bool has_zeros_ = false;
+  std::vector<RowFindings> findings_;
 };
 
 }  // namespace linfuse

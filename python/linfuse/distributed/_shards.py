@@ -15,7 +15,7 @@ _SCALE_BITS = 32  # a scale and a zero point, or a scale in fp32
 
 
 def take_rows(weight: Weight, rows: torch.Tensor, device: torch.device) -> Weight:
-    contents = weight._contents()
+    contents = weight._contents(weight.device)
     for name in contents.keys() & {"weight", "codes", "scales", "zeros"}:
         if contents[name] is not None:
             contents[name] = contents[name][rows]
@@ -24,7 +24,7 @@ def take_rows(weight: Weight, rows: torch.Tensor, device: torch.device) -> Weigh
 
 def take_columns(weight: Weight, columns: range, device: torch.device) -> Weight:
     """The result has no gate, since that applies to the sum over all columns."""
-    contents: dict[str, Any] = weight._contents() | {"gate": None}
+    contents: dict[str, Any] = weight._contents(weight.device) | {"gate": None}
     name = "weight" if weight.format == "dense" else "codes"
     # A copy even of all columns, as a view would keep the whole alive.
     contents[name] = contents[name][:, columns.start : columns.stop].clone()

@@ -145,6 +145,13 @@ void start_copy(void* destination, const void* source, std::size_t bytes, int in
         "copying");
 }
 
+void* address_of_pinned(const void* memory, int index) {
+  const DeviceScope scope(index);
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, memory), "asking whether memory is pinned");
+  return attributes.type == cudaMemoryTypeHost ? attributes.devicePointer : nullptr;
+}
+
 void synchronize(int index, Stream stream) {
   const DeviceScope scope(index);
   check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "waiting for a stream");

@@ -7,7 +7,7 @@ namespace linfuse {
 namespace {
 
 __global__ void stage_kernel(const __grid_constant__ StagedAdapter adapter) {
-  const StagedAdapter::Factor factor = adapter.factors[blockIdx.y];
+  const FactorCopy factor = adapter.factors[blockIdx.y];
   cuda::release_successor();
   cuda::wait_for_predecessor();
   if (blockIdx.x == gridDim.x - 1 && blockIdx.y == 0 && threadIdx.x == 0) adapter.write_routing();

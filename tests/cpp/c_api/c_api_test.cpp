@@ -4,9 +4,12 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cstddef>
+#include <cstdlib>
 #include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace linfuse::test {
@@ -191,6 +194,79 @@ TEST_F(CApi, TakesALaterStructOnlyIfItsNewFieldsAreZero) {
   later.added = 0;
   ASSERT_EQ(linear(&later.known), LINFUSE_OK);
   EXPECT_EQ(out.values, (std::vector<float>{3, 37, -4, -6}));
+}
+
+TEST_F(CApi, ReadsNoFurtherThanTheEndOfAnEarlierStruct) {
+  const linfuse_allocator unusable{};
+  pool_options.allocator = &unusable;
+  pool_options.struct_size = offsetof(linfuse_pool_options, allocator);
+  const linfuse_pack_options earlier{.struct_size = offsetof(linfuse_pack_options, allocator),
+                                     .allocator = &unusable};
+  TearDown();
+  ASSERT_EQ(linfuse_pack(&matrix.tensor, &earlier, nullptr, &weight), LINFUSE_OK);
+  ASSERT_EQ(linfuse_pool_create(&pool_options, nullptr, &pool), LINFUSE_OK);
+  --pool_options.struct_size;
+  expect_refusal(linfuse_pool_create(&pool_options, nullptr, &pool), "struct_size of");
+}
+
+struct Budget {
+  static void* take(void* context, std::size_t bytes, DLDevice /*device*/) {
+    auto& left = static_cast<Budget*>(context)->left;
+    if (bytes > left) return nullptr;
+    left -= bytes;
+    return std::malloc(bytes);
+  }
+
+  static void give(void* context, void* memory, std::size_t bytes, DLDevice /*device*/) {
+    static_cast<Budget*>(context)->left += bytes;
+    std::free(memory);
+  }
+
+  std::size_t left = 1 << 16;
+  linfuse_allocator allocator{sizeof(allocator), this, take, give};
+};
+
+TEST_F(CApi, AnEngineGivesTheMemoryAndSetsASlot) {
+  Budget budget;
+  const Array<std::int32_t> words({0xA9, 0xCB}, {1, 2}, {kDLInt, 32, 1});  // 1 to 4, plus 8
+  const Array<float> scales({1, 1}, {2, 1});
+  const linfuse_pack_options options{.struct_size = sizeof(options),
+                                     .format = LINFUSE_FORMAT_INT4,
+                                     .allocator = &budget.allocator,
+                                     .k = 2,
+                                     .words = LINFUSE_WORDS_GPTQ};
+  pool_options.allocator = &budget.allocator;
+  pool_options.reserve = 1;
+  linfuse_weight* packed = nullptr;
+  linfuse_pool* reserved = nullptr;
+  ASSERT_EQ(
+      linfuse_pack_quantized(&words.tensor, &scales.tensor, nullptr, &options, nullptr, &packed),
+      LINFUSE_OK);
+  ASSERT_EQ(linfuse_pool_create(&pool_options, nullptr, &reserved), LINFUSE_OK);
+  const std::size_t left = std::exchange(budget.left, 0);
+  EXPECT_EQ(linfuse_pool_create(&pool_options, nullptr, &reserved), LINFUSE_OUT_OF_MEMORY);
+  const std::array<const linfuse_adapter_slice*, 2> slices{nullptr, &slice};
+  expect_refusal(linfuse_pool_set(pool, 1, slices.data(), 2, nullptr), "without reserve");
+  EXPECT_EQ(linfuse_pool_set(reserved, 1, slices.data(), 2, nullptr), LINFUSE_OK);
+  args.weight = packed;
+  args.adapters = reserved;
+  EXPECT_EQ(linear(&args), LINFUSE_OK);
+  EXPECT_EQ(out.values, (std::vector<float>{3, 7 + 30, -4, -6}));
+  linfuse_pool_destroy(reserved);
+  linfuse_weight_destroy(packed);
+  EXPECT_EQ(left + budget.left, Budget().left);
+  EXPECT_GT(budget.left, 0);
+}
+
+TEST_F(CApi, ExplainsACall) {
+  const char* text = nullptr;
+  ASSERT_EQ(linfuse_linear_explain(&args, &text), LINFUSE_OK);
+  EXPECT_TRUE(std::string(text).starts_with("kernel: cpu_decode\n")) << text;
+  EXPECT_NE(std::string(text).find("\nnot cpu_reference: "), std::string::npos) << text;
+  const linfuse_add_lora_args call{sizeof(call), &out.tensor, &x.tensor, pool, &ids.tensor};
+  ASSERT_EQ(linfuse_add_lora_explain(&call, &text), LINFUSE_OK);
+  EXPECT_NE(std::string(text).find("\nnot cpu_w8a8: needs"), std::string::npos) << text;
+  expect_refusal(linfuse_linear_explain(&args, nullptr), "text is NULL");
 }
 
 TEST_F(CApi, AMissingGpuIsADeviceError) {

@@ -179,6 +179,32 @@ TEST_P(Pools, APreparedAdapterFitsEveryPoolOfItsLayoutAndMayBeDropped) {
   EXPECT_EQ(response(second, 1), 5);
 }
 
+TEST_P(Pools, AReservedOneAllocatesOnlyWhenItIsMade) {
+  int allocations = 0;
+  PoolOptions reserved = options();
+  reserved.reserve = true;
+  reserved.allocator = [&](std::size_t bytes, Device device) {
+    ++allocations;
+    return allocate(bytes, device);
+  };
+  AdapterPool pool(reserved);
+  const std::pair at_first(allocations, pool.bytes());
+  for (const int rank : {64, 1, 9}) {
+    GuardedMatrix a(backend(), DType::kFloat32, rank, kInputs, {3, 1});
+    GuardedMatrix b(backend(), DType::kBFloat16, kWidth, rank, {1, 1});
+    a.write(filled(rank, kInputs, 1));
+    b.write(filled(kWidth, rank, 1));
+    const AdapterSlice slice{a.matrix(), b.matrix(), 1.0F / kInputs};
+    pool.set(3, std::array{std::optional(slice)}, backend().stream());
+    load_ones(pool, 2, 65 - rank);
+    EXPECT_EQ(response(pool, 3), rank);
+    EXPECT_EQ(response(pool, 2), 65 - rank);
+    pool.unload(3, backend().stream());
+    EXPECT_TRUE(std::isnan(response(pool, 3)));
+  }
+  EXPECT_EQ(std::pair(allocations, pool.bytes()), at_first);
+}
+
 LINFUSE_ON_EACH_DEVICE(Pools);
 
 TEST(PoolErrors, NameTheOption) {

@@ -19,13 +19,16 @@ def assert_equal(actual, exact, dtype=None):
 class ExactLayer:
     """An int8 weight, a bias and a pool with adapters of ranks 8 and 3 in slots 0 and 1."""
 
-    def __init__(self, device, dtype=torch.bfloat16, k=64, widths=(32, 16)):
+    def __init__(self, device, dtype=torch.bfloat16, k=64, widths=(32, 16), reserve=False):
         self.device, self.dtype, self.k, self.widths = device, dtype, k, widths
         self.n = sum(widths)
         self.matrix = self.integers(self.n, k)
         self.bias = self.integers(self.n)
         self.weight = self.packed()
-        self.pool = linfuse.AdapterPool(k, widths, slots=4, max_rank=32, dtype=dtype, device=device)
+        self.pool = linfuse.AdapterPool(
+            k, widths, slots=4, max_rank=32, dtype=dtype, device=device, reserve=reserve
+        )
+        self.sets = reserve
         self._deltas = torch.zeros(5, self.n, k, dtype=torch.float64)  # the last is id -1's
         self.load(0, 8)
         self.load(1, 3)
@@ -40,7 +43,7 @@ class ExactLayer:
     def load(self, slot, rank, skip=None):
         a = [None if s == skip else self.integers(rank, self.k) for s in range(len(self.widths))]
         b = [None if s == skip else self.integers(n, rank) for s, n in enumerate(self.widths)]
-        self.pool.load(slot, a, b, scale=0.5)
+        (self.pool.set if self.sets else self.pool.load)(slot, a, b, scale=0.5)
         for delta, a_slice, b_slice in zip(
             self._deltas[slot].split(self.widths), a, b, strict=True
         ):

@@ -17,8 +17,8 @@ export PATH := $(BIN):$(PATH)
 IN_PAIRS := OMP_WAIT_POLICY=passive
 CTEST := $(IN_PAIRS) ctest --output-on-failure --no-tests=error --parallel 2
 
-.PHONY: all configure demo test test-build test-cpp test-python test-install sanitize lint \
-  lint-quick tidy format clean
+.PHONY: all configure demo test test-build test-cpp test-python test-install test-vllm sanitize \
+  lint lint-quick tidy format clean
 
 all: configure
 	cmake --build $(BUILD) --target linfuse_torch
@@ -52,6 +52,18 @@ test-python: all
 test-install: all
 	cmake --build $(BUILD) --target linfuse
 	scripts/check-install $(BUILD) $(CUDA_FLAGS) $(CMAKE_FLAGS)
+
+# vLLM pins PyTorch, so it gets an environment of its own.
+$(VENV)-vllm/.installed: $(VENV)/.installed
+	uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	uv pip install --quiet --python $(@D) scikit-build-core
+	uv pip install --quiet --python $(@D) --no-build-isolation-package linfuse \
+	  -C wheel.cmake=false --editable '.[vllm]'
+	touch $@
+
+test-vllm: all $(VENV)-vllm/.installed
+	$(IN_PAIRS) VLLM_PYTHON=$(abspath $(VENV))-vllm/bin/python $(BIN)/python -m pytest tests/vllm \
+	  --numprocesses 2 --dist loadfile
 
 sanitize: $(VENV)/.installed
 	cmake -S . -B $(BUILD)-sanitize -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \

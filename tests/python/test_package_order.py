@@ -1,13 +1,16 @@
 """A part of the Python package imports only itself and the parts on lines above it."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from package_source import imported_names, sources
+from package_source import defined_names, imported_names, sources, used_names
 from stored_checkpoints import UP, gptq, save
+
+import linfuse
 
 CORE = "core"  # the modules that lie directly in linfuse
 LINES = [
@@ -15,7 +18,7 @@ LINES = [
     "_files",
     "graph distributed compat _peft _checkpoint _serving",
     "transformers",
-    "_hf",
+    "_hf integrations",
     "_bench",
     "_cli",
     "__init__ __main__",
@@ -48,6 +51,21 @@ def test_each_part_imports_only_those_above_it():
     assert {name.split(".")[1] for name in modules if name.count(".") > 1} <= LINE_OF.keys()
     assert {*map(part_of, modules), "transformers"} == LINE_OF.keys()
     assert [each for item in modules.items() for each in upward_imports(*item)] == []
+
+
+def test_integrations_use_only_public_names():
+    modules = sources()
+    integrations = {name: modules.pop(name) for name in [*modules] if ".integrations" in name}
+    private = {name for text in modules.values() for name in defined_names(text)}
+    for module, text in integrations.items():
+        ours = {name for name in imported_names(module, text) if name.startswith("linfuse.")}
+        assert {name for name in ours if not name.startswith("linfuse.integrations.")} == set()
+        assert {*used_names(text)} & private == set()
+        assert {*re.findall(r"\blinfuse\.(\w+)", text)} <= {
+            *linfuse.__all__,
+            "integrations",
+            "__version__",
+        }
 
 
 @pytest.mark.parametrize(

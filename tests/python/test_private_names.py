@@ -1,40 +1,20 @@
-"""The private names of PyTorch and of Transformers are each used in one module."""
+"""The private names of PyTorch, Transformers and vLLM are each used in one module."""
 
-import ast
 import re
 
 import pytest
-from package_source import imported_names, sources
+from package_source import PRIVATE, defined_names, imported_names, sources, used_names
 
-HOMES = ("linfuse._torch_private", "linfuse._hf.transformers_private")
+HOMES = (
+    "linfuse._torch_private",
+    "linfuse._hf.transformers_private",
+    "linfuse.integrations.vllm._seams",
+)
 # The benchmark times PyTorch's private kernels as rivals, and nothing else depends on them.
 EXEMPT = (*HOMES, "linfuse._bench.")
-# Of huggingface_hub, whose try_to_load_from_cache documents it.
-OF_OTHER_LIBRARIES = {"_CACHED_NO_EXIST"}
+# huggingface_hub's try_to_load_from_cache and Python's NamedTuple document these.
+OF_OTHER_LIBRARIES = {"_CACHED_NO_EXIST", "_asdict"}
 DOCUMENTED = re.compile(r"transformers(\.(cache_utils|modeling_outputs|pytorch_utils))?\.\w+")
-PRIVATE = re.compile(r"_[A-Za-z]\w*")
-
-
-def defined_names(text):
-    for node in ast.walk(ast.parse(text)):
-        match node:
-            case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
-                yield name
-            case ast.Attribute(attr=name, ctx=ast.Store()):
-                yield name
-
-
-def used_names(text):
-    """The private attributes of anything but `self` that it reads or writes."""
-    for node in ast.walk(ast.parse(text)):
-        match node:
-            case ast.Attribute(value=ast.Name(id="self")):
-                pass
-            case ast.Attribute(attr=name) if PRIVATE.fullmatch(name):
-                yield name
-            case ast.Call(func=ast.Name(id=function), args=args) if "attr" in function:
-                names = (each.value for each in args if isinstance(each, ast.Constant))
-                yield from (name for name in names if PRIVATE.fullmatch(str(name)))
 
 
 def is_private_import(name):

@@ -1,10 +1,12 @@
 """The package's modules as syntax trees, for the tests of what each may use."""
 
 import ast
+import re
 from importlib.util import resolve_name
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[3] / "python" / "linfuse"
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
 
 
 def sources():
@@ -29,3 +31,25 @@ def imported_names(module, text):
                 args=[ast.Constant(value=name), *_],
             ):
                 yield name
+
+
+def defined_names(text):
+    for node in ast.walk(ast.parse(text)):
+        match node:
+            case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                yield name
+            case ast.Attribute(attr=name, ctx=ast.Store()):
+                yield name
+
+
+def used_names(text):
+    """The private attributes of anything but `self` that it reads or writes."""
+    for node in ast.walk(ast.parse(text)):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self")):
+                pass
+            case ast.Attribute(attr=name) if PRIVATE.fullmatch(name):
+                yield name
+            case ast.Call(func=ast.Name(id=function), args=args) if "attr" in function:
+                names = (each.value for each in args if isinstance(each, ast.Constant))
+                yield from (name for name in names if PRIVATE.fullmatch(str(name)))

@@ -1,0 +1,1 @@
+"""linfuse inside other engines. Each uses only its public names."""

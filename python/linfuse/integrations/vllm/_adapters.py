@@ -1,0 +1,33 @@
+"""Brings an adapter from vLLM's cache in host memory into a pool."""
+
+from collections.abc import Sequence
+
+import torch
+
+import linfuse
+
+Factors = Sequence[torch.Tensor | None]
+
+
+def set_adapter(pool: linfuse.AdapterPool, slot: int, a: Factors, b: Factors) -> None:
+    """vLLM has multiplied B by the scale already."""
+    device, k = pool.device, pool.k
+    pool.set(
+        slot,
+        [None if each is None else _fitted(each, len(each), k, device) for each in a],
+        [
+            None if each is None else _fitted(each, width, each.shape[1], device)
+            for each, width in zip(b, pool.widths, strict=True)
+        ],
+    )
+
+
+def _fitted(factor: torch.Tensor, rows: int, columns: int, device: torch.device) -> torch.Tensor:
+    """vLLM pads some layers, and then takes a smaller factor as if zeros followed it."""
+    height, width = factor.shape
+    if height < rows or width < columns:
+        padding = (0, max(columns - width, 0), 0, max(rows - height, 0))
+        factor = torch.nn.functional.pad(factor, padding)
+    if device.type == "cuda" and factor.is_pinned():
+        return factor
+    return factor.to(device, non_blocking=True)

@@ -1,0 +1,96 @@
+"""One layer's call, behind ops that torch.compile can't see into.
+
+vLLM traces a model once, and then captures separate CUDA graphs for batches with and without
+adapters. Only code that runs in each capture can leave the adapters out of the latter.
+"""
+
+import itertools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.utils.torch_utils import direct_register_custom_op
+
+import linfuse
+
+
+@dataclass
+class Routing:
+    """The adapters of the batch that vLLM is about to run."""
+
+    ids: torch.Tensor  # a slot for each token, at a fixed address
+    has_adapters: bool = False
+
+
+class LayerCall:
+    def __init__(self, layer: Any, activation: str | None) -> None:
+        self.activation = activation
+        self.gate = "stacked" if activation else None
+        self.columns = sum(layer.output_partition_sizes) // (2 if activation else 1)
+        self.weight: linfuse.Weight | None = None  # or else the layer's own plain one
+        self.pool: linfuse.AdapterPool | None = None
+        self.routing: Routing | None = None
+        self._layer = weakref.ref(layer)
+        number = next(_NUMBERS)
+        _CALLS[number] = self
+        # As a tensor it is an input of the graph, so all blocks share one compiled piece.
+        self.handle = torch.tensor([number], device="cpu")
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        y: torch.Tensor = torch.ops.vllm.linfuse_linear(x, bias, self.handle, self.columns)
+        return y
+
+    def add_lora(self, y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        torch.ops.vllm.linfuse_add_lora(y, x, self.handle)
+        return y
+
+    def ids_of(self, x: torch.Tensor) -> torch.Tensor | None:
+        """None if no token has an adapter."""
+        if self.routing is None or not self.routing.has_adapters:
+            return None
+        tokens = x.shape[:-1]
+        ids = self.routing.ids[: tokens.numel()]
+        return ids if len(tokens) == 1 else ids.view(tokens)
+
+    def current_weight(self) -> linfuse.Weight | torch.Tensor:
+        if self.weight is not None:
+            return self.weight
+        plain: torch.Tensor = self._layer().weight  # type: ignore[union-attr]
+        return plain
+
+
+_NUMBERS = itertools.count()
+_CALLS: weakref.WeakValueDictionary[float, LayerCall] = weakref.WeakValueDictionary()
+
+
+def _linear(
+    x: torch.Tensor, bias: torch.Tensor | None, handle: torch.Tensor, columns: int
+) -> torch.Tensor:
+    call = _CALLS[handle.item()]
+    ids = call.ids_of(x)
+    return linfuse.linear(
+        x,
+        call.current_weight(),
+        bias,
+        activation=call.activation,
+        gate=call.gate if call.weight is None else None,
+        adapters=None if ids is None else call.pool,
+        adapter_ids=ids,
+    )
+
+
+def _empty_output(
+    x: torch.Tensor, bias: torch.Tensor | None, handle: torch.Tensor, columns: int
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], columns))
+
+
+def _add_lora(y: torch.Tensor, x: torch.Tensor, handle: torch.Tensor) -> None:
+    call = _CALLS[handle.item()]
+    if call.pool is not None and (ids := call.ids_of(x)) is not None:
+        linfuse.add_lora(y, x, call.pool, ids)
+
+
+direct_register_custom_op("linfuse_linear", _linear, fake_impl=_empty_output)
+direct_register_custom_op("linfuse_add_lora", _add_lora, ["y"], fake_impl=lambda *_: None)

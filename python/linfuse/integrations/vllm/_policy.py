@@ -1,0 +1,105 @@
+"""Decides what linfuse does for each layer of a new model, and says so in one line."""
+
+from collections import Counter
+from typing import Any
+
+from vllm import envs
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.platforms import current_platform
+
+from linfuse.integrations.vllm._call import LayerCall
+from linfuse.integrations.vllm._formats import Format, format_of
+from linfuse.integrations.vllm._method import FusedMethod
+from linfuse.integrations.vllm._rounding import RoundingMethod
+from linfuse.integrations.vllm._targets import is_target, take_activation
+
+_HOPPER = 90
+# The models in vllm.models hand their weights to kernels of their own.
+_PLAIN_MODELS = ("vllm.model_executor.models.", "transformers")
+
+
+def take_layers(model: Any, config: Any, is_draft: bool, mode: str) -> str:
+    """Gives `linfuse_call` to each layer that linfuse has a part in. Returns the account."""
+    outcomes: Counter[str] = Counter()
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if isinstance(layer, LinearBase) and not hasattr(layer, "linfuse_call"):
+                outcomes[_take(parent, name, layer, config, is_draft, mode)] += 1
+    listed = "; ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
+    return f"linfuse, on the linear layers of {type(model).__name__}: {listed or 'there are none'}"
+
+
+def _take(parent: Any, name: str, layer: Any, config: Any, is_draft: bool, mode: str) -> str:
+    must_fuse = isinstance(layer.quant_method, RoundingMethod)
+    reason = _why_stock(parent, layer, is_draft)
+    if reason and not must_fuse:
+        return f"stock ({reason})"
+    lora = None if is_draft else config.lora_config
+    stock_adapters = lora and _why_stock_adapters(lora, layer)
+    format = format_of(layer)
+    reason = reason or _why_impossible(format, layer, config)
+    if reason and must_fuse:
+        raise ValueError(f"--quantization linfuse can't be used with this: {reason}")
+    if not (reason or must_fuse):
+        reason = _why_slower(format, takes_adapters=bool(lora and not stock_adapters), mode=mode)
+    if reason or isinstance(format, str):
+        if not lora or stock_adapters:
+            return f"stock ({stock_adapters or reason})"
+        layer.linfuse_call, layer.linfuse_adapters = LayerCall(layer, None), True
+        return f"with vLLM's base kernel and add_lora ({reason})"
+
+    # vLLM's own adapters are added after the product, which is too late for a gate.
+    has_gate = name == "gate_up_proj" and not stock_adapters
+    activation = take_activation(parent) if has_gate else None
+    layer.linfuse_call, layer.linfuse_adapters = LayerCall(layer, activation), not stock_adapters
+    layer.quant_method = FusedMethod(layer.linfuse_call, format.pack, layer.quant_method)
+    layer.requires_unquantized_input = True
+    outcome = f"fused in {format.name}" + (f" with the {activation} gate" if activation else "")
+    return outcome + (f" beside vLLM's adapters ({stock_adapters})" if stock_adapters else "")
+
+
+def _why_stock(parent: Any, layer: Any, is_draft: bool) -> str | None:
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set"
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        return "neither CUDA nor a CPU"
+    if not is_target(layer):
+        return "no plain q, k, v, o, gate, up or down projection"
+    if is_draft or not type(parent).__module__.startswith(_PLAIN_MODELS):
+        return "a model that may read their weights itself"
+    return None
+
+
+def _why_stock_adapters(lora: Any, layer: Any) -> str | None:
+    if lora.fully_sharded_loras:
+        return "fully sharded adapters"
+    if lora.lora_dtype != layer.params_dtype:
+        return "adapters of another type than the model"
+    return None
+
+
+def _why_impossible(format: Format | str, layer: Any, config: Any) -> str | None:
+    if isinstance(format, str):
+        return format
+    offload = config.offload_config
+    if offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0:
+        return "offloaded weights"
+    if format.pack and envs.VLLM_RELOAD_MODE == "direct":
+        return "VLLM_RELOAD_MODE is direct"
+    has_static_scale = getattr(layer, "input_scale", None) is not None
+    if has_static_scale and config.load_config.load_format == "dummy":
+        return "input scales that a reload would change"
+    return None
+
+
+def _why_slower(format: Any, takes_adapters: bool, mode: str) -> str | None:
+    if mode != "1":
+        return "LINFUSE_VLLM is lora" if mode == "lora" else None
+    if current_platform.is_cuda() and not current_platform.is_device_capability(_HOPPER):
+        return "not a Hopper card"
+    if takes_adapters:
+        return None
+    if format.pack is None:
+        return "dense, with no adapters to fuse"
+    # On an H100, fp8's step is then up to 6% slower. With adapters it is 3 to 10% quicker.
+    return "W8A8, with no adapters to fuse" if format.quantizes_inputs else None

@@ -1,0 +1,171 @@
+"""Every patch of vLLM, and every private name of it that the plugin uses."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.lora import layers as lora_layers
+from vllm.lora import utils as lora_utils
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload import direct
+
+import linfuse
+from linfuse.integrations.vllm._adapters import set_adapter
+from linfuse.integrations.vllm._call import Routing
+from linfuse.integrations.vllm._method import FusedMethod
+from linfuse.integrations.vllm._policy import take_layers
+from linfuse.integrations.vllm._rounding import RoundingConfig
+
+# Only loggers under vLLM's name have its handler.
+_LOGGER = init_logger("vllm.linfuse")
+
+_LORA_LAYERS = tuple(
+    f"{kind}LinearWithLoRA"
+    for kind in (
+        *("ColumnParallel", "MergedColumnParallel", "QKVParallel", "MergedQKVParallel"),
+        *("RowParallel", "Replicated"),
+    )
+)
+# Each owner's attributes, with the variables that their code must still name.
+_SEAMS: list[tuple[Any, str, set[str]]] = [
+    (BaseModelLoader, "create_model", {"vllm_config", "model_config"}),
+    (lora_utils, "_all_lora_classes", set()),
+    (lora_utils, "from_layer", {"_all_lora_classes"}),
+    *((lora_layers, name, set()) for name in _LORA_LAYERS),
+    (BaseLinearLayerWithLoRA, "apply", {"_apply_sync", "_enable_aux_cuda_stream"}),
+    (BaseLinearLayerWithLoRA, "_apply_sync", {"_apply_lora_to_output"}),
+    (BaseLinearLayerWithLoRA, "_apply_base_forward", {"_apply_lora_to_output"}),
+    (PunicaWrapperBase, "_update_base_metadata", {"mapping", "_token_lora_indices"}),
+    (direct, "direct_reload_enabled", {"direct_reload_refusal"}),
+    (envs, "compile_factors", {"environment_variables"}),
+]
+
+
+@functools.cache  # vLLM may load a plugin twice in one process
+def install(mode: str) -> None:
+    check_seams()
+    register_quantization_config("linfuse")(RoundingConfig)
+    # vLLM hashes these into the key of its compile cache.
+    envs.environment_variables["LINFUSE_VLLM"] = lambda: f"{mode} {linfuse.__version__}"
+    # A direct reload loads a checkpoint into the kernels' own memory.
+    direct.direct_reload_refusal = _or_else(direct.direct_reload_refusal, mode)
+    _take_new_models(mode)
+    _add_lora_layers()
+    _follow_the_routing()
+
+
+def check_seams() -> None:
+    for owner, name, variables in _SEAMS:
+        found = getattr(owner, name, None)
+        code = getattr(found, "__code__", None)
+        named = {*code.co_names, *code.co_varnames} if code else set()
+        if found is None or not variables <= named:
+            raise RuntimeError(
+                f"LINFUSE_VLLM is set, but vLLM's {owner.__name__}.{name} is missing or changed. "
+                "Use the makers' own build, or unset it"
+            )
+
+
+def _or_else(refusal: Callable[[Any], str | None], mode: str) -> Callable[[Any], str | None]:
+    def refuse(config: Any) -> str | None:
+        is_free = envs.VLLM_RELOAD_MODE == "auto" and mode != "lora"
+        return refusal(config) or ("linfuse's packed weights" if is_free else None)
+
+    return refuse
+
+
+def _take_new_models(mode: str) -> None:
+    create = BaseModelLoader.create_model
+
+    def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        model = create(self, vllm_config, model_config, prefix)
+        is_draft = model_config is not vllm_config.model_config
+        _LOGGER.info("%s", take_layers(model, vllm_config, is_draft, mode))
+        return model
+
+    BaseModelLoader.create_model = create_model
+
+
+def _add_lora_layers() -> None:
+    """Each goes in front of the stock class that it extends, which keeps the layers it refuses."""
+    stock = [getattr(lora_layers, name) for name in _LORA_LAYERS]
+    classes = []
+    for kind in lora_utils._all_lora_classes:
+        if kind in stock:
+            name = f"Linfuse{kind.__name__}"
+            # The compile cache pickles classes by name.
+            globals()[name] = type(name, (_WithPool, kind), {"__module__": __name__})
+            classes.append(globals()[name])
+        classes.append(kind)
+    lora_utils._all_lora_classes = tuple(classes)
+
+
+def _follow_the_routing() -> None:
+    update = PunicaWrapperBase._update_base_metadata
+
+    def update_metadata(self: Any, mapping: Any, *arguments: Any, **options: Any) -> None:
+        update(self, mapping, *arguments, **options)
+        routing = _routing_of(self)
+        routing.has_adapters = max(mapping.index_mapping, default=0) > 0
+        if routing.has_adapters:  # a CUDA graph's padding would read old ids
+            routing.ids[len(mapping.index_mapping) :].fill_(-1)
+
+    PunicaWrapperBase._update_base_metadata = update_metadata
+
+
+def _routing_of(wrapper: Any) -> Routing:
+    if not hasattr(wrapper, "linfuse_routing"):
+        wrapper.linfuse_routing = Routing(wrapper._token_lora_indices)
+    routing: Routing = wrapper.linfuse_routing
+    return routing
+
+
+class _WithPool(BaseLinearLayerWithLoRA):  # type: ignore[misc]
+    """Keeps a stock layer's `forward` and its slicing for tensor parallelism."""
+
+    @classmethod
+    def can_replace_layer(cls, source_layer: Any, **options: Any) -> bool:
+        is_ours = getattr(source_layer, "linfuse_adapters", False)
+        return bool(is_ours and super().can_replace_layer(source_layer=source_layer, **options))
+
+    def create_lora_weights(self, max_loras: int, lora_config: Any, *rest: Any) -> None:
+        super().create_lora_weights(0, lora_config, *rest)  # vLLM reads the empty stacks' shapes
+        self._enable_aux_cuda_stream = False
+        self.call = self.base_layer.linfuse_call
+        self.is_fused = isinstance(self.base_layer.quant_method, FusedMethod)
+        self.call.pool = linfuse.AdapterPool(
+            self.input_size,
+            self.output_slices,
+            slots=max_loras,
+            max_rank=lora_config.max_lora_rank,
+            dtype=lora_config.lora_dtype,
+            device=self.device,
+            reserve=True,
+        )
+
+    def set_mapping(self, punica_wrapper: Any) -> None:
+        super().set_mapping(punica_wrapper)
+        self.call.routing = _routing_of(punica_wrapper)
+
+    def reset_lora(self, index: int) -> None:
+        self.call.pool.set(index, None, None)  # not empty: the adapter skips this layer
+
+    def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
+        is_packed = isinstance(lora_b, list)
+        if is_packed and len(lora_b) != self.n_slices:
+            lora_a, lora_b = self.expand_packed_lora(lora_a, lora_b)
+        if self.tp_size > 1:
+            lora_a, lora_b = self.slice_lora_a(lora_a), self.slice_lora_b(lora_b)
+        a, b = (lora_a, lora_b) if is_packed else ([lora_a], [lora_b])
+        set_adapter(self.call.pool, index, a, b)
+
+    def _apply_lora_to_output(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        if not self.is_fused:  # a fused product has its adapters already
+            self.call.add_lora(output, x)
+        return output

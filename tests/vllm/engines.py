@@ -1,0 +1,63 @@
+"""Runs in vLLM's environment. Starts an engine for each job, and records what it generates."""
+
+import gc
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
+
+
+def generate(llm, job):
+    adapters = {
+        name: LoRARequest(name, number, path)
+        for number, (name, path) in enumerate(job["adapters"].items(), 1)
+    }
+    answers = llm.generate(
+        [{"prompt_token_ids": prompt} for prompt in job["prompts"]],
+        SamplingParams(temperature=0, max_tokens=job["tokens"], ignore_eos=True, logprobs=-1),
+        lora_request=[adapters.get(name) for name in job["names"]] if adapters else None,
+        use_tqdm=False,
+    )
+    return [
+        {
+            "tokens": list(output.token_ids),
+            "logprobs": [[step[i].logprob for i in sorted(step)] for step in output.logprobs],
+        }
+        for output in (answer.outputs[0] for answer in answers)
+    ]
+
+
+def run(job):
+    llm = LLM(**job["options"], skip_tokenizer_init=True, max_logprobs=-1)
+    try:
+        result = {"rows": generate(llm, job)}
+        if level := job.get("sleep"):
+            llm.sleep(level)
+            llm.wake_up()
+        if folder := job.get("reload"):
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        if level or folder or job.get("again"):
+            llm.reset_prefix_cache()
+            result["later_rows"] = generate(llm, job)
+        return result
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    folder, results = Path(sys.argv[1]), {}
+    for name, job in json.loads((folder / "jobs.json").read_text()).items():
+        print("=== next engine", flush=True)
+        try:
+            results[name] = run(job)
+        except Exception:
+            results[name] = {"error": traceback.format_exc()}
+        gc.collect()
+        cleanup_dist_env_and_memory()
+        torch.compiler.reset()
+    (folder / "results.json").write_text(json.dumps(results))

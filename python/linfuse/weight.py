@@ -124,6 +124,7 @@ class Weight:
             raise ValueError("Weight.copy_: other has values past float16, expected none like this")
         for name, values in other.buffers().items():
             getattr(self._arrays, name).copy_(values)
+        _settled([*self._arrays])
         return self
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[Any, ...]]:

@@ -131,14 +131,11 @@ struct Packing {
     return source.real(row, input);
   }
 
-  template <Format kFormat>
-  LINFUSE_SHARED void write_run(std::int64_t row, std::int64_t run) const {
+  /// Leaves those of padding as they are.
+  template <Format kFormat, int kPlaces>
+  LINFUSE_SHARED void read_codes(std::int64_t row, std::int64_t first, const Grid& grid,
+                                 float (&codes)[kPlaces]) const {
     constexpr FormatInfo kInfo = info_of(kFormat);
-    constexpr int kPlaces = kRunBytes * 8 / kInfo.bits;
-    constexpr float kLargestFloat16 = 65504;
-    const std::int64_t first = run * kPlaces;
-    const Grid grid = grid_of(row, first / group_size);
-    float codes[kPlaces] = {};
     if (input_at_place == nullptr && words == Words::kNone && first + kPlaces <= k) {
       read_in_order(row, first, kPlaces, codes);
       if (rounds) {
@@ -153,6 +150,17 @@ struct Packing {
         codes[place] = rounds ? kInfo.nearest_code(value / grid.scale, grid.zero) : value;
       }
     }
+  }
+
+  template <Format kFormat>
+  LINFUSE_SHARED void write_run(std::int64_t row, std::int64_t run) const {
+    constexpr FormatInfo kInfo = info_of(kFormat);
+    constexpr int kPlaces = kRunBytes * 8 / kInfo.bits;
+    constexpr float kLargestFloat16 = 65504;
+    const std::int64_t first = run * kPlaces;
+    const Grid grid = grid_of(row, first / group_size);
+    float codes[kPlaces] = {};
+    read_codes<kFormat>(row, first, grid, codes);
     int invalid = 0;
     int too_large = 0;
     for (float& code : codes) {

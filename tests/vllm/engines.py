@@ -2,9 +2,11 @@
 
 import gc
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
@@ -36,6 +38,11 @@ def run(job):
     llm = LLM(**job["options"], skip_tokenizer_init=True, max_logprobs=-1)
     try:
         result = {"rows": generate(llm, job)}
+        if target := job.get("save"):
+            try:
+                llm.collective_rpc("save_sharded_state", kwargs={"path": target})
+            except RuntimeError as error:
+                result["refusal"] = str(error)
         if level := job.get("sleep"):
             llm.sleep(level)
             llm.wake_up()
@@ -54,7 +61,8 @@ if __name__ == "__main__":
     for name, job in json.loads((folder / "jobs.json").read_text()).items():
         print("=== next engine", flush=True)
         try:
-            results[name] = run(job)
+            with mock.patch.dict(os.environ, job.get("environment", {})):
+                results[name] = run(job)
         except Exception:
             results[name] = {"error": traceback.format_exc()}
         gc.collect()

@@ -73,6 +73,9 @@ def cases(root, base, other_weights):
             base, root / "off", gptq(4, 64), enable_lora=False, **HALF
         ),
     }
+    invariant = {"environment": {"VLLM_BATCH_INVARIANT": "1"}}
+    cases["unrounded"] = Case(base, base, {"quantization": "linfuse"}, invariant)
+    cases["rounding"].extras = {"save": root / "saved"}
     narrow = Checkpoint(base.folder, dict.fromkeys(base.adapters, base.adapters["narrow"]))
     cases["some-targets"].served = cases["some-targets"].exact = narrow
     for name in "reload", "reload-lora-off":
@@ -108,6 +111,11 @@ def test_quantization_linfuse_rounds_to_int8(cases, results):
     cases["rounding"].check(results["rounding"])
 
 
+def test_packed_weights_are_not_saved(results, root):
+    assert "a layout that is never stored" in results["rounding"]["refusal"]
+    assert not (root / "saved").exists()
+
+
 @pytest.mark.parametrize("name", ["reload", "reload-lora-off"])
 def test_a_reload_reaches_the_packed_weights(cases, results, other_weights, name):
     assert account(results[name]) == ALL_DENSE.replace("dense", "int4")
@@ -117,7 +125,11 @@ def test_a_reload_reaches_the_packed_weights(cases, results, other_weights, name
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("sharded", "fully sharded adapters"), ("lora-off", "dense, with no adapters to fuse")],
+    [
+        ("sharded", "fully sharded adapters"),
+        ("lora-off", "dense, with no adapters to fuse"),
+        ("unrounded", "VLLM_BATCH_INVARIANT is set"),
+    ],
 )
 def test_it_stays_on_stock_layers(cases, results, name, reason):
     assert account(results[name]) == f"8 stock ({reason})"

@@ -64,6 +64,7 @@ with set_current_vllm_config(VllmConfig()):
         lambda y, act: act(y) + torch.chunk(y, 2, -1)[0],
         lambda y, act: act(y) if len(y) > 8 else y,
         lambda y, act: y,
+        lambda y, act: torch.ops.aten.neg.default(act(y)),
     ):
         mlp = Mlp(middle)
         print("RESULT", take_activation(mlp), *(type(each).__name__[:3] for each in mlp.children()))
@@ -73,5 +74,5 @@ with set_current_vllm_config(VllmConfig()):
 def test_the_gate_is_taken_only_from_an_mlp_that_does_nothing_else(tmp_path):
     done = run_python(tmp_path, "-c", GATES.replace("STORE", str(tmp_path / "store")))
     results = [line for line in done.stdout.splitlines() if line.startswith("RESULT")]
-    expected = ["RESULT silu Mer Row Alr", *["RESULT None Mer Row Sil"] * 5]
+    expected = ["RESULT silu Mer Row Alr", *["RESULT None Mer Row Sil"] * 6]
     assert results == expected, done.stdout

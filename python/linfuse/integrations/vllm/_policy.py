@@ -14,8 +14,8 @@ from linfuse.integrations.vllm._rounding import RoundingMethod
 from linfuse.integrations.vllm._targets import is_target, take_activation
 
 _HOPPER = 90
-# The models in vllm.models hand their weights to kernels of their own.
-_PLAIN_MODELS = ("vllm.model_executor.models.", "transformers")
+_SPECIAL_MODELS = "vllm.models."  # they hand their weights to kernels of their own
+_PLAIN_BLOCKS = ("vllm.model_executor.models.", "transformers")
 
 
 def take_layers(model: Any, config: Any, is_draft: bool, mode: str) -> str:
@@ -24,20 +24,27 @@ def take_layers(model: Any, config: Any, is_draft: bool, mode: str) -> str:
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
             if isinstance(layer, LinearBase) and not hasattr(layer, "linfuse_call"):
-                outcomes[_take(parent, name, layer, config, is_draft, mode)] += 1
+                reason = _why_stock(model, parent, layer, config, is_draft)
+                outcome = (
+                    f"stock ({reason})" if reason else _take(parent, name, layer, config, mode)
+                )
+                outcomes[outcome] += 1
     listed = "; ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
     return f"linfuse, on the linear layers of {type(model).__name__}: {listed or 'there are none'}"
 
 
-def _take(parent: Any, name: str, layer: Any, config: Any, is_draft: bool, mode: str) -> str:
+def needs_direct_reload(config: Any) -> bool:
+    """That writes a checkpoint into the kernels' own memory, so nothing may be packed."""
+    backend = getattr(config.weight_transfer_config, "backend", None)
+    return bool(envs.VLLM_RELOAD_MODE == "direct" or backend == "sharded_rdt")
+
+
+def _take(parent: Any, name: str, layer: Any, config: Any, mode: str) -> str:
     must_fuse = isinstance(layer.quant_method, RoundingMethod)
-    reason = _why_stock(parent, layer, is_draft)
-    if reason and not must_fuse:
-        return f"stock ({reason})"
-    lora = None if is_draft else config.lora_config
+    lora = config.lora_config
     stock_adapters = lora and _why_stock_adapters(lora, layer)
     format = format_of(layer)
-    reason = reason or _why_impossible(format, layer, config)
+    reason = _why_impossible(format, layer, config)
     if reason and must_fuse:
         raise ValueError(f"--quantization linfuse can't be used with this: {reason}")
     if not (reason or must_fuse):
@@ -58,14 +65,17 @@ def _take(parent: Any, name: str, layer: Any, config: Any, is_draft: bool, mode:
     return outcome + (f" beside vLLM's adapters ({stock_adapters})" if stock_adapters else "")
 
 
-def _why_stock(parent: Any, layer: Any, is_draft: bool) -> str | None:
+def _why_stock(model: Any, parent: Any, layer: Any, config: Any, is_draft: bool) -> str | None:
+    if not isinstance(config.additional_config, dict):
+        return "an additional_config that can't key the compile cache"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         return "neither CUDA nor a CPU"
     if not is_target(layer):
         return "no plain q, k, v, o, gate, up or down projection"
-    if is_draft or not type(parent).__module__.startswith(_PLAIN_MODELS):
+    is_special = any(kind.__module__.startswith(_SPECIAL_MODELS) for kind in type(model).__mro__)
+    if is_draft or is_special or not type(parent).__module__.startswith(_PLAIN_BLOCKS):
         return "a model that may read their weights itself"
     return None
 
@@ -84,8 +94,8 @@ def _why_impossible(format: Format | str, layer: Any, config: Any) -> str | None
     offload = config.offload_config
     if offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0:
         return "offloaded weights"
-    if format.pack and envs.VLLM_RELOAD_MODE == "direct":
-        return "VLLM_RELOAD_MODE is direct"
+    if format.pack and needs_direct_reload(config):
+        return "weights that reload directly"
     has_static_scale = getattr(layer, "input_scale", None) is not None
     if has_static_scale and config.load_config.load_format == "dummy":
         return "input scales that a reload would change"

@@ -1,11 +1,10 @@
 """Every patch of vLLM, and every private name of it that the plugin uses."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm import envs
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.lora import layers as lora_layers
 from vllm.lora import utils as lora_utils
@@ -14,12 +13,13 @@ from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload import direct
+from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 
 import linfuse
 from linfuse.integrations.vllm._adapters import set_adapter
 from linfuse.integrations.vllm._call import Routing
 from linfuse.integrations.vllm._method import FusedMethod
-from linfuse.integrations.vllm._policy import take_layers
+from linfuse.integrations.vllm._policy import needs_direct_reload, take_layers
 from linfuse.integrations.vllm._rounding import RoundingConfig
 
 # Only loggers under vLLM's name have its handler.
@@ -43,7 +43,8 @@ _SEAMS: list[tuple[Any, str, set[str]]] = [
     (BaseLinearLayerWithLoRA, "_apply_base_forward", {"_apply_lora_to_output"}),
     (PunicaWrapperBase, "_update_base_metadata", {"mapping", "_token_lora_indices"}),
     (direct, "direct_reload_enabled", {"direct_reload_refusal"}),
-    (envs, "compile_factors", {"environment_variables"}),
+    (ShardedStateLoader, "save_model", {"model"}),
+    (VllmConfig, "compile_factors", {"additional_config"}),
 ]
 
 
@@ -51,10 +52,8 @@ _SEAMS: list[tuple[Any, str, set[str]]] = [
 def install(mode: str) -> None:
     check_seams()
     register_quantization_config("linfuse")(RoundingConfig)
-    # vLLM hashes these into the key of its compile cache.
-    envs.environment_variables["LINFUSE_VLLM"] = lambda: f"{mode} {linfuse.__version__}"
-    # A direct reload loads a checkpoint into the kernels' own memory.
-    direct.direct_reload_refusal = _or_else(direct.direct_reload_refusal, mode)
+    _reload_by_layer(mode)
+    _refuse_to_save_packed_weights()
     _take_new_models(mode)
     _add_lora_layers()
     _follow_the_routing()
@@ -72,12 +71,31 @@ def check_seams() -> None:
             )
 
 
-def _or_else(refusal: Callable[[Any], str | None], mode: str) -> Callable[[Any], str | None]:
-    def refuse(config: Any) -> str | None:
-        is_free = envs.VLLM_RELOAD_MODE == "auto" and mode != "lora"
-        return refusal(config) or ("linfuse's packed weights" if is_free else None)
+def _reload_by_layer(mode: str) -> None:
+    """Where vLLM is free to choose, and layers may be packed."""
+    refusal = direct.direct_reload_refusal
 
-    return refuse
+    def refuse(config: Any) -> str | None:
+        is_quantised = getattr(config.model_config, "quantization", None) is not None
+        may_pack = is_quantised and mode != "lora" and not needs_direct_reload(config)
+        return refusal(config) or ("linfuse's packed weights" if may_pack else None)
+
+    direct.direct_reload_refusal = refuse
+
+
+def _refuse_to_save_packed_weights() -> None:
+    save = ShardedStateLoader.save_model
+
+    def save_model(model: Any, *arguments: Any, **options: Any) -> None:
+        calls = (getattr(module, "linfuse_call", None) for module in model.modules())
+        if any(call is not None and call.weight is not None for call in calls):
+            raise RuntimeError(
+                "save_sharded_state: linfuse has packed these weights in a layout that is never "
+                "stored. Save them without LINFUSE_VLLM"
+            )
+        save(model, *arguments, **options)
+
+    ShardedStateLoader.save_model = staticmethod(save_model)
 
 
 def _take_new_models(mode: str) -> None:
@@ -86,7 +104,11 @@ def _take_new_models(mode: str) -> None:
     def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         model = create(self, vllm_config, model_config, prefix)
         is_draft = model_config is not vllm_config.model_config
-        _LOGGER.info("%s", take_layers(model, vllm_config, is_draft, mode))
+        account = take_layers(model, vllm_config, is_draft, mode)
+        _LOGGER.info("%s", account)
+        if isinstance(vllm_config.additional_config, dict):  # it is in the compile cache's key
+            key = {f"linfuse {linfuse.__version__} {type(model).__name__}": account}
+            vllm_config.additional_config = vllm_config.additional_config | key
         return model
 
     BaseModelLoader.create_model = create_model

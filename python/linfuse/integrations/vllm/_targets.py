@@ -76,6 +76,6 @@ def _only_chains(mlp: Any, activation_path: str) -> bool:
             mlp.set_submodule(path, step)
         try:
             mlp.forward(x)
-        except (TypeError, AttributeError):
+        except Exception:  # each operation refuses a token in its own way
             return False
     return all(step.was_reached for step in steps.values())

@@ -79,7 +79,7 @@ lint-quick: $(VENV)/.installed
 	scripts/lint
 
 tidy: configure
-	scripts/install-system-packages clang-tidy libomp-dev
+	scripts/install-system-packages clang-tidy-22 libomp-22-dev
 	scripts/tidy $(BUILD)
 
 format: $(VENV)/.installed

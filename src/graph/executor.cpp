@@ -97,6 +97,7 @@ std::vector<bool> find_weights(const Body& body) {
     if (is_weight[value] && converts) is_weight[node.operands[0]] = true;
   }
   std::vector<bool> inputs;
+  inputs.reserve(body.inputs.size());
   for (const Value value : body.inputs) inputs.push_back(is_weight[value]);
   return inputs;
 }

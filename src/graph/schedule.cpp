@@ -234,6 +234,7 @@ class Scheduler {
 
 TensorView bound_shape(const Type& type, const Sizes& sizes, Device device) {
   std::vector<std::int64_t> bound;
+  bound.reserve(type.shape.size());
   for (const Axis& axis : type.shape)
     bound.push_back(axis.is_symbolic() ? sizes.at(axis.symbol) : axis.size);
   alignas(std::int64_t) static constexpr char kSomewhere = 0;  // a view is made with data

@@ -59,6 +59,7 @@ class Chain {
     for (PlacedLayer& layer : layers_) layer.out().restore();
     launch();
     std::vector<GuardedMatrix::Image> images;
+    images.reserve(layers_.size());
     for (PlacedLayer& layer : layers_) images.push_back(layer.out().download());
     return images;
   }

@@ -31,7 +31,7 @@ $(VENV)/.installed: pyproject.toml
 	scripts/install-system-packages g++ ccache libdlpack-dev libhwy-dev libgtest-dev libgmock-dev
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip cmake ninja scikit-build-core
-	$(BIN)/python -m pip install --no-build-isolation -C wheel.cmake=false --editable '.[dev]'
+	$(BIN)/python -m pip install --no-compile --no-build-isolation -C wheel.cmake=false --editable '.[dev]'
 	touch $@
 
 demo: all

@@ -2,9 +2,9 @@
 
 import gc
 import json
-import os
 import sys
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -61,7 +61,7 @@ if __name__ == "__main__":
     for name, job in json.loads((folder / "jobs.json").read_text()).items():
         print("=== next engine", flush=True)
         try:
-            with mock.patch.dict(os.environ, job.get("environment", {})):
+            with mock.patch(*job["patch"]) if "patch" in job else nullcontext():
                 results[name] = run(job)
         except Exception:
             results[name] = {"error": traceback.format_exc()}

@@ -73,8 +73,9 @@ def cases(root, base, other_weights):
             base, root / "off", gptq(4, 64), enable_lora=False, **HALF
         ),
     }
-    invariant = {"environment": {"VLLM_BATCH_INVARIANT": "1"}}
-    cases["unrounded"] = Case(base, base, {"quantization": "linfuse"}, invariant)
+    # As if Transformers' Llama were one of the models with kernels of their own.
+    special = {"patch": ["linfuse.integrations.vllm._policy._SPECIAL_MODELS", "vllm."]}
+    cases["unrounded"] = Case(base, base, {"quantization": "linfuse"}, special)
     cases["rounding"].extras = {"save": root / "saved"}
     narrow = Checkpoint(base.folder, dict.fromkeys(base.adapters, base.adapters["narrow"]))
     cases["some-targets"].served = cases["some-targets"].exact = narrow
@@ -128,7 +129,7 @@ def test_a_reload_reaches_the_packed_weights(cases, results, other_weights, name
     [
         ("sharded", "fully sharded adapters"),
         ("lora-off", "dense, with no adapters to fuse"),
-        ("unrounded", "VLLM_BATCH_INVARIANT is set"),
+        ("unrounded", "a model that may read their weights itself"),
     ],
 )
 def test_it_stays_on_stock_layers(cases, results, name, reason):

@@ -101,7 +101,7 @@ tensors = {
     for key, tensor in open_tensors(source).items()
     if key.startswith(name)
 }
-found = LayerTensors((name, name), torch.nn.Linear(1, 1), (int(n), int(k)), tensors, False)
+found = LayerTensors((name, name), torch.nn.Linear(1, 1), (int(n), int(k)), tensors)
 layer = read_method(source).read_layer(found)
 codes = pack_stacked([layer], None, torch.float32, torch.device("cpu")).unpack()[0]
 ranks = sorted({len(factors.a) for factors in read_adapter(adapter).factors.values()})

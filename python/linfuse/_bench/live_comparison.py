@@ -17,8 +17,8 @@ DEFAULT_OPS = {
 _UNFUSED = "unfused: the layer in plain PyTorch, with unquantised weights."
 _LEGENDS = {
     "cpu": f"""\
-fp32_linear: F.linear alone, in fp32. int8pack: torch._weight_int8pack_mm alone, in the op's type.
-read: one pass over as many bytes as the weight has. vs_*: that time / linfuse's.
+vs_fp32: the time of F.linear alone, in fp32, over linfuse's. vs_int8: the same for
+torch._weight_int8pack_mm, in the op's type. read: one pass over as many bytes as the weight has.
 {_UNFUSED}""",
     "cuda": f"""\
 cublas: F.linear alone, with 16-bit weights. vs_cublas: that time / linfuse's.

@@ -9,6 +9,14 @@ Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 
 ONLY_IN_JSON = {"dtype", "k", "n", "lowest_us", "highest_us", "best_peer_name", "untuned_vllm_us"}
+# The CPU's table has more baselines. It shows ratios under short headings, to fit 100 columns.
+_NOT_PRINTED_FOR_THE_CPU = {"adapters", "rank", "fp32_linear_us", "int8pack_us", "tiling"}
+_HEADINGS = {"vs_fp32_linear": "vs_fp32", "vs_int8pack": "vs_int8"}
+
+
+def printed_row(row: Row) -> Row:
+    hidden = ONLY_IN_JSON | (_NOT_PRINTED_FOR_THE_CPU if "fp32_linear_us" in row else set())
+    return {_HEADINGS.get(name, name): value for name, value in row.items() if name not in hidden}
 
 
 def case_row(case: Case) -> Row:

@@ -13,7 +13,8 @@ from linfuse._checkpoint.gptq_family import (
     has_8_bit_activations,
 )
 from linfuse._checkpoint.scratch import scratch_matrix
-from linfuse._checkpoint.settings import LayerList, Settings
+from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY, Settings
+from linfuse._checkpoint.skip_lists import SkipList
 from linfuse._checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
 from linfuse._native import FLOAT_DTYPES
 
@@ -34,11 +35,10 @@ class _Scheme:
 class Awq:
     def __init__(self, settings: Settings) -> None:
         self._rules = LayerRules(settings, _read_scheme, *_OWN_FIELDS)
-        self._unquantized = LayerList(settings, "modules_to_not_convert")
+        self._unquantized = SkipList(settings, "modules_to_not_convert")
 
     def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
         scheme = self._rules.scheme_of(layer.names)
-        # The config does not list every layer that the packer passes by, such as the head.
         if scheme is None or "weight" in layer or self._unquantized.has(layer.names):
             return None
         n, k = layer.n, layer.k
@@ -65,7 +65,7 @@ class Awq:
 
 def _read_scheme(settings: Settings) -> _Scheme:
     check_integer_codes(settings)
-    settings.choice(settings.spelling("bits", "w_bit"), [_BITS], _BITS)
+    settings.choice(settings.spelling("bits", "w_bit"), [_BITS], _BITS, OTHER_FORMAT_REMEDY)
     for key in "version", "format", "checkpoint_format":
         settings.choice(key, ["gemm"], "gemm")
     settings.choice("packing_format", ["auto_round:auto_awq"], "auto_round:auto_awq")

@@ -8,15 +8,12 @@ import torch
 
 from linfuse._checkpoint import inert_fields
 from linfuse._checkpoint.bit_fields import unpack_words, word_count
-from linfuse._checkpoint.settings import Settings
+from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY, Settings
 from linfuse._checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
 from linfuse._formats import FORMATS
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-_UNSUPPORTED = {
-    "kv_cache_scheme": "a quantised KV cache",
-    "transform_config": "rotating weights and activations",
-}
+_UNSUPPORTED = {"transform_config": "rotating weights and activations"}
 _FIELDS = ("quant_method", "format", "config_groups", "ignore", "sparsity_config")
 # group_size and block_structure count only under their strategies, and actorder only for weights.
 _NUMBER_FIELDS = (
@@ -32,14 +29,19 @@ class CompressedTensors:
         sparsity = settings.section("sparsity_config")
         sparsity.choice("format", ["dense"], "dense")
         sparsity.refuse_unknown("format", *inert_fields.COMPRESSED_SPARSITY)
-        layout = settings.choice("format", (*_LAYOUTS, "mixed-precision"))
+        # Its cache and its attention stay unquantised, and they may be all that was.
+        has_cache = bool(settings.fields.get("kv_cache_scheme"))
+        layouts = [*_LAYOUTS, "mixed-precision", *["dense"] * has_cache]
+        layout = settings.choice("format", layouts, remedy=OTHER_FORMAT_REMEDY)
         settings.refuse_unknown(*_FIELDS, *inert_fields.COMPRESSED_TENSORS)
         groups = settings.section("config_groups")
-        if not groups.fields:
+        if not groups.fields and not has_cache:
             settings.refuse("config_groups", "at least one scheme")
         self._groups: dict[str, _Group] = {}
         self._targets = _Targets()
         for section in map(groups.section, groups.fields):
+            if _is_for_attention(section):
+                continue
             self._groups |= dict.fromkeys(section.names("targets"), _Group(section, layout))
             self._targets.add(section, "targets")
         self._ignored = _Targets()
@@ -89,7 +91,8 @@ class _Group:
 
         weights = settings.section("weights")
         kind = weights.choice("type", ["int"] if self._is_packed else ["int", "float"], "int")
-        self._bits = weights.choice("num_bits", [4, 8] if kind == "int" else [8], 8)
+        widths = [4, 8] if kind == "int" else [8]
+        self._bits = weights.choice("num_bits", widths, 8, OTHER_FORMAT_REMEDY)
         self._format = f"int{self._bits}" if kind == "int" else "fp8"
         symmetries = [True, False] if kind == "int" else [True]
         self._is_symmetric = weights.choice("symmetric", symmetries, True)
@@ -172,6 +175,12 @@ class _Group:
             packed = layer.take(suffix, [torch.int32], (word_count(n, bits), groups))
             return lambda: unpack_words(packed.read().T, bits)[:, :n].T
         return layer.take_tiled(suffix, [torch.int8], self._rows, groups)
+
+
+def _is_for_attention(group: Settings) -> bool:
+    targets = group.names("targets")
+    ends = ("Attention", "attn", "attn$")
+    return "weights" not in group.fields and all(target.endswith(ends) for target in targets)
 
 
 def _check_other_fields(numbers: Settings) -> None:

@@ -1,19 +1,22 @@
-"""fp8 checkpoints: the native ones, and GPTQModel's, whose scales divide."""
+"""fp8 checkpoints: Transformers' two kinds, and GPTQModel's, whose scales divide."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 from linfuse._checkpoint import inert_fields
 from linfuse._checkpoint.gptq_family import LayerRules
-from linfuse._checkpoint.settings import LayerList, Settings
+from linfuse._checkpoint.settings import Settings
+from linfuse._checkpoint.skip_lists import SkipList
 from linfuse._checkpoint.stored_layers import LayerTensors, Method, PackScheme, QuantizedLayer
 
 _E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3")
 _SKIP_LISTS = ("ignored_layers", "modules_to_not_convert")
 _SHARED = ("quant_method", "fmt", "activation_scheme", "weight_block_size", *_SKIP_LISTS)
+_DEFAULT_BLOCK = (128, 128)
 # GPTQModel names its format as the others do. Only it writes these.
 _GPTQMODEL_FIELDS = ("weight_scale_semantics", "weight_scale_method")
 
@@ -26,7 +29,6 @@ def read_fp8(settings: Settings) -> Method:
 class _NativeFp8:
     def __init__(self, settings: Settings) -> None:
         settings.choice("fmt", _E4M3, "e4m3")
-        settings.require_unset({"kv_cache_scheme": "a quantised KV cache"})
         # The stored scales are rounded to powers of two already.
         settings.choice("scale_fmt", ["float", "ue8m0"], "float")
         for key in "store_dtype", "expert_dtype":
@@ -36,28 +38,55 @@ class _NativeFp8:
         )
         has_blocks = "weight_block_size" in settings.fields
         self._block = settings.block("weight_block_size") if has_blocks else None
-        schemes = ["dynamic"] if has_blocks else ["dynamic", "static"]
+        schemes = ["dynamic", "static"]
         self._is_static = settings.choice("activation_scheme", schemes, "dynamic") == "static"
-        self._unquantized = LayerList(settings, *_SKIP_LISTS)
+        self._unquantized = SkipList(settings, *_SKIP_LISTS)
 
     def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
-        # Despite its name, the second multiplies too.
-        scale_names = [name for name in ("weight_scale", "weight_scale_inv") if name in layer]
-        # Few configs trouble to list the head.
-        if self._unquantized.has(layer.names) or (layer.is_head and not scale_names):
+        if self._unquantized.has(layer.names):
             return None
-        rows, columns = self._block or (None, None)
+        # Despite its name, the second multiplies too.
+        stored = [name for name in ("weight_scale", "weight_scale_inv") if name in layer]
+        scale_name = next(iter(stored), "weight_scale_inv" if self._block else "weight_scale")
+        block = self._block
+        # Without a size, Transformers means its default, and AutoFP8 one scale.
+        if stored == ["weight_scale_inv"] and math.prod(layer.remaining[scale_name].shape) > 1:
+            block = block or _DEFAULT_BLOCK
+        rows, columns = block or (None, None)
         group_size, groups = layer.groups(columns)
-        usual_name = "weight_scale_inv" if self._block else "weight_scale"
-        read_scales = layer.take_scales(next(iter(scale_names), usual_name), rows, groups)
+        read_scales = layer.take_scales(scale_name, rows, groups)
         codes = layer.take("weight", [torch.float8_e4m3fn], (layer.n, layer.k))
+        input_name = "activation_scale" if "activation_scale" in layer else "input_scale"
+        input_scale = layer.take_activation_scale(input_name) if self._is_static else None
         return QuantizedLayer(
             # Beside blocks, activations have a scale for each group, which the kernels lack.
-            PackScheme("fp8", group_size, activations=None if self._block else "fp8"),
+            PackScheme("fp8", group_size, activations=None if block else "fp8"),
             (layer.n, layer.k),
             codes.copy_to,
             read_scales,
-            activation_scale=layer.take_activation_scale() if self._is_static else None,
+            activation_scale=None if block else input_scale,
+            skipped_activations="static fp8 activations beside blocks"
+            if block and input_scale
+            else None,
+        )
+
+
+class FbgemmFp8:
+    """A scale for each row."""
+
+    def __init__(self, settings: Settings) -> None:
+        settings.refuse_unknown("quant_method", "activation_scale_ub", *_SKIP_LISTS)
+        self._unquantized = SkipList(settings, *_SKIP_LISTS)
+
+    def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
+        if self._unquantized.has(layer.names):
+            return None
+        return QuantizedLayer(
+            PackScheme("fp8"),
+            (layer.n, layer.k),
+            layer.take("weight", [torch.float8_e4m3fn], (layer.n, layer.k)).copy_to,
+            layer.take_scales("weight_scale", 1, 1),
+            skipped_activations="fp8 activations with a bound on their scales",
         )
 
 
@@ -74,11 +103,10 @@ class _InverseFp8:
 
     def __init__(self, settings: Settings) -> None:
         self._rules = LayerRules(settings, _inverse_tile, *_SHARED, *_GPTQMODEL_FIELDS)
-        self._unquantized = LayerList(settings, *_SKIP_LISTS)
+        self._unquantized = SkipList(settings, *_SKIP_LISTS)
 
     def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
         tile = self._rules.scheme_of(layer.names)
-        # The config does not list the layers that the packer passes by, such as the head.
         if tile is None or "weight_scale_inv" not in layer or self._unquantized.has(layer.names):
             return None
         group_size, groups = layer.groups(tile.columns)

@@ -13,7 +13,7 @@ from linfuse._checkpoint.gptq_family import (
     check_integer_codes,
     has_8_bit_activations,
 )
-from linfuse._checkpoint.settings import Settings
+from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY, Settings
 from linfuse._checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
 from linfuse._checkpoint.tensor_files import StoredTensor
 from linfuse._native import FLOAT_DTYPES
@@ -43,7 +43,6 @@ class Gptq:
 
     def read_layer(self, layer: LayerTensors) -> QuantizedLayer | None:
         scheme = self._rules.scheme_of(layer.names)
-        # The config does not list the layers that the packer passes by, such as the head.
         if scheme is None or "weight" in layer:
             return None
         n, k, bits = layer.n, layer.k, scheme.bits
@@ -102,7 +101,7 @@ def _read_scheme(settings: Settings) -> _Scheme:
     # AutoRound's other packers don't subtract 1 from the zero points.
     settings.choice("packing_format", ["auto_round:auto_gptq"], "auto_round:auto_gptq")
     return _Scheme(
-        settings.choice("bits", (4, 8)),
+        settings.choice("bits", (4, 8), remedy=OTHER_FORMAT_REMEDY),
         settings.group_size("group_size", -1),
         settings.choice("sym", (True, False), True),
         settings.choice("desc_act", (True, False), False),

@@ -14,7 +14,8 @@ _AUTO_ROUND = (
     *("enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "use_quant_input"),
     # These four say nothing unless act_bits is under 16.
     *("act_data_type", "act_dynamic", "act_group_size", "act_sym"),
-    *("static_kv_granularity", "static_attention_granularity"),
+    *("static_kv_dtype", "static_kv_granularity"),
+    *("static_attention_dtype", "static_attention_granularity"),
 )
 # Which layers were quantised. Their tensors show that.
 _COVERAGE = (
@@ -29,16 +30,25 @@ _KERNELS = (
 # GPTQModel defines `meta` as the place for notes, and reads from it only how to quantise.
 _NOTES = ("meta", "model_name_or_path", "model_file_base_name", "transformers_version")
 
+# The cache stays unquantised, which only leaves out a rounding.
+_KV_CACHE = (
+    *("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quantized_layers"),
+    *("kv_cache_schema_version", "kv_cache_deployment_supported"),
+)
+
 # GPTQModel writes all of its methods with one config, and Transformers' for AWQ extends GPTQ's.
 GPTQ_FAMILY = frozenset((*_CALIBRATION, *_AUTO_ROUND, *_COVERAGE, *_KERNELS, *_NOTES))
 
 # The tensors show which modules were converted, and `dequantize` is an option of loading.
-NATIVE_FP8 = frozenset(("modules_to_convert", "ignore_patterns", "dequantize"))
+NATIVE_FP8 = frozenset(("modules_to_convert", "ignore_patterns", "dequantize", *_KV_CACHE))
+
+# config_groups repeats quant_algo for other libraries.
+MODELOPT = frozenset(("producer", "quant_library", "config_groups", *_KV_CACHE))
 
 COMPRESSED_TENSORS = frozenset(
     (
         *("version", "quantization_status", "global_compression_ratio"),
-        *("run_compressed", "dequantize", "use_optimized_inference"),
+        *("run_compressed", "dequantize", "use_optimized_inference", *_KV_CACHE),
     )
 )
 # With dense storage, they only describe the zeros among the weights.

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from linfuse._checkpoint import inert_fields
+from linfuse._checkpoint.auto_round import AutoRound
 from linfuse._checkpoint.awq import Awq
 from linfuse._checkpoint.compressed_tensors import CompressedTensors
-from linfuse._checkpoint.fp8 import read_fp8
+from linfuse._checkpoint.fp8 import FbgemmFp8, read_fp8
 from linfuse._checkpoint.gptq import Gptq
-from linfuse._checkpoint.settings import Settings
+from linfuse._checkpoint.modelopt import ModelOpt
+from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY, Settings
 from linfuse._checkpoint.source import Source
 from linfuse._checkpoint.stored_layers import Method
 from linfuse._files.reading import read_json
@@ -21,10 +23,16 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "gptq": Gptq,
     "awq": Awq,
     "fp8": read_fp8,
+    "fbgemm_fp8": FbgemmFp8,
+    "auto-round": AutoRound,
+    "modelopt": ModelOpt,
 }
+_OTHER_NAMES = {"intel/auto-round": "auto-round", "modelopt_fp4": "modelopt"}
+_MODELOPT_FILE = "hf_quant_config.json"
 # AutoGPTQ and AutoAWQ once kept their settings apart, without naming themselves. They and GPTQModel
 # still write these files beside the config.
 _SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SETTINGS_FILES = (_MODELOPT_FILE, *_SEPARATE_FILES)
 # Each layer's tensors show which file is right about these.
 _SHOWN_BY_TENSORS = ("bits", "group_size", "sym", "desc_act", "dynamic", "modules_to_not_convert")
 
@@ -32,8 +40,11 @@ _SHOWN_BY_TENSORS = ("bits", "group_size", "sym", "desc_act", "dynamic", "module
 def read_method(source: Source) -> Method | None:
     """None for a checkpoint that is not quantised."""
     settings, default = _in_config(source), None
-    if settings and _name(settings, None) == "compressed-tensors":
-        return CompressedTensors(settings)
+    name = _name(settings, None) if settings else None
+    if name in (None, "modelopt") and (path := source.find(_MODELOPT_FILE)):
+        return ModelOpt(Settings(read_json(path), path.stem))
+    if settings and name and name not in ("gptq", "awq", "fp8"):
+        return _METHODS[name](settings)
     for file, maker in _SEPARATE_FILES.items():
         if path := source.find(file):
             separate = Settings(read_json(path), path.stem)
@@ -54,7 +65,12 @@ def _in_config(source: Source) -> Settings | None:
 
 def _name(settings: Settings, default: str | None) -> str:
     key = settings.spelling("quant_method", "method")
-    name: str = settings.choice(key, list(_METHODS), default)
+    stated = settings.fields.get(key)
+    if stated is None and "quant_algo" in settings.fields:
+        return "modelopt"
+    if isinstance(stated, str) and stated in _OTHER_NAMES:
+        return _OTHER_NAMES[stated]
+    name: str = settings.choice(key, list(_METHODS), default, OTHER_FORMAT_REMEDY)
     return name
 
 

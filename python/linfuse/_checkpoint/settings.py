@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NoReturn
 
 from linfuse._files.patterns import Pattern, PatternBudget
 
+OTHER_FORMAT_REMEDY = (
+    "open a GPTQ, AWQ, fp8 or compressed-tensors checkpoint of 4 or 8 bits, or the original model "
+    "with weights='int4' or 'int8'"
+)
 # The kernels' groups are multiples of this.
 GROUP_STEP = 32
 # Enough to try a pattern for each layer of the deepest models on every layer.
@@ -30,6 +34,11 @@ class Settings:
         changed = Settings(self.fields | changes.fields, changes._path, self._budget)
         changed._places = {key: each.place(key) for each in (self, changes) for key in each.fields}
         return changed
+
+    def without(self, *keys: str) -> Settings:
+        rest = self.changed_by(self)
+        rest.fields = {key: value for key, value in self.fields.items() if key not in keys}
+        return rest
 
     def place(self, key: str) -> str:
         return self._places.get(key, f"{self._path}.{key}")
@@ -54,10 +63,13 @@ class Settings:
             self._require_equal(first, self, key)
         return first
 
-    def choice(self, key: str, allowed: Sequence[Any], default: Any = None) -> Any:
+    def choice(
+        self, key: str, allowed: Sequence[Any], default: Any = None, remedy: str | None = None
+    ) -> Any:
         value = _folded(self.fields.get(key, default))
         if value not in allowed:
-            self.refuse(key, " or ".join(map(repr, allowed)))
+            expected = " or ".join(map(repr, allowed))
+            self.refuse(key, f"{expected}; {remedy}" if remedy else expected)
         return allowed[allowed.index(value)]
 
     def group_size(self, key: str, default: int | None = None) -> int | None:
@@ -104,44 +116,8 @@ class Settings:
         return f"{self.place(key)} is {value if len(value) <= 80 else f'{value[:80]}...'}"
 
 
-class LayerList:
-    """The layers that an AWQ or fp8 config leaves unquantised.
-
-    An entry is a run of a name's dotted parts, where * stands for any text, or re: and a pattern.
-    """
-
-    def __init__(self, settings: Settings, *keys: str) -> None:
-        # Most entries are plain, and some configs have thousands.
-        self._plain: set[str] = set()
-        self._patterns: list[Pattern] = []
-        for key in keys:
-            for entry in settings.names(key):
-                if entry.startswith("re:"):
-                    self._patterns.append(settings.pattern(key, entry.removeprefix("re:")))
-                elif "*" in entry:
-                    self._patterns.append(settings.pattern(key, _as_pattern(entry)))
-                else:
-                    self._plain.add(entry.strip("."))
-
-    def has(self, names: Iterable[str]) -> bool:
-        return any(
-            self._plain & _runs(name) or any(pattern.match(name) for pattern in self._patterns)
-            for name in set(names)
-        )
-
-
-def _runs(name: str) -> set[str]:
-    parts = name.split(".")
-    return {".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)}
-
-
 def _folded(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
-
-
-def _as_pattern(entry: str) -> str:
-    parts = re.escape(entry.strip(".")).replace(r"\*", ".*")
-    return rf"(.*\.)?{parts}(\.|$)"
 
 
 def _is_group_size(size: object) -> bool:

@@ -113,13 +113,11 @@ class LayerTensors:
         module: torch.nn.Module,
         shape: tuple[int, int],
         tensors: dict[str, StoredTensor],
-        is_head: bool,
     ) -> None:
         # In the files, then in the model. Configs use either.
         self.names = names
         self.classes = [kind.__name__ for kind in type(module).__mro__]
         self.n, self.k = shape
-        self.is_head = is_head
         self.remaining = dict(tensors)
 
     def __contains__(self, suffix: str) -> bool:
@@ -154,14 +152,15 @@ class LayerTensors:
         n, rows = self.n, min(rows or self.n, self.n)
         shape = (-(-n // rows), groups)
         spellings = _ONE_VALUE if shape == (1, 1) else [shape, *[shape[:1]] * (groups == 1)]
-        tensor = self.take(suffix, dtypes, *spellings)
+        # The last is ModelOpt's for blocks.
+        tensor = self.take(suffix, dtypes, *spellings, (shape[0], 1, groups, 1))
         return lambda: _read_wide(tensor).view(shape).repeat_interleave(rows, dim=0)[:n]
 
     def take_scales(self, suffix: str, rows: int | None, groups: int) -> Callable[[], torch.Tensor]:
         return self.take_tiled(suffix, _SCALE_TYPES, rows, groups)
 
-    def take_activation_scale(self) -> float:
-        tensor = self.take("input_scale", FLOAT_DTYPES, *_ONE_VALUE)
+    def take_activation_scale(self, suffix: str = "input_scale") -> float:
+        tensor = self.take(suffix, FLOAT_DTYPES, *_ONE_VALUE)
         scale = float(tensor.read())
         if not 0 < scale < math.inf:
             raise ValueError(f"{tensor.name} is {scale}, expected a positive, finite number")

@@ -14,7 +14,7 @@ import torch
 
 from linfuse._checkpoint.file_layouts import Layout, read_layouts
 from linfuse._checkpoint.scratch import scratch_matrix
-from linfuse._checkpoint.source import Source
+from linfuse._checkpoint.source import GGUF_REFUSAL, Source
 from linfuse._files.reading import changed_while_read, read_json
 
 SAFETENSORS_FILE = "model.safetensors"
@@ -100,8 +100,12 @@ def _first_file(source: Source) -> Path:
     if named := source.fields.get("transformers_weights"):
         return source.require(_inside_folder(named, "transformers_weights"))
     usual = [file + end for file in (SAFETENSORS_FILE, _PICKLE_FILE) for end in ("", INDEX_SUFFIX)]
+    if path := next(filter(None, map(source.find, usual)), None):
+        return path
     # AutoGPTQ names its file after its settings.
-    others = [path.name for path in source.folder.glob("gptq_model-*.safetensors")]
+    others = source.list_names(["gptq_model-*.safetensors", "*.gguf"])
+    if others and all(name.endswith(".gguf") for name in others):
+        raise ValueError(GGUF_REFUSAL)
     return source.require(*usual, *(others if len(others) == 1 else []))
 
 

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NoReturn
 
 from linfuse import __version__
-from linfuse._cli import bench, generate, info, inspect, quantize
 
 __all__ = ["main"]
 
 _COMMANDS = {
-    "generate": (generate, "answer prompts in one batch, each with its own LoRA adapter"),
-    "quantize": (quantize, "write a quantised checkpoint that Transformers opens too"),
-    "inspect": (inspect, "show an adapter's ranks, modules and size, and whether it fits a model"),
-    "bench": (bench, "check and time the kernels beside PyTorch"),
-    "info": (info, "show the build, the devices and the kernels"),
+    "generate": "answer prompts in one batch, each with its own LoRA adapter",
+    "quantize": "write a quantised checkpoint that Transformers opens too",
+    "inspect": "show an adapter's ranks, modules and size, and whether it fits a model",
+    "bench": "check and time the kernels beside PyTorch",
+    "info": "show the build, the devices and the kernels",
 }
 _FAILED = 1
 _BAD_USAGE = 2
@@ -32,8 +32,9 @@ class _OneLineErrorParser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
     try:
+        args = _parser(words[:1]).parse_args(words)
         status: int = args.run_command(args)
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -46,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(wanted: Container[str] = _COMMANDS) -> argparse.ArgumentParser:
+    """Only the `wanted` commands get their options, as their modules import PyTorch."""
     parser = _OneLineErrorParser(
         prog="linfuse",
         description="Quantised linear layers with a LoRA adapter for each token, in one call.",
@@ -54,8 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"linfuse {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (module, summary) in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run_command=module.run)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name in wanted:
+            module = importlib.import_module(f"linfuse._cli.{name}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(run_command=module.run)
     return parser

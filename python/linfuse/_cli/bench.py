@@ -9,6 +9,7 @@ could be timed.
 import argparse
 import importlib.util
 import json
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import torch
 from linfuse import _native
 from linfuse._bench import live_comparison, peer_comparison, sweep
 from linfuse._bench.cases import Case
-from linfuse._bench.report import ONLY_IN_JSON, Row, Tables, case_row
+from linfuse._bench.report import Row, Tables, case_row, printed_row
 from linfuse._bench.workbench import Workbench
 from linfuse._cli.bench_cases import choose_cases, has_recorded_peers
 from linfuse._cli.bench_options import DECODE_ROWS, add_arguments
@@ -25,6 +26,7 @@ from linfuse._cli.table import format_table
 
 __all__ = ["add_arguments", "run"]
 
+_WIDTH = 100
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 _LAYER_OPTIONS = (
     *("op", "band", "layer", "kernel", "sweep", "shape", "model"),
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     results |= {"wrong": wrong, "skipped": outcome.skipped}
     args.json.write_text(json.dumps(results, indent=1) + "\n")
 
-    print(", ".join(f"{name}: {value}" for name, value in machine.items()))
+    print(textwrap.fill(", ".join(f"{name}: {value}" for name, value in machine.items()), _WIDTH))
     _print_tables({**tables, "WRONG RESULTS": wrong} if wrong else tables)
     print("", *outcome.notes, f"Wrote {args.json}", sep="\n")
     if args.chart and tables.get("bands", tables["cases"]):
@@ -137,4 +139,5 @@ def _describe_machine(device: torch.device) -> dict[str, str]:
 
 def _print_tables(tables: Tables) -> None:
     for title, rows in tables.items():
-        print(f"\n{title}:\n{format_table(rows, ONLY_IN_JSON)}" if rows else f"\n{title}: none")
+        shown = list(map(printed_row, rows))
+        print(f"\n{title}:\n{format_table(shown)}" if rows else f"\n{title}: none")

@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     adapters = _adapter_folders(args.adapter)
     rows = _rows(args.prompt, adapters)
 
-    # Transformers takes seconds to import, which --help and the other commands don't need.
+    # Transformers takes seconds to import, which --help doesn't need.
     import transformers
 
     from linfuse._hf import load_model
@@ -88,8 +88,14 @@ def run(args: argparse.Namespace) -> int:
     model = load_model(
         args.model, args.weights, adapters, dtype, device, slots=len(adapters) or 1, **options
     )
+    if not model.can_generate() or (
+        model.config.is_encoder_decoder and model.main_input_name != "input_ids"
+    ):
+        raise ValueError(f"{args.model} is a {type(model).__name__}, which makes no text from text")
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        model.name_or_path, padding_side="left", trust_remote_code=False
+        model.name_or_path,
+        padding_side="right" if model.config.is_encoder_decoder else "left",
+        trust_remote_code=False,
     )
     batch = _encode(tokenizer, [row.prompt for row in rows], args.raw).to(model.device)
     _check_length(model, batch["input_ids"].shape[1], args.max_new_tokens)
@@ -160,7 +166,8 @@ def _encode(tokenizer: Any, prompts: list[str], raw: bool) -> Any:
 
 def _check_length(model: Any, prompt_tokens: int, new_tokens: int) -> None:
     limit = getattr(model.config, "max_position_embeddings", None)
-    if limit is not None and prompt_tokens + new_tokens > limit:
+    lengths = prompt_tokens, new_tokens
+    if limit is not None and (max if model.config.is_encoder_decoder else sum)(lengths) > limit:
         raise ValueError(
             f"a prompt of {prompt_tokens} tokens and --max-new-tokens {new_tokens} exceed the "
             f"model's {limit} positions"
@@ -187,7 +194,9 @@ def _generate(
             pad_token_id=pad_token,
             logits_processor=[count_step],
         )
-        padded = output[:, batch["input_ids"].shape[1] :].tolist()
+        # After an encoder, the output starts with one token in place of the prompt.
+        start_length = 1 if model.config.is_encoder_decoder else batch["input_ids"].shape[1]
+        padded = output[:, start_length:].tolist()
         seconds = time.perf_counter() - start
     stops = model.generation_config.eos_token_id
     stops = stops if isinstance(stops, list) else [stops]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import re
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 from linfuse._cli.table import format_table
-
-if TYPE_CHECKING:
-    from linfuse._peft.folder import Adapter, SavedModule
+from linfuse._files.messages import abridged, cut
+from linfuse._peft.config import CLASSIFIERS
+from linfuse._peft.folder import Adapter, read_adapter
 
 # A pool keeps both in fp32 for an output that has either.
 _GAIN_AND_BIAS_BYTES = 8
@@ -26,17 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Transformers takes seconds to import, which --help and the other commands don't need.
-    from linfuse._files.messages import abridged
-    from linfuse._peft.folder import read_adapter
-
     adapter = read_adapter(args.adapter)
     print(format_table(_rows(adapter)))
     print(f"\n{_sizes(adapter)}")
-    if adapter.other_tensors:
-        print(
-            f"Other tensors, which must equal the model's: {abridged(list(adapter.other_tensors))}"
-        )
+    if base := adapter.config.base_name:
+        print(f"It was trained on {cut(base)}.")
     if args.model is None:
         return 0
     objection = _objection(adapter, args.model)
@@ -51,7 +45,7 @@ def _rows(adapter: Adapter) -> list[dict[str, object]]:
         (
             f"{method} on the embedding" if f.on_embedding else method,
             re.sub(r"\.\d+\.", ".*.", module),
-            *(f.a.shape[1], len(f.b), len(f.a), f.scale),
+            *(f.inputs, len(f.b), len(f.a), f.scale),
         )
         for module, f in adapter.factors.items()
     )
@@ -67,21 +61,28 @@ def _sizes(adapter: Adapter) -> str:
         f"{matrices + vectors:,} parameters: {_memory(matrices, vectors)}. "
         f"It needs a max_rank of {max(len(f.a) for f in factors)}."
     ]
-    lines += [
-        f"It replaces {module} with {_described(saved)}, in one of the head_slots."
-        for module, saved in adapter.saved.items()
-    ]
-    if classifier := adapter.classifier:
-        lines.append(
-            f"It classifies sequences into {len(classifier.weight)} labels with "
-            f"{_described(classifier)}."
-        )
-    return "\n".join(lines)
+    return "\n".join([*lines, *_other_tensors(adapter)])
 
 
-def _described(saved: SavedModule) -> str:
-    values = saved.weight.numel() + (0 if saved.bias is None else len(saved.bias))
-    return f"a matrix of {list(saved.weight.shape)} ({_memory(values)})"
+def _other_tensors(adapter: Adapter) -> Iterator[str]:
+    small, others = {}, []
+    for module, stored in adapter.tensors.items():
+        values = sum(tensor.numel() for tensor in stored.parts.values())
+        weight = stored.parts.get("weight")
+        if stored.tokens:
+            yield f"It trains {len(stored.tokens.indices)} tokens of {module}."
+        if weight is None or weight.dim() < 2:
+            small[module] = values
+        elif not stored.is_saved:
+            others.append(f"{module} {list(weight.shape)}")
+        elif module in CLASSIFIERS:
+            yield f"It classifies into {len(weight)} labels ({_memory(values)})."
+        else:
+            yield f"It replaces {module} with a matrix of {list(weight.shape)} ({_memory(values)})."
+    if values := sum(small.values()):
+        yield f"It has the norms or biases of {abridged(list(small))} ({_memory(values)})."
+    if others:
+        yield f"It has copies of the model's, of which changed rows count: {abridged(others)}."
 
 
 def _memory(values: int, adjusted_outputs: int = 0) -> str:
@@ -92,13 +93,18 @@ def _memory(values: int, adjusted_outputs: int = 0) -> str:
 
 def _objection(adapter: Adapter, name: str) -> str | None:
     """Reads the model's config, and none of its weights."""
-    from linfuse._hf.adapter_fit import check_fit
+    # Transformers takes seconds to import.
     from linfuse._hf.checkpoint.skeleton import read_skeleton
-    from linfuse._hf.conversion import adaptable_layers
+    from linfuse._hf.fit.names import with_the_models_names
+    from linfuse._hf.fit.outline import Outline
+    from linfuse._hf.fit.whole_adapter import fit_adapter
+    from linfuse._hf.own_tensors import is_replaceable
 
     model = read_skeleton("inspect", name)
+    outline = Outline(model)
+    replaceable = {name for name, module in model.named_modules() if is_replaceable(module)}
     try:
-        check_fit(adapter, model, adaptable_layers(model))
+        fit_adapter(with_the_models_names(adapter, outline), outline, replaceable)
     except ValueError as error:
         return str(error)
     return None

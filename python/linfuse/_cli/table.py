@@ -1,14 +1,14 @@
 """Rows of named values as aligned text."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 
-def format_table(rows: Sequence[Mapping[str, object]], without: Container[str] = ()) -> str:
-    """Also leaves out the columns that are empty in every row."""
+def format_table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Leaves out the columns that are empty in every row."""
     columns = []
     for name in rows[0]:
         values = [row[name] for row in rows]
-        if name in without or all(value in (None, "") for value in values):
+        if all(value in (None, "") for value in values):
             continue
         cells = [name, *map(_cell, values)]
         width = max(map(len, cells))

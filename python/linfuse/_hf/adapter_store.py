@@ -1,96 +1,116 @@
-"""Where a model keeps adapters on its device, and the form that they wait in on the host."""
+"""Where a model keeps adapters on its device, and which part of an adapter goes where."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
-from linfuse._files.messages import abridged
-from linfuse._hf.adapter_fit import adaptable_head, check_fit
 from linfuse._hf.classification import keep_last_tokens
-from linfuse._hf.embedding import EmbeddingAdapters, adaptable_embedding
+from linfuse._hf.embedding import EmbeddingAdapters
+from linfuse._hf.fit.ends import base_size
+from linfuse._hf.fit.names import with_the_models_names
+from linfuse._hf.fit.outline import Outline
+from linfuse._hf.fit.whole_adapter import FittedAdapter, fit_adapter
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.module_places import ModulePlaces, WeightStamp
+from linfuse._hf.own_tensors import place_of
+from linfuse._hf.preparation import (
+    LayerChanges,
+    PreparedAdapter,
+    refuse_replaced,
+    rounded,
+    rounded_module,
+)
+from linfuse._hf.routing import Place, Tensors, Vocabulary
 from linfuse._hf.row_layouts import find_row_layouts
 from linfuse._hf.saved_modules import SavedCopies, SavedEmbeddings, SavedHeads
-from linfuse._peft.folder import Adapter, LoraFactors, SavedModule, is_finite
-from linfuse._pool import PreparedSlices
-from linfuse._slices import SliceFactors, prepare_slices
-
-
-@dataclass(frozen=True)
-class PreparedAdapter:
-    """In the model's type, and checked for whatever could be refused in the middle of serving."""
-
-    layers: dict[Adaptable, PreparedSlices]
-    saved: dict[SavedCopies, SavedModule]
-    classifier: SavedModule | None
-    # The names of the modules that it changes.
-    modules: frozenset[str]
-    is_dora: bool
-    # For DoRA, the weights that its norms were computed from.
-    stamps: dict[Adaptable, WeightStamp]
-
-    def check_applies(self, replaced_modules: set[str]) -> None:
-        _refuse_replaced(self.modules & replaced_modules)
-        for layer, stamp in self.stamps.items():
-            if not stamp.matches(layer.base_weight()):
-                raise ValueError(
-                    f"the weight of {abridged(layer.sources)} has changed since its DoRA norms "
-                    "were computed; unload the adapter, and load it again"
-                )
+from linfuse._hf.token_rows import route_embedding_rows, route_head_rows
+from linfuse._hf.token_tables import split_table
+from linfuse._peft.folder import Adapter, SavedModule
+from linfuse._slices import prepare_slices
 
 
 class AdapterStore:
-    def __init__(self, model: Any, layers: Sequence[Adaptable]) -> None:
-        # Weak, so that dropping the model frees its device memory at once.
-        self._model = weakref.proxy(model)
-        self._linears = {name: shape for layer in layers for name, shape in layer.shapes().items()}
-        self._layers = list(layers)
-        self._saved: dict[str, SavedCopies] = {}
-        self._classifiers: dict[int, SavedModule] = {}
-        like = self._layers[0].pool
-        self.slots, self.device = like.slots, like.device
-        self._dtype, self._max_rank = like.dtype, like.max_rank
+    """It does not keep the model alive, so that dropping that frees its device memory at once."""
 
-        if embedding := adaptable_embedding(model):
-            self._layers.append(EmbeddingAdapters(model.get_submodule(embedding), embedding, like))
-        find_row_layouts(model, self._layers)
-        self._places = ModulePlaces(model, self._layers)
-        if embedding:
-            module = model.get_submodule(embedding)
-            self._saved[embedding] = SavedEmbeddings(module, self._layers[-1])
-        if name := adaptable_head(model, self._linears):
-            head = model.get_submodule(name)
-            head.register_forward_pre_hook(keep_last_tokens)
-            self._saved[name] = SavedHeads(head, head)
+    def __init__(self, model: Any, layers: Sequence[Adaptable]) -> None:
+        self._outline = outline = Outline(model, layers)
+        like = layers[0].pool
+        self.slots, self.device, self._max_rank = like.slots, like.device, like.max_rank
+        embeddings = (EmbeddingAdapters(outline.modules[n], n, like) for n in outline.embeddings)
+        self._layers = [*layers, *embeddings]
+        self._layer_of = {name: layer for layer in self._layers for name in layer.sources}
+        self._other_layouts = find_row_layouts(model, self._layers)
+        self._places = ModulePlaces(model, self._layers, self._other_layouts)
         self._skipping = {
             layer: prepare_slices(layer.pool, [None] * len(layer.sources)) for layer in self._layers
         }
 
+        self._saved: dict[str, SavedCopies] = {}
+        self._token_places: dict[str, Place] = {}
+        for name in outline.embeddings:
+            module, layer = outline.modules[name], self._layer_of[name]
+            self._saved[name] = SavedEmbeddings(module, layer)
+            self._token_places[name] = route_embedding_rows(module, layer)
+        if outline.head:
+            head = outline.modules[outline.head]
+            head.register_forward_pre_hook(keep_last_tokens)
+            self._saved[outline.head] = SavedHeads(head, head)
+            self._token_places[outline.head] = route_head_rows(head)
+        self._sizes = {name: base_size(outline, name) for name in outline.ends}
+        self.vocabulary = self._vocabulary(self._sizes)
+        self._classifiers: dict[int, SavedModule] = {}
+        self._own: dict[int, Mapping[Place, Tensors]] = {}
+        self._placing = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        own = [t for slot in [*self._own.values()] for each in slot.values() for t in each.values()]
+        own += [
+            t
+            for each in [*self._classifiers.values()]
+            for t in (each.weight, each.bias)
+            if t is not None
+        ]
+        holders: list[Any] = [*(layer.pool for layer in self._layers), *self._saved.values(), *own]
+        return sum(holder.nbytes for holder in holders)
+
     def prepare(self, adapter: Adapter) -> PreparedAdapter:
-        modules = frozenset([*adapter.factors, *adapter.saved])
-        _refuse_replaced(modules & self.replaced_modules())
-        check_fit(adapter, self._model, self._linears)
+        adapter = with_the_models_names(adapter, self._outline)
+        gone = self.replaced_modules()
+        refuse_replaced(frozenset([*adapter.factors, *adapter.tensors]) & gone)
         for module, factors in adapter.factors.items():
             if (rank := len(factors.a)) > self._max_rank:
                 raise ValueError(
                     f"{module} has rank {rank}, above load_model's max_rank={self._max_rank}"
                 )
-        pinned = self.device.type == "cuda"
+        fitted = fit_adapter(adapter, self._outline.without(gone), self._other_layouts)
+        changes, saved, own = self._split(fitted)
+        changed = {*changes.factors, *changes.biases}
         layers = {
-            layer: prepare_slices(layer.pool, self._slices(layer, adapter), pinned)
+            layer: changes.prepared_for(layer)
             for layer in self._layers
-            if adapter.factors.keys() & layer.sources
+            if changed & {*layer.sources}
         }
-        saved = {self._saved[name]: self._rounded(name, m) for name, m in adapter.saved.items()}
-        classifier = adapter.classifier and self._rounded("the classifier", adapter.classifier)
-        stamps = {each: WeightStamp(each.base_weight()) for each in layers if adapter.config.dora}
-        return PreparedAdapter(layers, saved, classifier, modules, adapter.config.dora, stamps)
+        classifier, head = fitted.trained.classifier, self._outline.head
+        if classifier and head:
+            classifier = rounded_module(
+                "the classifier", classifier, self._layer_of[head].pool.dtype
+            )
+        is_dora = adapter.config.dora
+        return PreparedAdapter(
+            layers,
+            saved,
+            own,
+            classifier,
+            self._vocabulary(self._sizes | {name: end.size for name, end in fitted.ends.items()}),
+            modules=frozenset(changed).union(*(place.sources for place in own)),
+            replaced=frozenset(fitted.trained.replaced),
+            is_dora=is_dora,
+            stamps={layer: WeightStamp(layer.base_weight()) for layer in layers if is_dora},
+            config_fields=adapter.config.fields,
+        )
 
     def replaced_modules(self) -> set[str]:
         return self._places.replaced()
@@ -99,8 +119,13 @@ class AdapterStore:
         """Load the slot in every layer, as a batch may route through any, or else in none."""
         try:
             self._classifiers.pop(slot, None)
+            self._own.pop(slot, None)
             for layer in self._layers:
                 layer.pool._load_prepared(slot, adapter.layers.get(layer, self._skipping[layer]))
+            self._own[slot] = {
+                place: {name: tensor.to(self.device) for name, tensor in tensors.items()}
+                for place, tensors in adapter.own.items()
+            }
             if adapter.classifier is not None:
                 weight, bias = adapter.classifier.weight, adapter.classifier.bias
                 self._classifiers[slot] = SavedModule(
@@ -121,51 +146,45 @@ class AdapterStore:
 
     def empty(self, slot: int) -> None:
         self._classifiers.pop(slot, None)
+        self._own.pop(slot, None)
         for layer in self._layers:
             layer.pool.unload(slot)
 
     def classifier(self, slot: int) -> SavedModule | None:
         return self._classifiers.get(slot)
 
-    def _slices(self, layer: Adaptable, adapter: Adapter) -> list[SliceFactors | None]:
-        given = [adapter.factors.get(source) for source in layer.sources]
-        norms: Sequence[torch.Tensor | None] = [None] * len(given)
-        if adapter.config.dora:
-            widths = [width for _, width in layer.shapes().values()]
-            unrounded = [None if f is None else SliceFactors(f.a, f.b, f.scale) for f in given]
-            norms = layer.squared_norms(unrounded).sqrt().cpu().split_with_sizes(widths)
-        return [
-            None
-            if factors is None
-            else layer.own_part(index, self._folded(module, factors, norms[index]))
-            for index, (module, factors) in enumerate(zip(layer.sources, given, strict=True))
-        ]
+    def own_tensors(self, slot: int) -> Mapping[Place, Tensors]:
+        return self._own.get(slot, {})
 
-    def _folded(self, module: str, given: LoraFactors, norms: torch.Tensor | None) -> SliceFactors:
-        gain = None
-        if given.magnitude is not None and norms is not None:
-            gain = given.magnitude.float() / norms
-            if not is_finite(gain):
-                raise ValueError(f"{module} has a row of zeros, whose norm DoRA can't divide by")
-        bias = None if given.bias is None else given.bias.float() * given.scale
-        a, b = given.a.to(self._dtype), given.b.to(self._dtype)
-        self._check_range(module, a, b, bias)
-        return SliceFactors(a, b, given.scale, gain, bias)
+    def _vocabulary(self, sizes: Mapping[str, int]) -> Vocabulary:
+        tokens = max((sizes[name] for name in self._outline.embeddings), default=None)
+        return Vocabulary(tokens, sizes.get(self._outline.head or ""))
 
-    def _rounded(self, module: str, saved: SavedModule) -> SavedModule:
-        weight = saved.weight.to(self._dtype).contiguous()
-        bias = None if saved.bias is None else saved.bias.to(self._dtype).contiguous()
-        self._check_range(module, weight, bias)
-        return SavedModule(weight, bias)
-
-    def _check_range(self, module: str, *tensors: torch.Tensor | None) -> None:
-        if not all(tensor is None or is_finite(tensor) for tensor in tensors):
-            raise ValueError(f"{module} has values too large for {self._dtype}")
-
-
-def _refuse_replaced(modules: frozenset[str]) -> None:
-    if modules:
-        raise ValueError(
-            f"it changes {abridged(list(modules))}, which the model no longer has as load_model "
-            "left it; put the original module back, or load a checkpoint that has the new one"
-        )
+    def _split(
+        self, fitted: FittedAdapter
+    ) -> tuple[LayerChanges, dict[SavedCopies, SavedModule], dict[Place, Tensors]]:
+        """What the pools take, what the head slots take, and the rest."""
+        changes = LayerChanges(dict(fitted.factors), dict(fitted.trained.biases), {})
+        saved: dict[SavedCopies, SavedModule] = {}
+        own: dict[Place, Tensors] = {}
+        for name, change in fitted.ends.items():
+            layer = self._layer_of[name]
+            table = split_table(change, layer.base_weight(), layer.base_bias(name))
+            if table.factors is not None:
+                changes.factors[name] = table.factors
+            if table.norms is not None:
+                changes.norms[name] = table.norms
+            if table.bias is not None:
+                changes.biases[name] = table.bias
+            if table.whole is not None:
+                saved[self._saved[name]] = rounded_module(name, table.whole, layer.pool.dtype)
+            if table.rows is not None:
+                rows = {part: rounded(name, t, layer.pool.dtype) for part, t in table.rows.items()}
+                own[self._token_places[name]] = rows
+        for name, tensors in fitted.trained.replaced.items():
+            module = self._outline.modules[name]
+            layout = module.layout if name in self._layer_of else self._other_layouts[name]
+            values = {p: rounded(name, t, getattr(module, p).dtype) for p, t in tensors.items()}
+            with self._placing:
+                own[place_of(module, name, layout)] = values
+        return changes, saved, own

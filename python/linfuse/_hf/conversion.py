@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from linfuse._checkpoint.scratch import scratch_matrix
 from linfuse._checkpoint.stored_layers import (
@@ -19,8 +20,8 @@ from linfuse._checkpoint.stored_layers import (
     pack_stacked,
 )
 from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
-from linfuse._hf.layers import FusedActivation, GatedMLP, OutputSlice, RoutedLinear
-from linfuse._hf.linear_layers import as_matrix, body_layers, head_name, matrix_shape
+from linfuse._hf.layers import FusedActivation, GatedMLP, OutputSlice, RoutedLinear, WideLinear
+from linfuse._hf.linear_layers import as_matrix, body_layers, head_name, matrix_shape, task_layers
 from linfuse._pool import AdapterPool
 from linfuse.weight import Weight
 
@@ -94,6 +95,9 @@ class _Converter:
         self._options = options
         self._stored = stored
         self._progress = progress
+        self._dtype = model.dtype
+        # They are as sensitive as a language model's head, and far smaller.
+        self._dense = task_layers(model, adaptable_layers(model))
 
     def fuse_blocks(self) -> None:
         config = self._model.config
@@ -164,14 +168,18 @@ class _Converter:
         widths = [matrix_shape(module)[0] for module in modules]
         pool = self._options.pool(weight.shape[1], widths, weight.dtype)
         self._progress.update(len(names))
-        return RoutedLinear(weight, bias, activation=activation, pool=pool, sources=names)
+        kind = WideLinear if weight.dtype == torch.float32 != self._dtype else RoutedLinear
+        layer = kind(weight, bias, activation=activation, pool=pool, sources=names)
+        layer.was_conv1d = isinstance(modules[0], Conv1D)
+        return layer
 
     def _pack(self, names: list[str], modules: list[Any], gate: str | None) -> Weight:
         dtype, device = modules[0].weight.dtype, self._options.device
         if quantized := self._quantized(names):
             return pack_stacked(quantized, gate, dtype, device)
         widths, (k, *_) = zip(*map(matrix_shape, modules), strict=True)
-        if self._options.scheme.format == "dense":  # The layer may keep this very matrix.
+        scheme = PackScheme("dense") if names[0] in self._dense else self._options.scheme
+        if scheme.format == "dense":  # The layer may keep this very matrix.
             matrix = torch.empty(sum(widths), k, dtype=dtype, device="cpu")
         else:
             matrix = scratch_matrix(sum(widths), k, dtype)
@@ -180,4 +188,4 @@ class _Converter:
                 layer.weight.copy_to(as_matrix(module, rows))
             else:
                 rows.copy_(as_matrix(module, module.weight))
-        return self._options.scheme.pack(matrix, gate, device)
+        return scheme.pack(matrix, gate, device)

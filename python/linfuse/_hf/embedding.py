@@ -18,14 +18,24 @@ from linfuse._serving.dora import squared_row_norms
 from linfuse._slices import SliceFactors
 
 
-def adaptable_embedding(model: Any) -> str | None:
-    """The name of the input embedding, if it only looks rows up and perhaps scales them."""
-    embedding = model.get_input_embeddings()
-    kind = type(embedding)
-    scaled = is_scaled_embedding(kind.__name__) and hasattr(embedding, "embed_scale")
-    if not (kind is torch.nn.Embedding or scaled) or embedding.max_norm is not None:
-        return None
-    return next(str(name) for name, module in model.named_modules() if module is embedding)
+def adaptable_embeddings(model: Any) -> list[str]:
+    """The input embedding, and then the others of its weight, as an encoder and a decoder have."""
+    try:
+        first = model.get_input_embeddings()
+    except NotImplementedError:  # It takes no tokens.
+        return []
+    plain = {name: module for name, module in model.named_modules() if _only_looks_up(module)}
+    if first not in plain.values():
+        return []
+    names = [name for name, module in plain.items() if module.weight is first.weight]
+    return sorted(names, key=lambda name: plain[name] is not first)
+
+
+def _only_looks_up(module: Any) -> bool:
+    """It may scale the rows too."""
+    kind = type(module)
+    scaled = is_scaled_embedding(kind.__name__) and hasattr(module, "embed_scale")
+    return (kind is torch.nn.Embedding or scaled) and module.max_norm is None
 
 
 def embedding_scale(embedding: torch.nn.Embedding) -> float:

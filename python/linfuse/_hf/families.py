@@ -47,6 +47,7 @@ FAMILIES = {
     "mistral": _like_llama("Mistral"),
     "qwen2": _like_llama("Qwen2"),
     "qwen3": _like_llama("Qwen3"),
+    "whisper": Family(plain_rows=True),
 }
 QKV_ATTENTIONS = {each.qkv_attention for each in FAMILIES.values() if each.qkv_attention}
 GATED_MLPS = {each.gated_mlp for each in FAMILIES.values() if each.gated_mlp}
@@ -60,9 +61,9 @@ def family_of(model_type: str) -> Family:
 
 
 def reads_weight_itself(parent_class: str, layer: str) -> bool:
-    """Mamba's scan, in any family, multiplies by these weights and would pass an adapter by."""
+    """Mamba's scan, in any family, multiplies by this weight and would pass an adapter by."""
     is_mamba = "Mamba" in parent_class or parent_class.endswith("Mixer")
-    return is_mamba and layer in ("x_proj", "dt_proj", "out_proj")
+    return is_mamba and layer == "dt_proj"
 
 
 def is_scaled_embedding(class_name: str) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from linfuse._files.messages import abridged
-from linfuse._hf.embedding import adaptable_embedding, embedding_scale
+from linfuse._hf.batches import is_tokens
+from linfuse._hf.embedding import adaptable_embeddings, embedding_scale
 from linfuse._hf.routing import ForwardPass, Selection, holding, running
 from linfuse._hf.transformers_private import SHARED_KEYWORDS
 
@@ -28,6 +29,12 @@ _BOOKKEEPING = (
     "token_type_ids",
 )
 _FINGERPRINT_VALUES = 8
+_MASKS = {
+    "inputs": "attention_mask",
+    "input_ids": "attention_mask",
+    "decoder_input_ids": "decoder_attention_mask",
+}
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 def known_inputs(model: torch.nn.Module) -> frozenset[str]:
@@ -53,20 +60,60 @@ def refuse_unknown_inputs(kind: str, known: frozenset[str], kwargs: Mapping[str,
             )
 
 
-def refuse_bypassed_adapters(model: Any, selection: Selection, inputs: Mapping[str, Any]) -> None:
-    """Outside a call, the embedding and the towers compute the base model's results."""
-    if _holds_arrays(inputs.get("mm_encoder_outputs")):
-        layers = frozenset().union(*selection.layers_by_slot.values())
-        if names := [name for each in layers if each.layout is None for name in each.sources]:
+def refuse_unknown_tokens(
+    config: Any, selection: Selection | None, inputs: Mapping[str, Any]
+) -> None:
+    """Where adapters add tokens, an embedding takes any, because padding may be one of those."""
+    if selection is None or not selection.vocabularies:
+        return
+    sizes = [selection.vocabularies[slot].tokens for slot in selection.row_slots.tolist()]
+    for name, mask_name in _MASKS.items():
+        if None in sizes or not is_tokens(tokens := inputs.get(name)):
+            continue
+        unknown = tokens >= tokens.new_tensor(sizes)[:, None]
+        for placeholder in filter(None, (getattr(config, key, None) for key in _PLACEHOLDERS)):
+            unknown &= tokens != placeholder
+        if isinstance(mask := inputs.get(mask_name), torch.Tensor) and mask.dim() == 2:
+            unknown &= mask[:, -tokens.shape[1] :].to(tokens.device) != 0
+        for row, position in unknown.nonzero()[:1].tolist():
             raise ValueError(
-                f"mm_encoder_outputs would bypass the adapter on {abridged(names)}; pass the "
-                "images or videos themselves"
+                f"{name} has the token {int(tokens[row, position])} in row {row}, whose adapter "
+                f"or base model has {sizes[row % len(sizes)]} tokens; if it is padding, mask it"
             )
+
+
+def refuse_bypassed_encoders(model: Any, selection: Selection, inputs: Mapping[str, Any]) -> None:
+    """Outside a call, the towers and the encoder know nothing of its adapter_names."""
+    given = [
+        name
+        for name in ("mm_encoder_outputs", "encoder_outputs")
+        if _holds_arrays(inputs.get(name))
+    ]
+    for name in given:
+        layers = frozenset().union(*selection.layers_by_slot.values())
+        if name == "encoder_outputs":
+            encoder = model.get_encoder()
+            path = next(path for path, module in model.named_modules() if module is encoder)
+            layers = frozenset(x for x in layers if x.sources[0].startswith(f"{path}."))
+        else:
+            layers = frozenset(x for x in layers if x.layout is None)
+        if bypassed := [source for layer in layers for source in layer.sources]:
+            raise ValueError(
+                f"{name} would bypass the adapter on {abridged(bypassed)}; pass the inputs "
+                "themselves, or call set_adapter before encoding them"
+            )
+
+
+def refuse_unadapted_embeddings(
+    model: Any, selection: Selection, inputs: Mapping[str, Any]
+) -> None:
+    """Outside a call, the embedding gives the base model's results."""
     if isinstance(embeddings := inputs.get("inputs_embeds"), torch.Tensor):
         layers = frozenset().union(*selection.layers_by_slot.values())
-        name = adaptable_embedding(model)
-        if name and any(name in layer.sources for layer in layers):
-            _refuse_base_embeddings(model.get_submodule(name), name, selection, embeddings)
+        changed = {layer.sources[0] for layer in layers if layer.layout is not None}
+        for name in adaptable_embeddings(model):
+            if name in changed:
+                _refuse_base_embeddings(model.get_submodule(name), name, selection, embeddings)
 
 
 def _refuse_base_embeddings(

@@ -39,6 +39,16 @@ class Adaptable(ABC):
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         """Of W + scale * B @ A, for each output in `shapes`."""
 
+    def base_bias(self, source: str) -> torch.Tensor | None:
+        """That source's, as the original model has it."""
+        return None
+
+    def _part_for(self, source: str, bias: torch.Tensor | None) -> torch.Tensor | None:
+        if bias is None:
+            return None
+        widths = [width for _, width in self.shapes().values()]
+        return bias.split_with_sizes(widths)[self.sources.index(source)]
+
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
         """What the pool holds of a source's adapter."""
         return factors
@@ -46,6 +56,9 @@ class Adaptable(ABC):
 
 class RoutedLinear(Linear, Adaptable):
     """One or more of the original model's layers, stacked, with the running batch's adapters."""
+
+    # GPT-2's layers, whose weights files hold as [K, N].
+    was_conv1d = False
 
     def __init__(
         self,
@@ -72,8 +85,23 @@ class RoutedLinear(Linear, Adaptable):
     def base_weight(self) -> Weight | torch.Tensor:
         return self.weight
 
+    def base_bias(self, source: str) -> torch.Tensor | None:
+        return self._part_for(source, self.bias)
+
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         return squared_row_norms(self.weight, self.pool.widths, slices)
+
+
+class WideLinear(RoutedLinear):
+    """One that Transformers keeps in fp32 in a 16-bit model, as T5's would overflow."""
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        adapter_ids: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return super().forward(x.float(), adapter_ids, residual)
 
 
 class OutputSlice(torch.nn.Module):

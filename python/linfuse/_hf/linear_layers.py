@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ def head_name(model: PreTrainedModel) -> str | None:
     if not isinstance(head, torch.nn.Linear) or not _is_plain_linear(head):
         return None
     return next(str(name) for name, module in model.named_modules() if module is head)
+
+
+def task_layers(model: PreTrainedModel, layers: Container[str]) -> list[str]:
+    """Those of `layers` that follow the backbone of a classifier or its like, in order."""
+    if model.base_model is model or model.get_output_embeddings() is not None:
+        return []
+    backbone = set(model.base_model.modules())
+    return [name for name, m in model.named_modules() if name in layers and m not in backbone]
 
 
 def as_matrix(module: Any, weight: torch.Tensor) -> torch.Tensor:

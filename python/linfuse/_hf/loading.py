@@ -11,24 +11,34 @@ from typing import Any, Literal
 import torch
 
 from linfuse._checkpoint.stored_layers import PackScheme, QuantizedLayer
+from linfuse._files.hub import HubOptions
 from linfuse._files.messages import naming_adapter, naming_checkpoint
 from linfuse._group_size import PER_CHANNEL, group_size_for
-from linfuse._hf.adapted_model import attach_adapters, check_head_slots
 from linfuse._hf.adapter_registry import check_adapter_name
+from linfuse._hf.attaching import attach_adapters
 from linfuse._hf.checkpoint.reader import Checkpoint
+from linfuse._hf.checkpoint.skeleton import check_model_class
 from linfuse._hf.conversion import LayerOptions, convert_model
+from linfuse._hf.given_model import copy_for_conversion
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.sharding import check_group, check_shardable, shard_model
 from linfuse._native import FLOAT_DTYPES, resolve_device
 from linfuse._peft.folder import Adapter, read_adapter
 
+_DTYPE_NAMES = {
+    "auto": None,
+    **dict.fromkeys(["float32", "fp32", "float"], torch.float32),
+    **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
+    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
+}
+
 
 @torch.inference_mode(False)  # PyTorch counts no writes to an inference tensor, which DoRA needs
 def load_model(
-    name_or_folder: str | os.PathLike[str],
+    name_or_folder: str | os.PathLike[str] | torch.nn.Module,
     weights: str | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     *,
     group_size: int | Literal["channel"] | None = None,
@@ -38,20 +48,28 @@ def load_model(
     max_rank: int = 256,
     head_slots: int = 4,
     tp_group: torch.distributed.ProcessGroup | None = None,
+    model_class: type | None = None,
+    attn_implementation: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    subfolder: str | None = None,
+    local_files_only: bool = False,
 ) -> Any:
-    """Load a Transformers causal language model whose linear layers are linfuse's.
+    """Load a Transformers model whose linear layers are linfuse's.
 
     The result is an instance of the checkpoint's Transformers class. It gains `load_adapter`
-    and `unload_adapter`, and its `forward` and `generate` take `adapter_names`: for each row,
-    the name of an adapter or "__base__".
+    and `set_adapter`, and its `forward` and `generate` take `adapter_names`: for each row or for
+    all, the name of an adapter or "__base__".
 
     Args:
-        name_or_folder: A model's name on the Hugging Face Hub, or its folder.
+        name_or_folder: A model's name on the Hugging Face Hub, or its folder. Or a Transformers
+            model, which is copied and left as it was.
         weights: None keeps the checkpoint's format, dense or quantised. "int8", "int4" or
             "fp8" quantises a dense checkpoint, all but its output head.
         adapters: PEFT LoRA folders or Hub names, by the names that will select them.
         dtype: The type of activations, adapters and dense weights; the checkpoint's by default.
-        device: Where the model runs; PyTorch's default device by default.
+        device: Where the model runs; by default PyTorch's default device, or a given model's.
         group_size: How many inputs share a scale: a multiple of 32, or "channel" for all. The
             default is 64 for int4, and otherwise "channel".
         zero_point, activations: As in `pack`.
@@ -59,6 +77,9 @@ def load_model(
         max_rank: The highest rank that an adapter may have.
         head_slots: How many saved heads are on the device at once.
         tp_group: Shard the model over these ranks, which must then all make the same calls.
+        model_class: A class of Transformers, auto or not, in place of the checkpoint's own.
+        attn_implementation, revision, subfolder: As in `from_pretrained`.
+        token, cache_dir, local_files_only: As in `from_pretrained`, and for `adapters` too.
     """
     if isinstance(group_size, str) and group_size != PER_CHANNEL:
         raise ValueError(
@@ -66,42 +87,74 @@ def load_model(
         )
     format = "dense" if weights is None else weights
     scheme = PackScheme(format, group_size_for(format, group_size), zero_point, activations)
-    target = resolve_device("load_model", torch.get_default_device() if device is None else device)
+    if device is None:
+        device = getattr(name_or_folder, "device", torch.get_default_device())
+    target = resolve_device("load_model", device)
     # A model that needs several devices is whole only on the host.
     options = LayerOptions(
         scheme, slots, max_rank, target if tp_group is None else torch.device("cpu")
     )
     # Whatever can fail without the model does so first: a checkpoint may take minutes.
-    _check_options(options, dtype)
-    check_head_slots(head_slots)
+    dtype = _checked_dtype(dtype)
+    _check_options(options, head_slots)
+    if model_class is not None:
+        check_model_class(model_class)
     if tp_group is not None:
         check_group(tp_group)
-    first_adapters = _read_adapters({} if adapters is None else adapters)
+    hub = HubOptions(revision, token, cache_dir, subfolder, local_files_only)
+    first_adapters = _read_adapters(
+        {} if adapters is None else adapters, replace(hub, revision=None, subfolder=None)
+    )
 
-    with naming_checkpoint("load_model", name_or_folder):
-        with Checkpoint(name_or_folder, dtype) as checkpoint:
+    layers: Sequence[Adaptable]
+    subject = name_or_folder if isinstance(name_or_folder, str | os.PathLike) else "the given model"
+    with naming_checkpoint("load_model", subject):
+        if isinstance(name_or_folder, str | os.PathLike):
+            with Checkpoint(name_or_folder, dtype, model_class, hub) as checkpoint:
+                if tp_group is not None:
+                    check_shardable(checkpoint.skeleton.config, tp_group.size())
+                quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
+                if quantized and weights is not None:
+                    _check_agrees(scheme, group_size, quantized)
+                    options = replace(options, scheme=PackScheme("dense"))
+                _warn_of_skipped_activations(checkpoint.source.name, quantized)
+                model = checkpoint.load_without_layers(attn_implementation)
+                layers = convert_model(model, options, checkpoint.layers)
+            names, lacking = checkpoint.names, checkpoint.missing.modules
+        else:
+            if model_class or revision or subfolder:
+                raise ValueError("model_class, revision and subfolder are for a name or a folder")
+            model = copy_for_conversion(name_or_folder, dtype)
             if tp_group is not None:
-                check_shardable(checkpoint.skeleton.config, tp_group.size())
-            quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
-            if quantized and weights is not None:
-                _check_agrees(scheme, group_size, quantized)
-                options = replace(options, scheme=PackScheme("dense"))
-            _warn_of_skipped_activations(checkpoint.source.name, quantized)
-            model = checkpoint.load_without_layers()
-            layers: Sequence[Adaptable] = convert_model(model, options, checkpoint.layers)
+                check_shardable(model.config, tp_group.size())
+            if attn_implementation is not None:
+                model.set_attn_implementation(attn_implementation)
+            layers = convert_model(model, options, {})
+            names, lacking = [model.name_or_path], frozenset()
         if not layers:
             raise ValueError(f"{type(model).__name__} has no linear layer to replace")
         if tp_group is not None:
             layers = shard_model(model, tp_group, target)
-    registry = attach_adapters(model, layers, head_slots=head_slots)
+    registry = attach_adapters(model, layers, head_slots, names, lacking)
     for name, adapter in first_adapters.items():
         registry.load(name, adapter)
     return model.eval()
 
 
-def _check_options(options: LayerOptions, dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in FLOAT_DTYPES:
-        raise ValueError(f"load_model: dtype is {dtype!r}, expected None or one of {FLOAT_DTYPES}")
+def _checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if isinstance(dtype, str) and (name := dtype.removeprefix("torch.")) in _DTYPE_NAMES:
+        return _DTYPE_NAMES[name]
+    if isinstance(dtype, str) or (dtype is not None and dtype not in FLOAT_DTYPES):
+        raise ValueError(
+            f"load_model: dtype is {dtype!r}, expected None, 'auto', or float32, float16 or "
+            "bfloat16 as a type or a name"
+        )
+    return dtype
+
+
+def _check_options(options: LayerOptions, head_slots: object) -> None:
+    if type(head_slots) is not int or head_slots < 0:
+        raise ValueError(f"load_model: head_slots is {head_slots!r}, expected an integer from 0 up")
     try:
         options.scheme.check()
         options.pool(1, [1], torch.float16)
@@ -109,14 +162,16 @@ def _check_options(options: LayerOptions, dtype: torch.dtype | None) -> None:
         raise ValueError(f"load_model: {error}") from error
 
 
-def _read_adapters(folders: Mapping[str, str | os.PathLike[str]]) -> dict[str, Adapter]:
+def _read_adapters(
+    folders: Mapping[str, str | os.PathLike[str]], hub: HubOptions
+) -> dict[str, Adapter]:
     if not isinstance(folders, Mapping):
         raise TypeError(f"load_model: adapters is {folders!r}, expected {{name: folder}}")
     adapters = {}
     for name, folder in folders.items():
         check_adapter_name(name)
         with naming_adapter(name):
-            adapters[name] = read_adapter(folder)
+            adapters[name] = read_adapter(folder, hub)
     return adapters
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ _Reference = weakref.ref[Any]
 class ModulePlaces:
     """The links from a model down to its adaptable modules. It keeps none of them alive."""
 
-    def __init__(self, model: torch.nn.Module, layers: Sequence[Adaptable]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, layers: Sequence[Adaptable], others: Iterable[str]
+    ) -> None:
         modules = dict(model.named_modules(remove_duplicate=False))
         # A source needs the layer that computes it, and whatever stands under its own name.
         served: defaultdict[int, set[str]] = defaultdict(set)
@@ -27,6 +29,8 @@ class ModulePlaces:
             for source in layer.sources:
                 served[id(layer)].add(source)
                 served[id(modules.get(source, layer))].add(source)
+        for name in others:
+            served[id(modules[name])].add(name)
 
         below: defaultdict[str, list[tuple[_Reference, set[str]]]] = defaultdict(list)
         for path, module in modules.items():

@@ -6,6 +6,7 @@ linear layers and an attribute of the model would be shared between threads.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,16 +24,31 @@ NO_ADAPTER = -1
 _T = TypeVar("_T")
 
 
+Tensors = Mapping[str, torch.Tensor]
+
+
 class RowLayout(NamedTuple):
     """A layer's tokens have `dims` axes, and the rows lie along `axis`. One axis holds them all."""
 
-    dims: int
+    # None is any number from 2.
+    dims: int | None
     axis: int
+    # Each row has one token, as after an encoder's pooling.
+    is_pooled: bool = False
 
     def fits(self, shape: torch.Size, rows: int, length: int) -> bool:
-        if len(shape) != self.dims:
+        if len(shape) != (self.dims or max(2, len(shape))):
             return False
-        return shape[self.axis] == (rows * length if self.dims == 1 else rows)
+        return shape[self.axis] == (
+            rows * length if self.dims == 1 and not self.is_pooled else rows
+        )
+
+
+class Vocabulary(NamedTuple):
+    """How many tokens a model's embedding and its head have, if it has those."""
+
+    tokens: int | None
+    logits: int | None
 
 
 class Routed(Protocol):
@@ -44,6 +60,14 @@ class Routed(Protocol):
     @property
     def layout(self) -> RowLayout | None:
         """None if its tokens are not known to come by rows, as those of images and experts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A module for which adapters may have tensors of their own."""
+
+    sources: list[str]
+    layout: RowLayout | None
 
 
 @dataclass(eq=False)
@@ -68,6 +92,10 @@ class Selection:
     classifiers: Mapping[int, SavedModule | None]
     # For each slot of the batch, its part of adapted_layers.
     layers_by_slot: Mapping[int, frozenset[Routed]] = field(default_factory=dict)
+    # For each slot of the batch, its adapter's own tensors.
+    tensors_by_slot: Mapping[int, Mapping[Place, Tensors]] = field(default_factory=dict)
+    # For each slot of the batch, unless all have the base's.
+    vocabularies: Mapping[int, Vocabulary] = field(default_factory=dict)
     # How many rows generate makes of each, for beams and num_return_sequences.
     repeats: int = 1
     visits: Visits = field(default_factory=Visits)
@@ -79,6 +107,38 @@ class Selection:
     @property
     def is_uniform(self) -> bool:
         return len(self.layers_by_slot) == 1
+
+    @property
+    def logit_width(self) -> int | None:
+        """None if every row has the base's vocabulary."""
+        return max((each.logits or 0 for each in self.vocabularies.values()), default=0) or None
+
+    def close_vocabularies(self, logits: torch.Tensor, slots: torch.Tensor) -> None:
+        """Writes -inf beyond each row's own tokens. `slots` broadcasts to `logits`."""
+        for slot, own in self.vocabularies.items():
+            if own.logits is not None and own.logits < logits.shape[-1]:
+                logits[..., own.logits :].masked_fill_(slots == slot, -torch.inf)
+
+    def own_tensors(self, place: Place) -> dict[int, Tensors]:
+        by_slot = ((slot, self.tensors_by_slot[slot]) for slot in self.layers_by_slot)
+        return {slot: own[place] for slot, own in by_slot if place in own}
+
+    def has_untraced_layers(self, path: str) -> bool:
+        """Whether it changes a layer without a layout, among those whose names start so."""
+        layers = (layer for each in self.layers_by_slot.values() for layer in each)
+        return any(each.layout is None and each.sources[0].startswith(path) for each in layers)
+
+    def for_rows(self, rows: int) -> Selection:
+        """For a step of `generate`, or for its encoder."""
+        prompts = len(self.row_slots)
+        if rows in (prompts, prompts * self.repeats):
+            return self
+        if self.is_uniform:
+            return self.only(*self.layers_by_slot)
+        raise RuntimeError(
+            f"generate ran {rows} rows for {prompts} adapter_names, so their adapters are unknown; "
+            "this decoding method needs one call for each adapter"
+        )
 
     def only(self, slot: int) -> Selection:
         """One of its adapters, for any number of rows."""
@@ -109,6 +169,8 @@ class ForwardPass:
         self._ids: dict[tuple[torch.Size, RowLayout | None], torch.Tensor] = {}
         # For a fused layer: its input, and the slices of its output that nobody has taken yet.
         self.unclaimed: dict[torch.nn.Module, tuple[torch.Tensor, dict[int, torch.Tensor]]] = {}
+        # What an embedding was asked for, while it looks up the tokens that the base has.
+        self.tokens: dict[Place, torch.Tensor] = {}
         # In a batch with classifiers: the token of each row that goes to the head, and its state.
         self.last_positions: torch.Tensor | None = None
         self.last_states: torch.Tensor | None = None
@@ -144,8 +206,17 @@ class ForwardPass:
         )
 
 
-generating: ContextVar[Selection | None] = ContextVar("linfuse_generating", default=None)
+class Generation(NamedTuple):
+    """A running `generate`, whose steps keep its adapters whatever `set_adapter` does meanwhile."""
+
+    registry: object
+    selection: Selection | None
+
+
+generating: ContextVar[Generation | None] = ContextVar("linfuse_generating", default=None)
 running: ContextVar[ForwardPass | None] = ContextVar("linfuse_running", default=None)
+# The layers that an active adapter changes. Outside a call, they would serve the base instead.
+awaiting_a_call: weakref.WeakSet[Routed] = weakref.WeakSet()
 _open_calls: set[Visits] = set()
 
 
@@ -154,6 +225,11 @@ def running_ids(layer: Routed, x: torch.Tensor) -> torch.Tensor | None:
     forward_pass = running.get()
     if forward_pass is not None:
         return forward_pass.adapter_ids(layer, x)
+    if layer in awaiting_a_call:
+        raise RuntimeError(
+            f"{abridged(layer.sources)} ran outside a call of the model, where the adapter of "
+            "set_adapter can't reach it; call the model or its backbone, or disable_adapters first"
+        )
     for visits in tuple(_open_calls):
         visits.unrouted.add(layer)
     return None

@@ -34,7 +34,7 @@ class SavedCopies(ABC):
 
     def __init__(self, module: torch.nn.Module, layer: Adaptable) -> None:
         # Not the layer, which may be the module whose hook holds this object.
-        self._place = layer.sources, layer.layout
+        self.sources, self._layout = layer.sources, layer.layout
         self._copies: dict[int, _Copy] = {}
         # The head slot of each adapter slot. Rows without an adapter index the extra entry.
         with torch.inference_mode(False):
@@ -43,16 +43,22 @@ class SavedCopies(ABC):
             )
         module.register_forward_hook(self._replace_rows, with_kwargs=True)
 
+    @property
+    def nbytes(self) -> int:
+        tensors = (each for copy in self._copies.values() for each in (copy.weight, copy.bias))
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
     def store(self, head_slot: int, saved: SavedModule) -> None:
         copy = self._copies.get(head_slot)
-        if copy is None:
+        if copy is None or (copy.bias is None and saved.bias is not None):
+            weight = self._allocate(saved.weight) if copy is None else copy.weight
             bias = None if saved.bias is None else self._allocate(saved.bias)
-            copy = _Copy(self._allocate(saved.weight), bias, *self._place)
+            copy = _Copy(weight, bias, self.sources, self._layout)
             # A new dictionary, as other threads may be going through this one.
             self._copies = {**self._copies, head_slot: copy}
         copy.weight.copy_(saved.weight)
-        if copy.bias is not None and saved.bias is not None:
-            copy.bias.copy_(saved.bias)
+        if copy.bias is not None:
+            copy.bias.copy_(torch.zeros_like(copy.bias) if saved.bias is None else saved.bias)
 
     def route(self, slot: int, head_slot: int | None) -> None:
         self._head_slots[slot] = _NO_COPY if head_slot is None else head_slot

@@ -26,6 +26,9 @@ _ROW_PARALLEL = ("o_proj", "down_proj")
 
 
 class _ShardedLinear(_ParallelLinear, Adaptable):
+    # On the host. A trained bias goes into the pool as its difference from this.
+    whole_bias: torch.Tensor | None = None
+
     def forward(
         self,
         x: torch.Tensor,
@@ -42,6 +45,9 @@ class _ShardedLinear(_ParallelLinear, Adaptable):
 
     def base_weight(self) -> Weight | torch.Tensor:
         return self.local.weight
+
+    def base_bias(self, source: str) -> torch.Tensor | None:
+        return self._part_for(source, self.whole_bias)
 
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
         return self._own_part(index, factors)
@@ -155,6 +161,7 @@ def _shard_children(
             device=device,
         )
         sharded.sources = layer.sources
+        sharded.whole_bias = None if layer.bias is None else layer.bias.detach()
         parent.add_module(name, sharded)
         for index, source in enumerate(layer.sources):
             attribute = source.rpartition(".")[2]

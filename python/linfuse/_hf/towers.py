@@ -15,23 +15,26 @@ from typing import Any
 
 import torch
 
+from linfuse._hf.adapter_registry import AdapterRegistry
 from linfuse._hf.routing import ForwardPass, Selection, Visits, holding, running
 
-_MODALITIES = ("image", "video", "audio")
+_MODALITIES = ("image", "video", "audio", "text")
 # What a tower returns for inspection only. It has no one value if adapters differ.
 _INNER_STATES = ("last_hidden_state", "hidden_states", "attentions")
 
 
-def route_towers(model: Any, registry: object) -> None:
-    owner = model.base_model
+def route_towers(owner: Any, config: Any, registry: AdapterRegistry) -> None:
+    """`owner` is a model or a part of one, and `config` is the whole model's."""
     for modality in _MODALITIES:
         name = f"get_{modality}_features"
         if hasattr(type(owner), name):
-            token = getattr(model.config, f"{modality}_token_id", None)
+            token = getattr(config, f"{modality}_token_id", None)
             setattr(owner, name, _routed(owner, name, token, registry))
 
 
-def _routed(owner: Any, name: str, token: int | None, registry: object) -> Callable[..., Any]:
+def _routed(
+    owner: Any, name: str, token: int | None, registry: AdapterRegistry
+) -> Callable[..., Any]:
     method = getattr(type(owner), name)
     # Weak, so that dropping the model frees its device memory at once.
     reference = weakref.ref(owner)
@@ -43,7 +46,10 @@ def _routed(owner: Any, name: str, token: int | None, registry: object) -> Calla
             raise TypeError(f"adapter_names goes to forward or generate, not to {name}")
         encode = functools.partial(method, reference(), *args, **kwargs)
         call = running.get()
-        if call is None or call.selection is None or call.selection.registry is not registry:
+        if call is None:
+            with registry.running_active():
+                return encode()
+        if call.selection is None or call.selection.registry is not registry:
             return encode()
         selection, input_ids = call.selection, call.input_ids
         if not selection.is_uniform and input_ids is not None and token is not None:
@@ -83,31 +89,55 @@ def _merged(name: str, output: Any, own: Any, places: torch.Tensor, chosen: torc
     # Some towers add their results as an attribute, which is no item of the output.
     fields = {field: value for field, value in vars(own).items() if value is not None}
     key = "pooler_output" if "pooler_output" in fields else "last_hidden_state"
-    rest = {field: value for field, value in fields.items() if field not in (key, *_INNER_STATES)}
-    is_split = not isinstance(fields[key], torch.Tensor)
-    old, new = (list(each) if is_split else [each] for each in (getattr(output, key), fields[key]))
-    counts = [part.shape[:-1].numel() for part in new]
+    merged = type(own)()
+    for field, value in fields.items():
+        if field != key and (field in _INNER_STATES or _is_a_mask(value)):
+            result = None if field in _INNER_STATES else value
+        elif (result := _by_placeholder(getattr(output, field), value, places, chosen)) is None:
+            raise RuntimeError(
+                f"the {field} of {name} can't be matched with the prompts' {int(places.sum())} "
+                "placeholder tokens, so their adapters are unknown; make one call for each adapter"
+            )
+        if result is not None:
+            merged[field] = result
+    return merged
+
+
+def _by_placeholder(old: Any, new: Any, places: torch.Tensor, chosen: torch.Tensor) -> Any:
+    """None unless they hold a vector for each placeholder, or are lists of such results."""
+    is_split = isinstance(new, list | tuple)
+    olds, news = (list(each) if is_split else [each] for each in (old, new))
+    if all(isinstance(part, torch.Tensor) for part in news):
+        counts = [part.shape[:-1].numel() for part in news]
+        if (takes := _taken(news[0], counts, places, chosen, is_split)) is not None:
+            parts = [
+                torch.where(take.view(*part.shape[:-1], 1), part, other)
+                for take, part, other in zip(
+                    takes.split_with_sizes(counts), news, olds, strict=True
+                )
+            ]
+            return type(new)(parts) if is_split else parts[0]
+    if not is_split:
+        return None
+    # Some towers also feed their inner states to the first layers of the language model.
+    levels = [_by_placeholder(*pair, places, chosen) for pair in zip(olds, news, strict=True)]
+    return None if any(level is None for level in levels) else type(new)(levels)
+
+
+def _taken(
+    first: torch.Tensor,
+    counts: list[int],
+    places: torch.Tensor,
+    chosen: torch.Tensor,
+    is_split: bool,
+) -> torch.Tensor | None:
+    if sum(counts) == places.sum():
+        return chosen[places]
     # Clips are padded to one length, and the model trims them. Each has one run of placeholders.
     starts = places & ~torch.nn.functional.pad(places, (1, 0))[:, :-1]
-    if sum(counts) == places.sum():
-        takes = chosen[places]
-    elif not is_split and new[0].dim() == 3 and len(new[0]) == starts.sum():
-        takes = chosen[starts].repeat_interleave(new[0].shape[1])
-    else:
-        takes = None
-    if takes is None or not all(map(_is_a_mask, rest.values())):
-        raise RuntimeError(
-            f"the results of {name} can't be matched with the prompts' {int(places.sum())} "
-            "placeholder tokens, so their adapters are unknown; make one call for each adapter"
-        )
-    parts = [
-        torch.where(take.view(*part.shape[:-1], 1), part, other)
-        for take, part, other in zip(takes.split_with_sizes(counts), new, old, strict=True)
-    ]
-    merged = type(own)()
-    for field, value in {key: type(fields[key])(parts) if is_split else parts[0], **rest}.items():
-        merged[field] = value
-    return merged
+    if not is_split and first.dim() == 3 and len(first) == starts.sum():
+        return chosen[starts].repeat_interleave(first.shape[1])
+    return None
 
 
 def _is_a_mask(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
 import torch
@@ -47,6 +47,22 @@ class KeyRules:
     def apply(self, key: str, state: dict[str, Any]) -> tuple[str, str | None]:
         """The name in the model, and the pattern of the conversion if there is one."""
         return rename_source_key(key, self._renamings, self._converters, self._prefix, state)
+
+
+def classes_of(auto_class: Any) -> Container[type]:
+    """The types of config that an auto class has a model for. It is empty for any other class."""
+    mapping: Container[type] | None = getattr(auto_class, "_model_mapping", None)
+    return () if mapping is None else mapping
+
+
+def build_model(kind: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """`kind` is a model's class, or an auto class."""
+    model: PreTrainedModel = (
+        kind._from_config(config, dtype=dtype)
+        if issubclass(kind, PreTrainedModel)
+        else kind.from_config(config, dtype=dtype, trust_remote_code=False)
+    )
+    return model
 
 
 def optional_key_patterns(model: PreTrainedModel) -> Collection[str]:

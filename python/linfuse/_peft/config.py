@@ -9,8 +9,16 @@ from typing import Any
 
 from linfuse._files.messages import bad_value, shown
 from linfuse._files.patterns import PatternBudget
+from linfuse._peft import variants
 from linfuse._peft.fields import refuse_what_cannot_be_honoured
-from linfuse._peft.targets import LayerFilter, ModuleFilter, PerModule, is_list_of_strings
+from linfuse._peft.targets import (
+    LayerFilter,
+    ModuleFilter,
+    PerModule,
+    endings,
+    is_list_of_strings,
+    with_parents,
+)
 
 CLASSIFIERS = ("score", "classifier")
 
@@ -39,25 +47,38 @@ class AdapterConfig:
     ties_head: bool
     """The head repeats what the adapter does to the embedding."""
     saved_endings: tuple[str, ...]
-    classifies: bool
+    task: str | None
+    trained_tokens: variants.TrainedTokens | None
+    target_weights: frozenset[str]
+    blocks: variants.Blocks | None
+    pooling: int
+    merged_parts: tuple[bool, ...]
+    base_name: str | None
+    base_class: str | None
+    fields: dict[str, Any]
 
     def scale(self, module: str) -> float:
         rank = self.rank.of(module)
         return self.alpha.of(module) / (math.sqrt(rank) if self.rank_stabilized else rank)
 
     def saves(self, module: str) -> bool:
-        """Whether the file has a whole replacement for this module."""
+        """Whether tensors of this module are those of a trained copy."""
         # PEFT lists the embedding in place of a head that is tied to it.
         tied = self.ties_head and module == _TIED_HEAD
         if tied and any(ending.endswith(("embed_tokens", "wte")) for ending in self.saved_endings):
             return True
-        return module.endswith(self.saved_endings)
+        # Earlier versions of PEFT matched any ending, even within a word.
+        return any(name.endswith(self.saved_endings) for name in with_parents(module))
+
+    def targets_weight_of(self, module: str) -> bool:
+        return not self.target_weights.isdisjoint(endings(module))
 
     def field_that_omits(self, module: str) -> str | None:
         """The field that would make PEFT skip this module's factors, if there is one."""
-        if self.saves(module):
+        is_tied = self.ties_head and module == _TIED_HEAD
+        if self.saves(module) and (is_tied or self._is_within_saved(module)):
             return "modules_to_save"
-        if self.ties_head and module == _TIED_HEAD:
+        if is_tied or self.targets_weight_of(module):
             return None
         if self.excluded is not None and self.excluded.selects(module):
             return "exclude_modules"
@@ -69,6 +90,9 @@ class AdapterConfig:
             return "layers_to_transform"
         return None
 
+    def _is_within_saved(self, module: str) -> bool:
+        return any(f".{ending}." in f".{module}." for ending in self.saved_endings)
+
 
 def parse_adapter_config(content: bytes, budget: PatternBudget) -> AdapterConfig:
     """A LoRA configuration, or ValueError with the field that can't be honoured."""
@@ -77,7 +101,7 @@ def parse_adapter_config(content: bytes, budget: PatternBudget) -> AdapterConfig
     dora, lora_bias = _flag(fields, "use_dora"), _flag(fields, "lora_bias")
     if dora and lora_bias:
         raise ValueError("use_dora and lora_bias are both set, which PEFT does not allow")
-    classifies = fields.get("task_type") == "SEQ_CLS"
+    task, mapping = _text(fields, "task_type"), fields.get("auto_mapping")
     return AdapterConfig(
         rank=_per_module(fields, "r", "rank_pattern", _PEFT_DEFAULT_RANK, budget),
         alpha=_per_module(fields, "lora_alpha", "alpha_pattern", _PEFT_DEFAULT_ALPHA, budget),
@@ -91,8 +115,16 @@ def parse_adapter_config(content: bytes, budget: PatternBudget) -> AdapterConfig
         lora_bias=lora_bias,
         ties_head=_flag(fields, "ensure_weight_tying"),
         # PEFT saves the classifier of this task whether or not the config lists it.
-        saved_endings=_saved_endings(fields) + CLASSIFIERS * classifies,
-        classifies=classifies,
+        saved_endings=_saved_endings(fields) + CLASSIFIERS * (task in ("SEQ_CLS", "TOKEN_CLS")),
+        task=task,
+        trained_tokens=variants.read_trained_tokens(fields),
+        target_weights=variants.read_target_weights(fields),
+        blocks=variants.read_blocks(fields),
+        pooling=variants.read_pooling(fields),
+        merged_parts=variants.read_merged_parts(fields),
+        base_name=_text(fields, "base_model_name_or_path"),
+        base_class=_text(mapping, "base_model_class") if isinstance(mapping, dict) else None,
+        fields=fields,
     )
 
 
@@ -125,6 +157,11 @@ def _per_module(
         key: checked(f"{pattern_name}[{shown(key)}]", value) for key, value in patterns.items()
     }
     return PerModule(pattern_name, checked(name, fields.get(name, default)), exceptions, budget)
+
+
+def _text(fields: dict[str, Any], name: str) -> str | None:
+    value = fields.get(name)
+    return value if isinstance(value, str) and value.isprintable() else None
 
 
 def _flag(fields: dict[str, Any], name: str) -> bool:

@@ -12,19 +12,14 @@ MERGE_REMEDY = "merge it into its base with PEFT's merge_and_unload(), and load 
 _UNSUPPORTED_FIELDS = {
     "alora_invocation_tokens": ("activated LoRA", None),
     "arrow_config": ("Arrow routing", "load the adapters that it routes among one by one"),
-    "enable_lora": ("the merged q, k, v form of early PEFT", MERGE_REMEDY),
-    "kasa_config": ("KaSA", MERGE_REMEDY),
+    "kasa_config": ("KaSA, which alters the base weights,", MERGE_REMEDY),
     "layer_replication": ("layer replication", None),
-    "monteclora_config": ("MonteCLoRA", MERGE_REMEDY),
     "nvfp4_merge_aware": ("rounding the adapted weights to NVFP4", "merge it with Axolotl"),
-    "target_parameters": ("LoRA on experts or other bare parameters", MERGE_REMEDY),
-    "trainable_token_indices": ("training single or added tokens", MERGE_REMEDY),
-    "use_bdlora": ("block-diagonal LoRA", MERGE_REMEDY),
-    "use_qalora": ("QA-LoRA", None),
 }
 _HONOURED_FIELDS = frozenset(
     {
         "alpha_pattern",
+        "enable_lora",
         "ensure_weight_tying",
         "exclude_modules",
         "init_lora_weights",
@@ -34,11 +29,16 @@ _HONOURED_FIELDS = frozenset(
         "lora_bias",
         "modules_to_save",
         "peft_type",
+        "qalora_group_size",
         "r",
         "rank_pattern",
         "target_modules",
+        "target_parameters",
         "task_type",
+        "trainable_token_indices",
+        "use_bdlora",
         "use_dora",
+        "use_qalora",
         "use_rslora",
     }
 )
@@ -59,8 +59,8 @@ _INERT_FIELDS = frozenset(
         "megatron_config",
         "megatron_core",
         "merge_weights",
+        "monteclora_config",
         "peft_version",
-        "qalora_group_size",
         "revision",
         "runtime_config",
         "velora_config",
@@ -141,8 +141,6 @@ def _refuse_other_methods(fields: dict[str, Any]) -> None:
     for name in _METHOD_FIELDS:
         if fields.get(name) not in (None, "LORA", "LoRA", "lora", "QLoRA", "qlora"):
             raise bad_value(name, fields[name], "'LORA'")
-    if fields.get("task_type") == "TOKEN_CLS":
-        raise ValueError("task_type is 'TOKEN_CLS', and token classification is not supported")
 
 
 def _refuse_lora_variants(fields: dict[str, Any]) -> None:

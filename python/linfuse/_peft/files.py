@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load as load_safetensors
 
-from linfuse._files.hub import Snapshot
+from linfuse._files.hub import HubOptions, Snapshot
 from linfuse._files.messages import cut, prefixing
 from linfuse._files.reading import ADAPTER_CONFIG_FILE, changed_while_read
 from linfuse._peft.limits import LARGEST_CONFIG_BYTES, MOST_AXES, Limits
@@ -29,7 +29,7 @@ _SETTLING_SECONDS = 0.05
 
 
 @contextmanager
-def open_adapter(source: str | os.PathLike[str]) -> Iterator[AdapterFiles]:
+def open_adapter(source: str | os.PathLike[str], hub: HubOptions) -> Iterator[AdapterFiles]:
     """A local folder, or else the download of a string like "owner/name"."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
@@ -40,7 +40,7 @@ def open_adapter(source: str | os.PathLike[str]) -> Iterator[AdapterFiles]:
                 f"{folder} is not a folder, expected one with {ADAPTER_CONFIG_FILE}"
             )
     with prefixing(os.fspath(source)):
-        snapshot = Snapshot(source, ADAPTER_CONFIG_FILE)
+        snapshot = Snapshot(source, ADAPTER_CONFIG_FILE, options=hub)
     # Both files then come from one folder, whatever is renamed or linked in its place.
     descriptor = os.open(snapshot.folder, os.O_PATH | os.O_DIRECTORY)
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+TOKEN_VALUES = "trainable_tokens_delta"
 _PEFT_PREFIX = "base_model.model."
 # A raw state dict has the adapter's name in each key.
 _NAME = r"(\.(?P<name>(?!weight$)[^.]+))?"
@@ -19,12 +20,13 @@ _SPELLINGS = [
         rf"lora_embedding_B{_NAME}": "lora_embedding_B",
         rf"lora_magnitude_vector{_NAME}(\.weight)?": "lora_magnitude_vector",
         r"weight_m_wdecomp\.weight": "lora_magnitude_vector",
-        rf"modules_to_save{_NAME}\.weight": "weight",
-        rf"modules_to_save{_NAME}\.bias": "bias",
-        r"original_module\.weight": "base_layer.weight",
-        r"original_module\.bias": "base_layer.bias",
+        rf"token_adapter\.{TOKEN_VALUES}{_NAME}": TOKEN_VALUES,
     }.items()
 ]
+# The steps that PEFT's wrappers add to a path: down to the base's module, or to a trained copy.
+_TO_THE_ORIGINAL = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
+_TO_THE_COPY = re.compile(r"\.modules_to_save(\.(?P<name>[^.]+))?(?=\.)")
+_TRAINING_STATE = re.compile(r"\.(lora_monteclora_sampler|lora_velora_\w+|\w+_tokens_original)\b")
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,24 @@ class Key:
     module: str
     part: str
     is_lora: bool = False
+    # Whether it is of the base's module, within one of PEFT's.
+    is_original: bool = False
     adapter_name: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.module}.{self.part}" if self.module else self.part
+        return ".".join(filter(None, [self.module, "base_layer" * self.is_original, self.part]))
 
 
-def parse_key(stored: str) -> Key:
+def parse_key(stored: str) -> Key | None:
+    """None for a tensor that only training reads."""
     key = stored.removeprefix(_PEFT_PREFIX)
+    if _TRAINING_STATE.search(key):
+        return None
     for pattern, part in _SPELLINGS:
         if match := pattern.fullmatch(key):
             name = match.groupdict().get("name")
-            return Key(match["module"], part, part.startswith("lora_"), name)
-    module, _, part = key.rpartition(".")
-    return Key(module, part)
+            return Key(match["module"], part, part != TOKEN_VALUES, adapter_name=name)
+    copy = _TO_THE_COPY.search(key)
+    plain, steps = _TO_THE_ORIGINAL.subn("", _TO_THE_COPY.sub("", key))
+    module, _, part = plain.rpartition(".")
+    return Key(module, part, is_original=steps > 0, adapter_name=copy["name"] if copy else None)

@@ -102,5 +102,11 @@ def endings(module: str) -> list[str]:
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
+def with_parents(module: str) -> list[str]:
+    """The name, and what precedes each of its dots."""
+    parts = module.split(".")
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
 def is_list_of_strings(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(entry, str) for entry in value)

@@ -79,14 +79,16 @@ class AdapterCache(Generic[_Adapter]):
             with self._table.lock:
                 self._entries[name] = entry
 
-    def remove(self, name: str) -> None:
+    def remove(self, names: Sequence[str]) -> None:
+        """All of them, or none."""
         with self._changing:
             with self._table.lock:
-                entry = self._entry(name)
-                if entry.users:
-                    raise RuntimeError(f"adapter {name!r} is in use by a running batch")
-                del self._entries[name]
-            self._vacate(entry)
+                for name in names:
+                    if self._entry(name).users:
+                        raise RuntimeError(f"adapter {name!r} is in use by a running batch")
+                entries = [self._entries.pop(name) for name in set(names)]
+            for entry in entries:
+                self._vacate(entry)
 
     @contextmanager
     def holding(

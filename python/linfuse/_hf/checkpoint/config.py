@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from linfuse._checkpoint.source import CONFIG_FILE, Source
+from linfuse._files.messages import shown
 
 # Transformers makes an entry for each layer and label while it reads a config, before anything
 # can be compared with the files. The deepest published models have a few hundred layers.
@@ -18,8 +19,19 @@ _LARGEST_COUNTS = {r"(n|num)_(\w+_)?(layer|block)s?": 2048, "num_labels": 2**20}
 
 def read_config(source: Source) -> Any:
     _check_counts(source.fields)
+    kind = source.fields.get("model_type")
+    if source.fields.get("auto_map") and not (isinstance(kind, str) and kind in CONFIG_MAPPING):
+        raise own_code_refusal(kind)
     with blaming_config():
         return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+
+
+def own_code_refusal(kind: object) -> ValueError:
+    return ValueError(
+        f"{shown(kind)} needs custom code, which linfuse does not run; use a checkpoint of it that "
+        "is converted for Transformers or, if you trust the code, give load_model what "
+        "from_pretrained(..., trust_remote_code=True) returns"
+    )
 
 
 @contextmanager

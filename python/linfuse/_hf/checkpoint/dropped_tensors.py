@@ -14,8 +14,16 @@ from linfuse._files.messages import abridged
 from linfuse._hf.checkpoint.key_map import KeyMap
 from linfuse._hf.transformers_private import unused_key_patterns
 
-# Transformer Engine's training state, and the scales of a KV cache, which stays unquantised.
-_INERT = ("_extra_state", "k_scale", "v_scale")
+# Transformer Engine's training state, and the scales of a KV cache or of attention, which stay
+# unquantised. Earlier tools had those as the scales of the projections' outputs.
+_INERT = re.compile(
+    r"(^|\.)(_extra_state|([qkv]|kv|prob)_(scale|zero_point)|[kv]_proj\.([kv]_bias|output_scale))$"
+)
+
+
+def is_inert(key: str) -> bool:
+    """Of a tensor that the model has no place for."""
+    return _INERT.search(key) is not None
 
 
 def check_none_dropped(
@@ -28,7 +36,7 @@ def check_none_dropped(
     dropped = []
     for tensor in unplaced:
         name = keys[tensor.name].name
-        if name in computed or name.rpartition(".")[2] in _INERT:
+        if name in computed:
             continue
         if any(re.search(pattern, name) for pattern in known_unused):
             continue

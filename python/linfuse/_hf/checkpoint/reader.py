@@ -14,24 +14,25 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from linfuse._checkpoint.methods import read_method
+from linfuse._checkpoint.methods import SETTINGS_FILES, read_method
 from linfuse._checkpoint.source import CONFIG_FILE, Source
 from linfuse._checkpoint.stored_layers import DenseLayer, LayerTensors, StoredLayer
 from linfuse._checkpoint.tensor_files import StoredTensor, open_tensors
+from linfuse._files.hub import DEFAULT_HUB, HubOptions
 from linfuse._files.messages import abridged
 from linfuse._files.reading import read_json
 from linfuse._hf.checkpoint.config import blaming_config, read_config
-from linfuse._hf.checkpoint.dropped_tensors import check_none_dropped
+from linfuse._hf.checkpoint.dropped_tensors import check_none_dropped, is_inert
 from linfuse._hf.checkpoint.key_map import KeyMap
+from linfuse._hf.checkpoint.missing_weights import find_missing_weights, refuse_missing
 from linfuse._hf.checkpoint.skeleton import build_skeleton
 from linfuse._hf.linear_layers import body_layers, head_name, matrix_shape
-from linfuse._hf.transformers_private import optional_key_patterns
 from linfuse._native import FLOAT_DTYPES
 
 GENERATION_FILE = "generation_config.json"
 # Ignoring one of these, as Transformers does a tensor it has no place for, would change the result.
 _QUANTIZATION_SUFFIX = re.compile(
-    r"qweight|qzeros|scales|g_idx|(weight|input|output)_(packed|g_idx|zero_point|\w*scale\w*)"
+    r"qweight|qzeros|scales|g_idx|(weight|input|output|activation)_(packed|g_idx|zero_point|\w*scale\w*)"
 )
 _MOST_VALUES_PER_BYTE = 2
 # Masks and tables of positions are computed, not stored, so the files say nothing of their size.
@@ -41,11 +42,17 @@ _MOST_BUFFER_BYTES = 2**32
 class Checkpoint:
     """Opening one checks its config and the names, shapes and types of its tensors."""
 
-    def __init__(self, name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
-        self.source = Source(name)
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        model_class: type | None = None,
+        hub: HubOptions = DEFAULT_HUB,
+    ) -> None:
+        self.source = Source(name, hub)
         try:
-            self.method = read_method(self.source)
             config = read_config(self.source)
+            self.method = read_method(self.source)
             self._generation_config = self._read_generation_config()
             self.tensors = open_tensors(self.source)
         finally:
@@ -53,7 +60,7 @@ class Checkpoint:
             self.source.check_unchanged()
         _check_depth(config, len(self.tensors))
         self.dtype = dtype or self._own_dtype(config)
-        self.skeleton = build_skeleton(config, self.dtype)
+        self.skeleton = build_skeleton(config, self.dtype, model_class)
         self._keys = KeyMap(self.skeleton)
         self.head = head_name(self.skeleton)
 
@@ -64,7 +71,10 @@ class Checkpoint:
         self._sort_tensors()
         self._check_merged_sizes()
         self._check_size()
-        self._check_has_every_weight()
+        places = [self._keys[key] for key in self._for_transformers]
+        self.missing = find_missing_weights(
+            self.skeleton, places, is_chosen=model_class is not None
+        )
         check_none_dropped(self.skeleton, self._keys, self._unplaced_tensors())
 
     def __enter__(self) -> Checkpoint:
@@ -77,25 +87,36 @@ class Checkpoint:
         if error is None:
             self.source.check_one_version()
 
-    def load_without_layers(self) -> PreTrainedModel:
+    def load_without_layers(self, attn_implementation: str | None = None) -> PreTrainedModel:
         """The frozen model on the host. The weights of `layers` are shapes without memory."""
         config = copy.deepcopy(self.skeleton.config)
         if self.head in self.layers:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        chosen = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
         with torch.device("cpu"), _without_reading_ahead():
             loaded: Any = type(self.skeleton).from_pretrained(
                 None,
                 config=config,
-                state_dict=self._for_transformers,
+                state_dict=self._for_transformers | self.missing.stand_ins,
                 dtype=self.dtype,
                 generation_config=self._generation_config,
                 output_loading_info=True,
+                **chosen,
             )
         model, report = loaded
-        _refuse_missing(sorted(report["missing_keys"]))
+        refuse_missing(model, sorted(report["missing_keys"]))
+        if self.missing.has_no_pooler:
+            model.pooler = None
         model.name_or_path = model.config.name_or_path = self.source.name
         frozen: PreTrainedModel = model.requires_grad_(False)
         return frozen
+
+    @property
+    def names(self) -> list[str]:
+        """Its own, and that of the model that it says it was made from."""
+        origin = self.source.fields.get("_name_or_path")
+        own = [self.source.name, str(self.source.folder.resolve())]
+        return [*own, origin] if isinstance(origin, str) else own
 
     def _rearranged_tensors(self) -> list[str]:
         """Those that Transformers merges or splits while loading them, as it does experts."""
@@ -104,20 +125,6 @@ class Checkpoint:
     def _unplaced_tensors(self) -> list[StoredTensor]:
         stored = (x for x in self._for_transformers.values() if isinstance(x, StoredTensor))
         return [tensor for tensor in stored if self._keys[tensor.name].name not in self._keys.state]
-
-    def _check_has_every_weight(self) -> None:
-        places = [self._keys[key] for key in self._for_transformers]
-        if not all(place.is_whole for place in places):
-            return  # Only loading them can tell.
-        ties = self.skeleton.all_tied_weights_keys
-        found = {ties.get(place.name, place.name) for place in places}
-        optional = optional_key_patterns(self.skeleton)
-        missing = [
-            name
-            for name, _ in self.skeleton.named_parameters()
-            if ties.get(name, name) not in found and not any(re.search(p, name) for p in optional)
-        ]
-        _refuse_missing(missing)
 
     def _own_dtype(self, config: Any) -> torch.dtype:
         stored = (tensor.dtype for tensor in self.tensors.values() if tensor.dtype in FLOAT_DTYPES)
@@ -138,6 +145,8 @@ class Checkpoint:
     def _sort_tensors(self) -> None:
         by_module: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for key, tensor in self.tensors.items():
+            if is_inert(key) and self._keys[key].name not in self._keys.state:
+                continue
             module, _, suffix = key.rpartition(".")
             by_module[module][suffix] = tensor
 
@@ -167,11 +176,16 @@ class Checkpoint:
             return tensors
         module: Any = self.skeleton.get_submodule(name)
         is_head = name == self.head
-        found = LayerTensors((stored_name, name), module, matrix_shape(module), tensors, is_head)
-        layer = self.method.read_layer(found) if self.method else None
+        found = LayerTensors((stored_name, name), module, matrix_shape(module), tensors)
+        # Floats without scales have one meaning, whatever the config lists and however it is read.
+        is_plain = "weight" in tensors and tensors["weight"].dtype in FLOAT_DTYPES
+        is_plain = is_plain and not self._quantization_tensors(tensors)
+        layer = self.method.read_layer(found) if self.method and not is_plain else None
         rest = found.remaining
         if layer is None:
             if unused := self._quantization_tensors(rest):
+                if self.method is None:
+                    self.source.check_surely_absent(*SETTINGS_FILES)
                 raise ValueError(
                     f"the config does not have {stored_name} quantised, but the files hold "
                     f"{abridged(unused)}"
@@ -272,8 +286,3 @@ def _without_reading_ahead() -> Iterator[None]:
     finally:
         if not was_set:
             os.environ.pop(name, None)
-
-
-def _refuse_missing(names: list[str]) -> None:
-    if names:
-        raise ValueError(f"it has no weights for {abridged(names)}")

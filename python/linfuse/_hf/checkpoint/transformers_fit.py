@@ -9,16 +9,17 @@ import copy
 from collections.abc import Collection
 
 import torch
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForImageTextToText,
-    PreTrainedModel,
-)
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
-from linfuse._hf.checkpoint.config import blaming_config, read_config
+from linfuse._hf.checkpoint.config import read_config
 from linfuse._hf.checkpoint.key_map import KeyMap
 from linfuse._hf.checkpoint.reader import Checkpoint
-from linfuse._hf.transformers_private import is_swapped_for_quantization, mark_uninitialised
+from linfuse._hf.checkpoint.skeleton import build_skeleton
+from linfuse._hf.transformers_private import (
+    classes_of,
+    is_swapped_for_quantization,
+    mark_uninitialised,
+)
 
 
 class Opener:
@@ -34,17 +35,23 @@ class Opener:
         """By this class's names. Here and below, `quantized` are the keys of stored weights."""
         return self._linear - self._layers_of(quantized)
 
-    def unpackable_towers(self, quantized: Collection[str]) -> set[str]:
-        """The keys in those towers that can't be built around packed layers, such as SigLIP's."""
+    def lacks(self, key: str) -> bool:
+        return key not in self._places
+
+    def towers(self, quantized: Collection[str]) -> list[set[str]]:
+        """The keys in each."""
         config = self._model.config
         kinds = config.model_type, config.get_text_config().model_type
-        found: set[str] = set()
-        for name, part in self._model.named_modules():
-            if isinstance(part, PreTrainedModel) and part.config.model_type not in kinds:
-                inside = {key for key in quantized if self._name_of(key).startswith(f"{name}.")}
-                if inside and not self._initialises_without(inside):
-                    found |= inside
-        return found
+        return [
+            {key for key in quantized if self._name_of(key).startswith(f"{name}.")}
+            for name, part in self._model.named_modules()
+            if isinstance(part, PreTrainedModel) and part.config.model_type not in kinds
+        ]
+
+    def unpackable_towers(self, quantized: Collection[str]) -> set[str]:
+        """The keys in those towers that can't be built around packed layers, such as SigLIP's."""
+        towers = filter(None, self.towers(quantized))
+        return {key for keys in towers if not self._initialises_without(keys) for key in keys}
 
     def obstacle(self, quantized: Collection[str], format: str, is_packed: bool) -> str | None:
         for module in self._model.modules():
@@ -80,12 +87,12 @@ class Opener:
 
 
 def openers(checkpoint: Checkpoint) -> list[Opener]:
-    """The causal model, and the one with towers if the causal one leaves those out."""
-    models = [checkpoint.skeleton]
-    config = read_config(checkpoint.source)
-    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        with blaming_config(), torch.device("meta"):
-            whole = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
-        if type(whole) is not type(checkpoint.skeleton):
-            models.append(whole)
-    return [Opener(model, checkpoint.tensors) for model in models]
+    """Its own class, and those of its language model alone and with towers."""
+    models = {type(checkpoint.skeleton): checkpoint.skeleton}
+    for kind in AutoModelForCausalLM, AutoModelForImageTextToText:
+        config = read_config(checkpoint.source)
+        is_a_decoder = checkpoint.skeleton.can_generate() and not config.is_encoder_decoder
+        if is_a_decoder and type(config) in classes_of(kind):
+            model = build_skeleton(config, checkpoint.dtype, kind)
+            models.setdefault(type(model), model)
+    return [Opener(model, checkpoint.tensors) for model in models.values()]

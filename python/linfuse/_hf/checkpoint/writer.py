@@ -23,6 +23,8 @@ from linfuse._files.messages import naming_checkpoint
 from linfuse._formats import FORMATS
 from linfuse._hf.checkpoint.reader import GENERATION_FILE, Checkpoint
 from linfuse._hf.checkpoint.transformers_fit import Opener, openers
+from linfuse._hf.fit.base_names import own_name
+from linfuse._hf.linear_layers import task_layers
 from linfuse._native import FLOAT_DTYPES
 
 # What compressed-tensors calls the codes of each format that this can write. Bits and a type don't
@@ -103,6 +105,8 @@ def write_quantized(
                 shutil.copyfile(path, copy)
             fields = dict(checkpoint.source.fields)
             fields.pop("transformers_weights", None)
+            # By this, adapters of the original know their base. Its path is nobody's business.
+            fields["_name_or_path"] = own_name(checkpoint.names[1])
             dense = _left_dense(checkpoint, classes, layers)
             fields["quantization_config"] = _config(scheme, dense)
             write_json(folder / CONFIG_FILE, fields)
@@ -123,15 +127,22 @@ def _layers_to_quantize(
     """Their weights, by their names in the model."""
     if checkpoint.method is not None:
         raise ValueError("it is already quantised; start from the original model")
+    heads = task_layers(checkpoint.skeleton, checkpoint.layers)
     layers = {
         name: layer.weight
         for name, layer in checkpoint.layers.items()
         if isinstance(layer, DenseLayer)
         and isinstance(checkpoint.skeleton.get_submodule(name), torch.nn.Linear)
+        and name not in heads
+        # A tower that one of its classes leaves out stays as it is.
+        and not any(each.lacks(layer.weight.name) for each in classes)
     }
+    # Towers have odd widths, and are too small to give up the language model's groups for.
+    odd = {w.name for w in layers.values() if w.shape[1] % (scheme.group_size or 1)}
+    kept = {key for each in classes for tower in each.towers(odd) for key in tower}
     if _layout(scheme) == "pack-quantized":
-        kept = {key for each in classes for key in each.unpackable_towers(_keys(layers))}
-        layers = {name: weight for name, weight in layers.items() if weight.name not in kept}
+        kept |= {key for each in classes for key in each.unpackable_towers(_keys(layers))}
+    layers = {name: weight for name, weight in layers.items() if weight.name not in kept}
     if not layers:
         raise ValueError(
             "it has no nn.Linear to quantise, and compressed-tensors can't hold GPT-2's Conv1D; "

@@ -1,0 +1,1 @@
+"""An adapter's tensors matched with a model."""

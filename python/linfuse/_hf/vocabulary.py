@@ -1,0 +1,61 @@
+"""What a model's own code must see of a batch whose adapters have added or removed tokens."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from linfuse._hf.routing import running
+
+
+class ForTheBatch:
+    """An attribute that tells the size of the vocabulary, by which losses and `generate` reshape.
+
+    During such a call it tells the width of the batch's logits. Other threads see the base's.
+    """
+
+    def __init__(self, resized: Callable[[Any, int], Any]) -> None:
+        self._resized = resized
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: Any, _: type | None = None) -> Any:
+        if model is None:
+            return self
+        if self._name not in vars(model):
+            raise AttributeError(self._name)
+        value, call = vars(model)[self._name], running.get()
+        selection = call and call.selection
+        if selection and selection.logit_width and selection.registry is model._adapter_registry:
+            return self._resized(value, selection.logit_width)
+        return value
+
+    def __set__(self, model: Any, value: Any) -> None:
+        vars(model)[self._name] = value
+
+
+def with_vocabulary(config: Any, size: int) -> Any:
+    text, resized = config.get_text_config(decoder=True), copy.copy(config)
+    holder = next((name for name, value in vars(config).items() if value is text), None)
+    if holder is not None:
+        vars(resized)[holder] = copy.copy(text)
+    (resized if holder is None else vars(resized)[holder]).vocab_size = size
+    return resized
+
+
+def close_vocabularies(output: Any) -> Any:
+    """The head gave -inf beyond each row's own tokens, but a soft cap makes that finite."""
+    call = running.get()
+    selection = call and call.selection
+    if selection is None or not (width := selection.logit_width):
+        return output
+    for value in output.values() if isinstance(output, Mapping) else output:
+        if isinstance(value, torch.Tensor) and value.dim() == 3 and value.shape[-1] == width:
+            slots = selection.row_slots.repeat_interleave(len(value) // len(selection.row_slots))
+            selection.close_vocabularies(value, slots[:, None, None])
+            break
+    return output

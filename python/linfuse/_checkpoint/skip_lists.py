@@ -18,7 +18,7 @@ class SkipList:
     """
 
     def __init__(self, settings: Settings, *keys: str) -> None:
-        # Most entries are plain, and some configs have thousands.
+        # Most entries are plain, and some configs have thousands. Their dots are just dots.
         self._plain: set[str] = set()
         self._patterns: list[Pattern] = []
         for key in keys:

@@ -158,7 +158,7 @@ class AdapterRegistry:
     def _note_active_layers(self) -> None:
         with self._choosing:
             adapter = self._cache.adapters().get(self.active or BASE_NAME)
-            layers = set() if adapter is None else {*adapter.layers, *adapter.own}
+            layers: set[Routed] = {*adapter.layers, *adapter.own} if adapter else set()
             awaiting_a_call.difference_update(self._awaiting - layers)
             awaiting_a_call.update(layers)
             self._awaiting = layers

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -32,7 +32,7 @@ def batch_of(inputs: Mapping[str, Any]) -> Batch:
     return Batch(1, 1, None)  # Without a prompt, generate starts one row from the BOS token.
 
 
-def is_tokens(value: object) -> bool:
+def is_tokens(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.dim() == 2 and not value.is_floating_point()
 
 

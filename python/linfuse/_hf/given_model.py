@@ -25,7 +25,8 @@ def copy_for_conversion(model: Any, dtype: torch.dtype | None) -> PreTrainedMode
         for each in model.parameters()
     }
     duplicate: PreTrainedModel = copy.deepcopy(model, copies)
-    return duplicate.eval()
+    duplicate.eval()
+    return duplicate
 
 
 def _check(model: Any, dtype: torch.dtype | None) -> None:

@@ -68,7 +68,8 @@ def refuse_unknown_tokens(
         return
     sizes = [selection.vocabularies[slot].tokens for slot in selection.row_slots.tolist()]
     for name, mask_name in _MASKS.items():
-        if None in sizes or not is_tokens(tokens := inputs.get(name)):
+        tokens = inputs.get(name)
+        if None in sizes or not is_tokens(tokens):
             continue
         unknown = tokens >= tokens.new_tensor(sizes)[:, None]
         for placeholder in filter(None, (getattr(config, key, None) for key in _PLACEHOLDERS)):

@@ -130,7 +130,7 @@ def load_model(
             if attn_implementation is not None:
                 model.set_attn_implementation(attn_implementation)
             layers = convert_model(model, options, {})
-            names, lacking = [model.name_or_path], frozenset()
+            names, lacking = [model.name_or_path or ""], frozenset()
         if not layers:
             raise ValueError(f"{type(model).__name__} has no linear layer to replace")
         if tp_group is not None:

@@ -40,6 +40,7 @@ class RoutedModel(torch.nn.Module):
 
     config = ForTheBatch(with_vocabulary)
     vocab_size = ForTheBatch(lambda _, size: size)
+    device: torch.device
     _adapter_registry: AdapterRegistry
     _known_inputs: frozenset[str]
 
@@ -74,7 +75,7 @@ class RoutedModel(torch.nn.Module):
 
     def set_adapter(self, adapter_name: str | Sequence[str]) -> None:
         """Choose the adapter of the calls that name none, in all threads. "__base__" is none."""
-        names = adapter_name if isinstance(adapter_name, list | tuple) else [adapter_name]
+        names: Any = adapter_name if isinstance(adapter_name, list | tuple) else [adapter_name]
         if len(names) > 1:
             raise ValueError(
                 f"set_adapter: adapter_name is {adapter_name!r}, expected one: a row has one "

@@ -33,8 +33,10 @@ class _Trial(ForwardPass):
         self.seen[layer].add(self._layout(x))
 
     def note_output(self, module: torch.nn.Module, _: object, output: object) -> None:
-        is_asked = is_replaceable(module) and isinstance(output, torch.Tensor)
-        self.seen[module].add(self._layout(output) if is_asked else None)  # type: ignore[arg-type]
+        if is_replaceable(module) and isinstance(output, torch.Tensor):
+            self.seen[module].add(self._layout(output))
+        else:
+            self.seen[module].add(None)
 
     def layout_of(self, module: object) -> RowLayout | None:
         layouts = self.seen.get(module, set())
@@ -99,15 +101,15 @@ def _trial_inputs(model: Any) -> dict[str, Any]:
     parameters = inspect.signature(model.forward).parameters
 
     def states(width: int) -> torch.Tensor:
-        values = tokens[..., None] * torch.arange(width, device=model.device)
+        values: torch.Tensor = tokens[..., None] * torch.arange(width, device=model.device)
         return values.sin().to(model.dtype)
 
     if model.config.is_encoder_decoder and model.can_generate():
         if model.main_input_name == "input_ids":
             return {"input_ids": tokens, "decoder_input_ids": tokens}
         # Each encoder of sound or images has inputs of its own, so the trial starts after it.
-        encoded = BaseModelOutput(states(model.get_encoder().config.hidden_size))  # type: ignore[arg-type]
-        encoded.attention_mask = None  # type: ignore[attr-defined]
+        encoded = BaseModelOutput(states(model.get_encoder().config.hidden_size))
+        encoded.attention_mask = None
         return {"encoder_outputs": encoded, "decoder_input_ids": tokens}
     inputs = {"input_ids": tokens}
     if "encoder_hidden_states" in parameters and getattr(config, "add_cross_attention", True):

@@ -29,7 +29,7 @@ class ForTheBatch:
         if self._name not in vars(model):
             raise AttributeError(self._name)
         value, call = vars(model)[self._name], running.get()
-        selection = call and call.selection
+        selection = None if call is None else call.selection
         if selection and selection.logit_width and selection.registry is model._adapter_registry:
             return self._resized(value, selection.logit_width)
         return value
@@ -50,7 +50,7 @@ def with_vocabulary(config: Any, size: int) -> Any:
 def close_vocabularies(output: Any) -> Any:
     """The head gave -inf beyond each row's own tokens, but a soft cap makes that finite."""
     call = running.get()
-    selection = call and call.selection
+    selection = None if call is None else call.selection
     if selection is None or not (width := selection.logit_width):
         return output
     for value in output.values() if isinstance(output, Mapping) else output:

@@ -56,12 +56,10 @@ def folder(llama, tmp_path):
         (awq(), "modules_to_not_convert", "v_proj"),
         (fp8(), "fmt", "e5m2"),
         (fp8(), "activation_scheme", "tensor"),
-        (fp8(128), "activation_scheme", "static"),
         (fp8(), "weight_block_size", [128]),
         (fp8(), "weight_block_size", [0, 128]),
         (compressed(), "format", "nvfp4-pack-quantized"),
         (compressed(), "format", "dense"),
-        (compressed(), "kv_cache_scheme", {"num_bits": 8}),
         (compressed(), "transform_config", {"config_groups": {}}),
         (compressed(), "sparsity_config.format", "sparse-24-bitmask"),
         (compressed(), "config_groups", {}),
@@ -151,10 +149,12 @@ def test_a_missing_or_misshapen_tensor(stored, method, suffix):
 
 
 @pytest.mark.parametrize("method", [compressed(), fp8()])
-def test_a_dense_layer_that_is_not_listed(stored, method):
+def test_a_dense_layer_that_is_not_listed_may_have_no_scale(stored, method):
     checkpoint = stored(method)
     checkpoint.leave_dense(V)
-    with refused(f"{V}.weight_scale is missing"):
+    checkpoint.assert_weights_match(checkpoint.load())
+    checkpoint.tensors[f"{V}.weight_scale"] = torch.ones(1)
+    with refused(V):
         checkpoint.load()
 
 

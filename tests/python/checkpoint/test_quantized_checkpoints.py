@@ -169,7 +169,7 @@ def test_siblings_with_different_static_scales_run_apart(stored, device):
         (compressed(), "ignore", ["lm_head", V]),
         (compressed(), "ignore", ["re:lm_", r"re:.*\.0\..*v_proj"]),
         (fp8(128), "ignored_layers", [V]),
-        (fp8(128), "modules_to_not_convert", ["layers.0.*.v_proj", "proj", "mlp.gate"]),
+        (fp8(128), "modules_to_not_convert", ["*layers.0.*.v_proj", "mlp.gate"]),
         (awq(), "modules_to_not_convert", ["0.self_attn.v_proj"]),
         (gptq(), "dynamic", {r"-:.*\.0\..*v_proj": {}}),
     ],

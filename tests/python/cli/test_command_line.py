@@ -8,9 +8,8 @@ import sys
 
 import pytest
 import torch
-from tiny_models import VOCABULARY
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tiny_models import word_tokenizer
+from transformers import AutoTokenizer
 
 import linfuse
 from linfuse import _native
@@ -20,12 +19,7 @@ from linfuse import _native
 def folder(llama, tmp_path_factory):
     """The tiny model, with a tokenizer whose words are w3, w4 and so on."""
     folder = shutil.copytree(llama.folder, tmp_path_factory.mktemp("command") / "model")
-    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCABULARY))]
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="</s>", chat_template="w9 {{ messages[0].content }}"
-    ).save_pretrained(folder)
+    word_tokenizer(chat_template="w9 {{ messages[0].content }}").save_pretrained(folder)
     return folder
 
 
@@ -40,6 +34,17 @@ def test_help(command, words):
     status, output, _ = command(*words, "--help")
     assert status == 0
     assert output.startswith(" ".join(["usage: linfuse", *words]))
+
+
+def test_the_cpu_benchmark_fits_100_columns(command, tmp_path):
+    options = "--device cpu --cold-mib 1 --shape 128x128 --tokens 1 16 --op w8a32 layer_w8a32"
+    status, output, _ = command("bench", *options.split(), "--json", tmp_path / "results.json")
+    *printed, _ = output.splitlines()  # The last has the file's path.
+    assert status == 0
+    assert all(heading in output for heading in ("read_us", "vs_int8", "unfused_us", "kernel"))
+    # There is room for longer times, and for the name of the default layer.
+    assert max(len(line) for line in printed if "128x128" in line) <= 90
+    assert max(map(len, printed)) <= 100
 
 
 def test_info_lists_the_build_and_every_kernel(command):
@@ -132,7 +137,7 @@ def test_no_command_offers_to_run_a_checkpoints_own_code(
     words = [word.format(**llama.adapters) for word in arguments.split()]
     status, _, error = command(*words, tmp_path)
     assert (status, questions) == (1, [])
-    assert error.startswith(f"linfuse: error: {words[0]}: {tmp_path}: Transformers can't use its")
+    assert error.startswith(f"linfuse: error: {words[0]}: {tmp_path}: 'vit' needs custom code")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -141,6 +146,6 @@ def test_inspect_says_whether_it_fits(command, tiny, family, model):
     status, out, _ = command(
         "inspect", tiny[family].adapters["wide"], "--model", tiny[model].folder
     )
-    verdict = "It fits" if family == model else "It does not fit .*no adaptable layer named"
+    verdict = "It fits" if family == model else "It does not fit .*no module named"
     assert status == (family != model)
     assert re.match(verdict, out.splitlines()[-1])

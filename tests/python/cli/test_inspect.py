@@ -21,9 +21,11 @@ from linfuse._cli import main
         ),
         (
             {"modules_to_save": ["lm_head"]},
-            r"replaces lm_head with a matrix of \[101, 48\].*head_slots",
+            r"replaces lm_head with a matrix of \[101, 48\]",
         ),
-        ({"labels": 3}, r"classifies sequences into 3 labels"),
+        ({"trainable_token_indices": [3, 4]}, "trains 2 tokens of model.embed_tokens"),
+        ({"modules_to_save": ["norm"]}, "norms or biases of model.norm"),
+        ({"labels": 3}, r"classifies into 3 labels"),
     ],
     ids=str,
 )
@@ -47,10 +49,10 @@ def test_the_size_of_dora_is_what_a_pool_takes(tmp_path, capsys):
     assert f" {pool.nbytes / 2**20:.1f} in fp32" in capsys.readouterr().out
 
 
-def test_added_tokens_do_not_fit(llama, tmp_path, capsys):
+def test_added_tokens_fit(llama, tmp_path, capsys):
     larger = save_model(tmp_path / "base", "llama", vocab_size=105)
     adapter = save_adapter(
         larger, tmp_path / "adapter", modules_to_save=["embed_tokens", "lm_head"]
     )
-    assert main(["inspect", str(adapter), "--model", str(llama.folder)]) == 1
-    assert re.search("does not fit.*added tokens", capsys.readouterr().out)
+    assert main(["inspect", str(adapter), "--model", str(llama.folder)]) == 0
+    assert re.search(r"\[105, 48\].*It fits", capsys.readouterr().out, re.DOTALL)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download
 from mock_hub import NAME, serving
+from stored_checkpoints import fp8, gptq
 from tiny_models import random_tokens, save_model
 from transformers import AutoModelForCausalLM
 
@@ -124,3 +125,64 @@ def test_quantize_copies_the_files_that_the_hub_lists_or_fails(hub, command, lla
     hub.failure = lambda _: None
     assert command("quantize", NAME, "--format", "int8", "-o", "out")[0] == 0
     assert [path.name for path in (tmp_path / "out").glob("*.md")] == ["LICENSE.md"]
+
+
+def test_a_revision_and_a_subfolder(hub, llama, tmp_path):
+    shutil.copytree(llama.folder, tmp_path / "repository/small/v1")
+    shutil.copytree(llama.adapters["wide"], tmp_path / "repository/wide")
+    hub.publish(tmp_path / "repository")
+    revision = hub.main
+    hub.publish(save_model(tmp_path / "newer", "llama", initializer_range=0.2))
+    expected = llama.load()(random_tokens(), adapter_names="wide").logits
+    for name in NAME, tmp_path / "repository":
+        model = linfuse.load_model(name, revision=revision, subfolder="small/v1")
+        model.load_adapter("wide", name, revision=revision, subfolder="wide")
+        assert torch.equal(model(random_tokens(), adapter_names="wide").logits, expected)
+        with pytest.raises(FileNotFoundError, match="it has no .*large"):
+            linfuse.load_model(name, revision=revision, subfolder="large")
+    with pytest.raises(ValueError, match="expected a path inside it"):
+        linfuse.load_model(NAME, subfolder="../other")
+
+
+def test_a_revision_that_the_hub_lacks_is_named(hub):
+    linfuse.load_model(NAME)
+    hub.failure = lambda path: (404, "RevisionNotFound") if "/v9/" in path else None
+    with pytest.raises(OSError, match=r"Revision Not Found.*v9") as raised:
+        linfuse.load_model(NAME, revision="v9")
+    assert not isinstance(raised.value, FileNotFoundError)
+
+
+def test_a_token_a_cache_and_local_files_only(hub, llama, tmp_path):
+    options = {"cache_dir": tmp_path / "own", "token": "mock-token"}
+    with pytest.raises(FileNotFoundError, match=r"is not cached.*local_files_only is set"):
+        linfuse.load_model(NAME, **options, local_files_only=True)
+    assert hub.requests == []
+    linfuse.load_model(NAME, **options)
+    hub.publish(llama.adapters["wide"])
+    options["cache_dir"] = tmp_path / "adapters"
+    linfuse.load_model(llama.folder, adapters={"a": NAME}, **options)
+    assert hub.authorizations == {"Bearer mock-token"}
+    assert not (tmp_path / "cache/models--team--model").exists()
+    hub.requests.clear()
+    model = linfuse.load_model(NAME, cache_dir=tmp_path / "own", local_files_only=True)
+    model.load_adapter("a", NAME, cache_dir=tmp_path / "adapters", local_files_only=True)
+    assert_is(model, llama.folder)
+    assert hub.requests == []
+
+
+def test_the_file_that_autogptq_names_after_its_settings(hub, stored):
+    folder = (checkpoint := stored(gptq())).save()
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
+    hub.publish(folder)
+    checkpoint.assert_weights_match(linfuse.load_model(NAME))
+
+
+def test_settings_that_are_not_cached_are_not_called_absent(hub, stored):
+    checkpoint = stored(fp8())
+    del checkpoint.config["quantization_config"]
+    hub.publish(checkpoint.save())
+    for file in "config.json", "model.safetensors":
+        hf_hub_download(NAME, file)
+    hub.failure = lambda _: FAILURES["down"]
+    with pytest.raises(OSError, match=r"hf_quant_config\.json is not cached.*503"):
+        linfuse.load_model(NAME)

@@ -1,14 +1,13 @@
-"""An input, or a part of a checkpoint, that would have no effect is refused by name."""
+"""An input that would have no effect is refused by name."""
 
 import pytest
 import torch
 from adapter_kinds import BASE, Kinds
-from tiny_models import VOCABULARY, assert_logits_close, base_model, random_tokens, save_model
+from tiny_models import VOCABULARY, assert_logits_close, random_tokens
 from transformers import (
     AutoConfig,
+    AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoModelForSeq2SeqLM,
-    AutoModelForSpeechSeq2Seq,
 )
 
 import linfuse
@@ -28,7 +27,7 @@ def test_a_checkpoint_that_opens_without_its_tower_takes_text_only(tmp_path):
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     whole = AutoModelForImageTextToText.from_config(config).eval()
     whole.save_pretrained(tmp_path)
-    model, tokens = linfuse.load_model(tmp_path), random_tokens()
+    model, tokens = linfuse.load_model(tmp_path, model_class=AutoModelForCausalLM), random_tokens()
     batch = {"input_ids": tokens, "mm_token_type_ids": torch.zeros_like(tokens)}
     assert_logits_close(model(**batch, pixel_values=None).logits, whole(**batch).logits)
     for call in model, model.model:
@@ -58,25 +57,6 @@ def test_what_tokenizers_and_trainers_add_is_let_through(llama):
     added = dict.fromkeys(["token_type_ids", "special_tokens_mask"], torch.zeros_like(tokens))
     added |= {"num_items_in_batch": torch.tensor(3), "return_dict": True}
     assert torch.equal(model(tokens, **added).logits, model(tokens).logits)
-
-
-@pytest.mark.parametrize(
-    ("family", "auto"), [("whisper", AutoModelForSpeechSeq2Seq), ("bart", AutoModelForSeq2SeqLM)]
-)
-def test_a_checkpoint_with_an_encoder(tmp_path, family, auto):
-    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
-    fields = {f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sizes.items()}
-    fields |= {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
-    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, d_model=16, **fields)
-    auto.from_config(config).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="ForConditionalGeneration, whose encoder would be left"):
-        linfuse.load_model(tmp_path)
-
-
-def test_a_checkpoint_with_another_head(tmp_path):
-    base_model(save_model(tmp_path / "base", "llama"), labels=1).save_pretrained(tmp_path / "judge")
-    with pytest.raises(ValueError, match="LlamaForSequenceClassification, whose head would be"):
-        linfuse.load_model(tmp_path / "judge")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

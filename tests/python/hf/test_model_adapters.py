@@ -172,19 +172,19 @@ def test_a_cached_adapter_loads_at_once(llama, folder, tmp_path, monkeypatch, fa
             r"several adapters \(x, y\)",
         ),
         ({f"{LAST}.lora_B.bias": torch.ones(48)}, "lora_B.bias, but lora_bias is not set"),
-        ({f"{LAST}.base_layer.bias": torch.ones(48)}, "trained biases.*base_layer.bias.*merge"),
+        ({f"{LAST}.base_layer.bias": torch.ones(48)}, "down_proj has a bias only in the adapter"),
         (
             {"model.embed_tokens.lora_embedding_A": torch.ones(8, 101)},
             "lora_embedding_B is missing",
         ),
         (
-            {"lm_head.base_layer.weight": torch.ones(101, 48)},
-            "unused.*lm_head.base_layer.weight.*another base",
+            {f"{LAST}.base_layer.weight": torch.ones(48, 70)},
+            "down_proj.weight is not in modules_to_save, and is not the model's",
         ),
-        ({"model.embed_tokens.weight": torch.ones(105, 48)}, "101 tokens.*105.*added tokens"),
-        ({"lm_head.base_layer.weight": torch.ones(105, 48)}, "lm_head has 101 tokens.*resize"),
-        ({"lm_head.weight": torch.ones(101, 48)}, "unused.*lm_head.weight"),
-        ({"score.weight": torch.ones(2, 48)}, "unused.*score.weight"),
+        ({"model.embed_tokens.weight": torch.ones(105, 47)}, r"is \[105, 47\], but the model's is"),
+        ({"model.norm.weight": torch.full((48,), torch.nan)}, "norm.weight has non-finite"),
+        ({"model.norm.scale": torch.ones(48)}, "no tensor named model.norm.scale"),
+        ({"score.weight": torch.ones(2, 48)}, "no module named score"),
         ({f"{LAST}.lora_A.weight": torch.ones(8, 0)}, "floating-point matrix"),
         ({"model.layers.0.mlp.experts.3.up_proj.lora_A.weight": torch.ones(8, 48)}, "on experts"),
     ],
@@ -207,12 +207,14 @@ TIED = {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
         (DORA, {f"{LAST}.lora_magnitude_vector": torch.full((48,), torch.inf)}, "non-finite"),
         ({"lora_bias": True}, {"model.layers.0.self_attn.q_proj.lora_B.bias": None}, "is missing"),
         (SAVED_HEAD, {"lm_head.weight": None}, "names lm_head, but the file has no weight"),
-        (SAVED_HEAD, {"lm_head.weight": torch.ones(105, 48)}, "added tokens"),
-        (SAVED_HEAD, {"lm_head.weight": torch.ones(101, 47)}, "another base model"),
+        (SAVED_HEAD, {"lm_head.weight": torch.ones(105, 48)}, "lacks the embeddings of the added"),
+        (
+            SAVED_HEAD,
+            {"lm_head.weight": torch.ones(101, 47)},
+            r"is \[101, 47\], but the model's is",
+        ),
         (SAVED_HEAD, {"lm_head.weight": torch.full((101, 48), torch.nan)}, "non-finite"),
         (SAVED_HEAD, {"lm_head.bias": torch.ones(101)}, "bias only in the adapter"),
-        ({"modules_to_save": ["norm"]}, {}, "modules_to_save has .*norm.weight.*merge"),
-        ({"modules_to_save": ["o_proj"]}, {}, "modules_to_save has .*o_proj.*merge"),
         ({"modules_to_save": ["norm"]}, {"model.norm.weight": None}, "names model.norm, but"),
         (
             {"modules_to_save": [LAST]},
@@ -227,7 +229,11 @@ TIED = {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
         ({"labels": 3}, {"score.weight": None}, "SEQ_CLS.*no score.weight"),
         ({"labels": 3}, {"score.weight": torch.ones(3, 47)}, "takes 47 features"),
         (TIED, dict.fromkeys(["lm_head.lora_A.weight", "lm_head.lora_B.weight"]), "weight_tying"),
-        (TIED, {"model.embed_tokens.lora_embedding_A": torch.ones(8, 105)}, "added tokens"),
+        (
+            TIED,
+            {"model.embed_tokens.lora_embedding_A": torch.ones(8, 105)},
+            "maps 101 features.*maps 105",
+        ),
     ],
 )
 def test_a_broken_adapter_of_another_kind(llama, tmp_path, fields, changes, message):
@@ -243,7 +249,7 @@ def test_a_position_embedding_is_refused(tiny, tmp_path):
 def test_the_classifier_of_an_encoder_is_refused(tmp_path):
     bert = save_model(tmp_path / "base", "bert", intermediate_size=70)
     adapter = save_adapter(bert, tmp_path / "adapter", labels=3)
-    with pytest.raises(ValueError, match="last token's state, which is not how those of bert"):
+    with pytest.raises(ValueError, match="pass AutoModelForSequenceClassification as"):
         linfuse.load_model(bert, adapters={"a": adapter})
 
 
@@ -337,21 +343,23 @@ def test_incomplete_folders(llama, folder):
 
 def test_an_adapter_for_another_family_is_refused(llama, tiny):
     assert_refused(
-        llama.load(), tiny["gpt2"].adapters["narrow"], "no adaptable layer named .*c_attn"
+        llama.load(),
+        tiny["gpt2"].adapters["narrow"],
+        "no module named .*c_attn.*the adapter's base is",
     )
 
 
 def test_an_adapter_for_a_deeper_model_is_refused(llama, tmp_path):
     deeper = save_model(tmp_path / "base", "llama", num_hidden_layers=3)
     adapter = save_adapter(deeper, tmp_path / "adapter")
-    assert_refused(llama.load(), adapter, "no adaptable layer named model.layers.2")
+    assert_refused(llama.load(), adapter, "no module named model.layers.2")
 
 
 def test_an_adapter_on_a_layer_that_the_model_never_calls_is_refused(tmp_path):
     mamba = save_model(tmp_path / "base", "mamba")
     adapter = save_adapter(mamba, tmp_path / "adapter", target_modules=["in_proj", "dt_proj"])
     model = linfuse.load_model(mamba, "int8")
-    with pytest.raises(ValueError, match=r"no adaptable layer named .*dt_proj"):
+    with pytest.raises(ValueError, match="dt_proj, whose weight the model reads itself"):
         model.load_adapter("new", adapter)
     assert model(random_tokens()).logits.isfinite().all()
 

@@ -78,7 +78,7 @@ def test_state_dict_carries_every_weight(llama):
     [
         ({"weights": "int3"}, ValueError, "int3"),
         ({"dtype": torch.float64}, ValueError, "dtype is torch.float64"),
-        ({"dtype": "bf16"}, ValueError, "dtype is 'bf16'"),
+        ({"dtype": "int8"}, ValueError, "dtype is 'int8'"),
         ({"device": "gpu"}, ValueError, "device is 'gpu'"),
         ({"device": "meta"}, ValueError, "device is meta"),
         ({"device": "cuda:99"}, ValueError, "cuda:99"),

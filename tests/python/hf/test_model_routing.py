@@ -90,8 +90,8 @@ def test_another_model_called_during_generate_is_not_routed(model, llama, tokens
         (["wide", "typo", "wide", "wide"], ValueError, "'typo' is not loaded.*'narrow', 'wide'"),
         (["wide", "narrow"], ValueError, "2 names, but the batch has 4 rows"),
         ([], ValueError, "0 names"),
-        ("wide", TypeError, "a list with a name for each row"),
-        (["wide", None, "wide", "wide"], TypeError, "a list with a name for each row"),
+        (3, TypeError, "a name, or a list of one for each row"),
+        (["wide", None, "wide", "wide"], TypeError, "a name, or a list of one for each row"),
     ],
 )
 def test_bad_names(model, tokens, call, names, error, message):

@@ -1,5 +1,6 @@
 """A layer's tokens get their own rows' adapters however they are laid out, or the call raises."""
 
+import family_table
 import pytest
 import torch
 from tiny_models import (
@@ -14,6 +15,8 @@ from tiny_models import (
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
 
+import linfuse
+from linfuse._hf import row_layouts
 from linfuse._hf.families import FAMILIES
 
 NAMES = ["a", "__base__", "a"]
@@ -75,11 +78,21 @@ def test_attention_to_states_that_the_caller_gives(tmp_path, device):
 
 
 @pytest.mark.parametrize("family", [name for name, each in FAMILIES.items() if each.plain_rows])
-def test_a_trial_would_find_what_is_assumed(tiny, family, monkeypatch):
+def test_a_trial_would_find_what_is_assumed(family, monkeypatch):
+    original = family_table.family(family).model()
+    [row] = family_table.family(family).rows(original, 1)
+
     def layouts():
-        store = tiny[family].load(adapters=None)._adapter_registry._store
+        store = linfuse.load_model(original)._adapter_registry._store
         return [layer.layout for layer in store._layers]
 
     assumed = layouts()
     monkeypatch.delitem(FAMILIES, family)
+    if "input_features" in row:  # The trial itself starts after such an encoder.
+        clips, inputs = torch.randn(2, 8, 16)[[0, 1, 0]], row_layouts._trial_inputs
+
+        def with_clips(model):
+            return inputs(model) | {"encoder_outputs": None, "input_features": clips}
+
+        monkeypatch.setattr(row_layouts, "_trial_inputs", with_clips)
     assert layouts() == assumed

@@ -18,6 +18,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.requests, self.waits = {}, [], []
+        self.authorizations = set()
         # From a request's path to the status and error code that it fails with, or None.
         self.failure = lambda path: None
 
@@ -45,6 +46,7 @@ class MockHub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        self.server.authorizations.add(self.headers["Authorization"])
         status, headers, body = self.server.answer(unquote(urlsplit(self.path).path))
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():

@@ -7,7 +7,13 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 import linfuse
 
@@ -133,6 +139,14 @@ def random_tokens(rows=4, length=7, device="cpu"):
     return torch.randint(3, VOCABULARY, (rows, length), generator=generator, device="cpu").to(
         device
     )
+
+
+def word_tokenizer(**options):
+    """Its words are w3, w4 and so on."""
+    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCABULARY))]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", **options)
 
 
 def left_padded_batch(device="cpu"):

@@ -19,11 +19,15 @@ _LARGEST_COUNTS = {r"(n|num)_(\w+_)?(layer|block)s?": 2048, "num_labels": 2**20}
 
 def read_config(source: Source) -> Any:
     _check_counts(source.fields)
+    check_needs_no_own_code(source)
+    with blaming_config():
+        return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+
+
+def check_needs_no_own_code(source: Source) -> None:
     kind = source.fields.get("model_type")
     if source.fields.get("auto_map") and not (isinstance(kind, str) and kind in CONFIG_MAPPING):
         raise own_code_refusal(kind)
-    with blaming_config():
-        return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
 
 
 def own_code_refusal(kind: object) -> ValueError:

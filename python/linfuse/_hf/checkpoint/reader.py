@@ -21,7 +21,7 @@ from linfuse._checkpoint.tensor_files import StoredTensor, open_tensors
 from linfuse._files.hub import DEFAULT_HUB, HubOptions
 from linfuse._files.messages import abridged
 from linfuse._files.reading import read_json
-from linfuse._hf.checkpoint.config import blaming_config, read_config
+from linfuse._hf.checkpoint.config import blaming_config, check_needs_no_own_code, read_config
 from linfuse._hf.checkpoint.dropped_tensors import check_none_dropped, is_inert
 from linfuse._hf.checkpoint.key_map import KeyMap
 from linfuse._hf.checkpoint.missing_weights import find_missing_weights, refuse_missing
@@ -51,8 +51,9 @@ class Checkpoint:
     ) -> None:
         self.source = Source(name, hub)
         try:
-            config = read_config(self.source)
+            check_needs_no_own_code(self.source)
             self.method = read_method(self.source)
+            config = read_config(self.source)
             self._generation_config = self._read_generation_config()
             self.tensors = open_tensors(self.source)
         finally:
@@ -92,7 +93,7 @@ class Checkpoint:
         config = copy.deepcopy(self.skeleton.config)
         if self.head in self.layers:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        chosen = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
+        chosen: Any = {"attn_implementation": attn_implementation} if attn_implementation else {}
         with torch.device("cpu"), _without_reading_ahead():
             loaded: Any = type(self.skeleton).from_pretrained(
                 None,

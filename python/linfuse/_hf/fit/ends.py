@@ -67,7 +67,7 @@ def _change_of(name: str, adapter: Adapter, outline: Outline) -> EndChange:
     if tokens is None and is_tied and not stored.is_saved:
         tokens = adapter.tensors.get(outline.embeddings[0], ModuleTensors()).tokens
 
-    for matrix in table, tokens and tokens.values:
+    for matrix in table, tokens.values if tokens else None:
         if matrix is not None and checked_floats(f"{name}.weight", matrix, 2).shape[1] != hidden:
             raise misfit(
                 adapter,

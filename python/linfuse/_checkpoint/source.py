@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY
 from linfuse._files.hub import DEFAULT_HUB, HubOptions, Snapshot
 from linfuse._files.reading import ADAPTER_CONFIG_FILE, read_json
 
 CONFIG_FILE = "config.json"
-GGUF_REFUSAL = (
-    "it is in GGUF, which is not supported; open the original model with weights='int4' or 'int8', "
-    "or give load_model what Transformers' from_pretrained(..., gguf_file=...) returns"
-)
+GGUF_REFUSAL = f"it is in GGUF, which is not supported; {OTHER_FORMAT_REMEDY}"
 
 
 class Source(Snapshot):

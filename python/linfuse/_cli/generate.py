@@ -165,7 +165,7 @@ def _encode(tokenizer: Any, prompts: list[str], raw: bool) -> Any:
 
 
 def _check_length(model: Any, prompt_tokens: int, new_tokens: int) -> None:
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     lengths = prompt_tokens, new_tokens
     if limit is not None and (max if model.config.is_encoder_decoder else sum)(lengths) > limit:
         raise ValueError(

@@ -26,7 +26,8 @@ def batch_of(inputs: Mapping[str, Any]) -> Batch:
     prompts = (inputs.get(name) for name in ("inputs", "input_ids"))
     input_ids = next((each for each in prompts if is_tokens(each)), None)
     encoded = inputs.get("encoder_outputs")
-    for given in *map(inputs.get, _BY_ROWS), encoded[0] if encoded else None:
+    states = encoded if encoded is None or isinstance(encoded, torch.Tensor) else encoded[0]
+    for given in *map(inputs.get, _BY_ROWS), states:
         if isinstance(given, torch.Tensor) and given.dim() > 1:
             return Batch(given.shape[0], given.shape[1], input_ids)
     return Batch(1, 1, None)  # Without a prompt, generate starts one row from the BOS token.

@@ -62,8 +62,16 @@ def family_of(model_type: str) -> Family:
 
 def reads_weight_itself(parent_class: str, layer: str) -> bool:
     """Mamba's scan, in any family, multiplies by this weight and would pass an adapter by."""
-    is_mamba = "Mamba" in parent_class or parent_class.endswith("Mixer")
-    return is_mamba and layer == "dt_proj"
+    return _is_mamba(parent_class) and layer == "dt_proj"
+
+
+def needs_weight_attribute(parent_class: str, layer: str) -> bool:
+    """Transformers initialises and trains these through `weight`, which a packed layer lacks."""
+    return _is_mamba(parent_class) and layer in ("x_proj", "out_proj")
+
+
+def _is_mamba(class_name: str) -> bool:
+    return "Mamba" in class_name or class_name.endswith("Mixer")
 
 
 def is_scaled_embedding(class_name: str) -> bool:

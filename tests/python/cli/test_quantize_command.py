@@ -6,8 +6,10 @@ import shutil
 import signal
 import sys
 
+import family_table
 import pytest
 import torch
+from family_models import as_batch, tiny_model
 from safetensors.torch import load_file
 from stored_checkpoints import (
     UP,
@@ -91,6 +93,32 @@ def test_it_writes_only_what_transformers_opens(quantize, tmp_path, family, fiel
     assert re.search(f"Transformers can't open int4 .*{obstacle}.* pass --format fp8", errors)
     assert quantize("fp8", folder)[0] == 0
     assert_transformers_agrees(tmp_path / "out", linfuse.load_model(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "dense"),
+    [
+        ("granitemoehybrid", "int8", "model.layers.0.mamba.out_proj"),
+        ("qwen3_5", "int8", "model.visual.blocks.0.attn.qkv"),
+        (
+            "mistral3",
+            "int4 --group-size 32",
+            "model.vision_tower.transformer.layers.0.feed_forward.down_proj",
+        ),
+        ("roberta", "fp8", "classifier.out_proj"),
+    ],
+)
+def test_what_stays_dense_in_other_classes(quantize, tmp_path, name, options, dense):
+    tested = family_table.family(name)
+    wider = {"text_config": {"intermediate_size": 64}} if name == "mistral3" else {}
+    original = tiny_model(name, tested.task, **tested.fields, **wider)
+    original.save_pretrained(tmp_path / "base")
+    assert quantize(options, tmp_path / "base")[0] == 0
+    model, batch = linfuse.load_model(tmp_path / "out"), as_batch(tested.rows(None, 1))
+    assert isinstance(model.get_submodule(dense).weight, torch.Tensor)
+    assert quantised_layers(model)
+    theirs = type(original).from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert_logits_close(model(**batch).logits, theirs(**batch).logits)
 
 
 def test_int4_is_in_groups_of_64_by_default(quantize, tmp_path):

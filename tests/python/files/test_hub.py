@@ -138,7 +138,7 @@ def test_a_revision_and_a_subfolder(hub, llama, tmp_path):
         model = linfuse.load_model(name, revision=revision, subfolder="small/v1")
         model.load_adapter("wide", name, revision=revision, subfolder="wide")
         assert torch.equal(model(random_tokens(), adapter_names="wide").logits, expected)
-        with pytest.raises(FileNotFoundError, match="it has no .*large"):
+        with pytest.raises(FileNotFoundError, match=r"it has no .*large"):
             linfuse.load_model(name, revision=revision, subfolder="large")
     with pytest.raises(ValueError, match="expected a path inside it"):
         linfuse.load_model(NAME, subfolder="../other")

@@ -124,7 +124,7 @@ def test_an_added_token_may_pad_any_row_and_do_nothing_else_there(tied):
     logits = model(tokens, attention_mask=mask, adapter_names=names).logits
     assert_logits_close(logits[1, 2:, :-1], tied.judge(BASE)(tokens[1:, 2:]).logits[0])
     for call in model, model.generate:
-        with pytest.raises(ValueError, match="the token 101 in row 1, whose .* has 101 tokens"):
+        with pytest.raises(ValueError, match=r"the token 101 in row 1, whose .* has 101 tokens"):
             call(tokens, adapter_names=names)
 
 
@@ -149,7 +149,7 @@ def test_added_tokens_that_were_all_trained_need_no_table(tied, tmp_path):
     assert_rows_match(model(**row, adapter_names="all").logits, [judge], [row])
     for fields in {"trainable_token_indices": ADDED[1:]}, {"target_modules": ENDS}:
         save("some", **fields)
-        with pytest.raises(ValueError, match="lacks the added rows.*save_embedding_layers=True"):
+        with pytest.raises(ValueError, match=r"lacks the added rows.*save_embedding_layers=True"):
             model.load_adapter("some", tmp_path / "some")
 
 

@@ -1,4 +1,4 @@
-"""For each family in docs/models.md: two adapters that PEFT has trained, and the base, in a batch."""
+"""Each family in docs/models.md: two adapters that PEFT has trained, and the base, in a batch."""
 
 from contextlib import nullcontext
 from pathlib import Path

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from family_table import family
 from tiny_models import (
     MIXED,
     assert_logits_close,
@@ -194,6 +195,36 @@ def test_what_cannot_be_handed_over(model, llama):
             linfuse.load_model(given, **options)
     with pytest.raises(TypeError, match="the model is a Linear"):
         linfuse.load_model(torch.nn.Linear(1, 1))
+
+
+def test_a_model_of_the_callers_own_code(llama):
+    class Doubling(transformers.LlamaForCausalLM):
+        def forward(self, input_ids):
+            return 2 * super().forward(input_ids).logits
+
+    model = linfuse.load_model(Doubling.from_pretrained(llama.folder), adapters=llama.adapters)
+    expected = llama.peft()(random_tokens(), adapter_names=MIXED).logits
+    assert_logits_close(model(random_tokens(), adapter_names=MIXED), 2 * expected)
+
+
+def test_a_checkpoint_that_names_a_class_with_towers_and_holds_none(tmp_path):
+    whole = family("qwen3_5").model()
+    state = {key: value for key, value in whole.state_dict().items() if ".visual." not in key}
+    whole.save_pretrained(tmp_path, state_dict=state)
+    model = linfuse.load_model(tmp_path)
+    assert isinstance(model, transformers.Qwen3_5ForCausalLM)
+    assert_logits_close(model(random_tokens()).logits, whole(random_tokens()).logits)
+
+
+@pytest.mark.parametrize(
+    "stated", [None, ["LLaMAForCausalLM"], ["MistralForCausalLM"], ["logging"]]
+)
+def test_a_name_that_is_no_class_of_the_family(llama, tmp_path, stated):
+    original = base_model(llama.folder)
+    original.save_pretrained(tmp_path)
+    original.config.architectures = stated
+    original.config.save_pretrained(tmp_path)
+    assert isinstance(linfuse.load_model(tmp_path), transformers.LlamaForCausalLM)
 
 
 def test_choosing_the_class(llama):

@@ -24,7 +24,7 @@ def served(name, auto, folder, device, **fields):
         peft.add_adapter("b", LoraConfig(target_modules="all-linear", r=3, **fields))
         for key, parameter in peft.named_parameters():
             if "lora_B" in key or "modules_to_save" in key:
-                parameter.data += 0.02 * torch.randn_like(parameter)
+                parameter.data += 0.05 * torch.randn_like(parameter)
         peft.save_pretrained(folder, save_embedding_layers=False)
     model = linfuse.load_model(name, adapters={n: folder / n for n in NAMES}, device=device)
     return model, peft.eval()

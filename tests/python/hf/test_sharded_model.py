@@ -11,10 +11,12 @@ from stored_checkpoints import Stored, V, gptq, wide_model
 from tiny_models import (
     Checkpoint,
     assert_logits_close,
+    base_model,
     left_padded_batch,
     random_tokens,
     save_model,
 )
+from trained import trained
 from transformers import GenerationConfig, MaxTimeCriteria
 
 NAMES = ["dora", BASE, "lora_bias", "saved_head"]
@@ -63,7 +65,11 @@ def test_each_family(ranks, tiny, tmp_path, size, family, options):
 def test_biases_and_an_activation_that_is_not_fused(ranks, tmp_path):
     config = {"hidden_act": "relu2", "mlp_bias": True, "attention_bias": True}
     base = Checkpoint(save_model(tmp_path / "base", "llama", **config), {})
-    ranks.run(4, equals_the_whole, with_adapters(base, "llama", tmp_path), {})
+    checkpoint = with_adapters(base, "llama", tmp_path)
+    ranks.run(4, equals_the_whole, checkpoint, {})
+    fields = {"bias": "all", "modules_to_save": ["norm"], "trainable_token_indices": [3, 9]}
+    trained(base_model(base.folder), checkpoint.adapters["lora_bias"], **fields)
+    ranks.run(4, equals_the_whole, checkpoint, {})
 
 
 def test_a_checkpoint_in_activation_order_with_layers_that_do_not_fuse(ranks, tmp_path):

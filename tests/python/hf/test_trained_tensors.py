@@ -110,11 +110,11 @@ def test_classifiers_with_their_own_labels_on_a_base_that_has_none(tmp_path, nam
     assert model(tokens, adapter_names="one").logits.shape == (2, 1)
     for names in None, ["one", BASE]:
         with pytest.raises(
-            ValueError, match="has no weights for .*, so every row needs an adapter"
+            ValueError, match=r"has no weights for .*, so every row needs an adapter"
         ):
             model(tokens, adapter_names=names)
     with pytest.raises(
-        ValueError, match="pass AutoModelForSequenceClassification as .*model_class"
+        ValueError, match=r"pass AutoModelForSequenceClassification as .*model_class"
     ):
         linfuse.load_model(tmp_path / "base", adapters={"a": tmp_path / "one"})
 

@@ -69,6 +69,15 @@ def test_is_hf_initialized_keeps_a_module_from_being_initialised_again():
         model.initialize_weights()
 
 
+def test_an_auto_class_knows_its_configs_and_any_class_builds_from_one(model):
+    assert type(model.config) in private.classes_of(AutoModelForCausalLM)
+    assert type(AutoConfig.for_model("t5")) not in private.classes_of(AutoModelForCausalLM)
+    assert not private.classes_of(type(model))
+    for kind in AutoModelForCausalLM, type(model):
+        built = private.build_model(kind, model.config, torch.float16)
+        assert (type(built), built.dtype) == (type(model), torch.float16)
+
+
 def test_the_modules_to_patch_for_quantization():
     assert private.is_swapped_for_quantization("Llama4TextExperts", "compressed-tensors")
     assert not private.is_swapped_for_quantization("Llama4TextExperts", "gptq")

@@ -8,9 +8,9 @@ from transformers import AutoConfig
 PLACEHOLDER = VOCABULARY - 1
 
 _SIZES = {
-    32: "hidden_size d_model n_embd embed_dim dim out_hidden_size embedding_size pooler_hidden_size "
+    32: "hidden_size d_model n_embd embed_dim dim out_hidden_size embedding_size "
     "word_embed_proj_dim projection_dim lru_width vision_output_dim projector_input_dim "
-    "projector_output_dim moe_latent_size output_hidden_size",
+    "projector_output_dim pooler_hidden_size moe_latent_size output_hidden_size",
     48: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner "
     "intermediate_size_mlp dense_intermediate_size shared_intermediate_size ffn_hidden_size "
     "projector_hidden_size",

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from linfuse._files.messages import abridged
 from linfuse._hf.checkpoint.key_map import Destination
-from linfuse._hf.transformers_private import optional_key_patterns
+from linfuse._hf.transformers_private import classes_of, optional_key_patterns
 
 # Speech encoders mask their inputs with it, in training.
 _TRAINING_ONLY = "masked_spec_embed"
@@ -54,6 +54,17 @@ def find_missing_weights(
         frozenset(name.rpartition(".")[0] for name in head),
         bool(pooler),
     )
+
+
+def holds_only_the_language_model(model: PreTrainedModel, places: Sequence[Destination]) -> bool:
+    """As a fine-tune on text does that has kept the config of the model with towers."""
+    config, head = model.config, model.get_output_embeddings()
+    has_towers = config.get_text_config() is not config and not config.is_encoder_decoder
+    if not has_towers or head is None or type(config) not in classes_of(AutoModelForCausalLM):
+        return False
+    language = {id(each) for part in (model.get_decoder(), head) for each in part.parameters()}
+    others = {name for name, each in model.named_parameters() if id(each) not in language}
+    return bool(others) and others.isdisjoint(place.name for place in places)
 
 
 def refuse_missing(model: PreTrainedModel, names: list[str]) -> None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from linfuse._checkpoint.methods import SETTINGS_FILES, read_method
 from linfuse._checkpoint.source import CONFIG_FILE, Source
@@ -24,7 +24,11 @@ from linfuse._files.reading import read_json
 from linfuse._hf.checkpoint.config import blaming_config, check_needs_no_own_code, read_config
 from linfuse._hf.checkpoint.dropped_tensors import check_none_dropped, is_inert
 from linfuse._hf.checkpoint.key_map import KeyMap
-from linfuse._hf.checkpoint.missing_weights import find_missing_weights, refuse_missing
+from linfuse._hf.checkpoint.missing_weights import (
+    find_missing_weights,
+    holds_only_the_language_model,
+    refuse_missing,
+)
 from linfuse._hf.checkpoint.skeleton import build_skeleton
 from linfuse._hf.linear_layers import body_layers, head_name, matrix_shape
 from linfuse._native import FLOAT_DTYPES
@@ -63,6 +67,11 @@ class Checkpoint:
         self.dtype = dtype or self._own_dtype(config)
         self.skeleton = build_skeleton(config, self.dtype, model_class)
         self._keys = KeyMap(self.skeleton)
+        if model_class is None and holds_only_the_language_model(
+            self.skeleton, [self._keys[key] for key in self.tensors]
+        ):
+            self.skeleton = build_skeleton(config, self.dtype, AutoModelForCausalLM)
+            self._keys = KeyMap(self.skeleton)
         self.head = head_name(self.skeleton)
 
         # The linear layers that can be read one at a time, by their names in the model.

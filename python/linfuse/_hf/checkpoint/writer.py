@@ -23,6 +23,7 @@ from linfuse._files.messages import naming_checkpoint
 from linfuse._formats import FORMATS
 from linfuse._hf.checkpoint.reader import GENERATION_FILE, Checkpoint
 from linfuse._hf.checkpoint.transformers_fit import Opener, openers
+from linfuse._hf.families import needs_weight_attribute
 from linfuse._hf.fit.base_names import own_name
 from linfuse._hf.linear_layers import task_layers
 from linfuse._native import FLOAT_DTYPES
@@ -134,6 +135,7 @@ def _layers_to_quantize(
         if isinstance(layer, DenseLayer)
         and isinstance(checkpoint.skeleton.get_submodule(name), torch.nn.Linear)
         and name not in heads
+        and not _needs_weight_attribute(checkpoint.skeleton, name)
         # A tower that one of its classes leaves out stays as it is.
         and not any(each.lacks(layer.weight.name) for each in classes)
     }
@@ -157,6 +159,11 @@ def _layers_to_quantize(
             f"groups of {scheme.group_size}; pass --group-size {' or '.join([*sizes, 'channel'])}"
         )
     return layers
+
+
+def _needs_weight_attribute(model: torch.nn.Module, name: str) -> bool:
+    parent, _, attribute = name.rpartition(".")
+    return needs_weight_attribute(type(model.get_submodule(parent)).__name__, attribute)
 
 
 def _keys(layers: dict[str, StoredTensor]) -> set[str]:

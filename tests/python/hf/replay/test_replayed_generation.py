@@ -14,12 +14,15 @@ from recorders import REPLAYS, TOKENS, Counted, assert_same, check, scored
 from tiny_models import (
     FAMILIES,
     MIXED,
+    VOCABULARY,
     Checkpoint,
     assert_logits_close,
+    base_model,
     left_padded_batch,
     random_tokens,
     save_model,
 )
+from trained import trained
 from transformers import DynamicCache, MaxLengthCriteria
 
 from linfuse._hf import families
@@ -41,6 +44,33 @@ def test_each_family_matches_peft(tiny, family, device, recorder):
     model = tiny[family].load(device=device)
     assert_same(scored(model), scored(tiny[family].peft(device)))
     assert (recorder.records, recorder.replays, recorder.open) == (1, REPLAYS, 0)
+
+
+def test_added_tokens_trained_norms_and_biases(tiny, tmp_path, device, recorder):
+    folder = tiny["qwen2"].folder
+    for name, added, fields in [
+        ("wide", 3, {"modules_to_save": ["norm", "o_proj"], "trainable_token_indices": [5, 102]}),
+        ("narrow", -1, {"bias": "all", "modules_to_save": ["lm_head"]}),
+    ]:
+        base = base_model(folder)
+        base.resize_token_embeddings(VOCABULARY + added, mean_resizing=False)
+        trained(base, tmp_path / name, **fields)
+    model = tiny["qwen2"].load(
+        adapters={n: tmp_path / n for n in ("wide", "narrow")}, device=device
+    )
+    batch = left_padded_batch(device)
+    batch["input_ids"].clamp_(max=VOCABULARY - 2)
+    eager, replayed = scored(model, batch=batch, disable_compile=True), scored(model, batch=batch)
+    assert torch.equal(replayed[1].isneginf(), eager[1].isneginf())
+    assert_same(*((tokens, scores.nan_to_num(neginf=0)) for tokens, scores in (replayed, eager)))
+    assert (recorder.records, recorder.replays) == (1, REPLAYS)
+
+
+def test_the_active_adapter(model, recorder):
+    expected = scored(model, "wide", disable_compile=True)
+    model.set_adapter("wide")
+    assert_same(scored(model, None), expected)
+    assert (recorder.records, recorder.replays) == (1, REPLAYS)
 
 
 def test_every_replayed_family_is_tested():

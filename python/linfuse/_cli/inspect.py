@@ -104,7 +104,9 @@ def _objection(adapter: Adapter, name: str) -> str | None:
     outline = Outline(model)
     replaceable = {name for name, module in model.named_modules() if is_replaceable(module)}
     try:
-        fit_adapter(with_the_models_names(adapter, outline), outline, replaceable)
+        fit_adapter(
+            with_the_models_names(adapter, outline), outline, {*replaceable, *outline.linears}
+        )
     except ValueError as error:
         return str(error)
     return None

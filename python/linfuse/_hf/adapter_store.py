@@ -41,8 +41,8 @@ class AdapterStore:
         embeddings = (EmbeddingAdapters(outline.modules[n], n, like) for n in outline.embeddings)
         self._layers = [*layers, *embeddings]
         self._layer_of = {name: layer for layer in self._layers for name in layer.sources}
-        self._other_layouts = find_row_layouts(model, self._layers)
-        self._places = ModulePlaces(model, self._layers, self._other_layouts)
+        self._replaceable = find_row_layouts(model, self._layers)
+        self._places = ModulePlaces(model, self._layers, self._replaceable.keys() - self._layer_of)
         self._skipping = {
             layer: prepare_slices(layer.pool, [None] * len(layer.sources)) for layer in self._layers
         }
@@ -85,7 +85,7 @@ class AdapterStore:
                 raise ValueError(
                     f"{module} has rank {rank}, above load_model's max_rank={self._max_rank}"
                 )
-        fitted = fit_adapter(adapter, self._outline.without(gone), self._other_layouts)
+        fitted = fit_adapter(adapter, self._outline.without(gone), self._replaceable)
         changes, saved, own = self._split(fitted)
         changed = {*changes.factors, *changes.biases}
         layers = {
@@ -183,7 +183,7 @@ class AdapterStore:
                 own[self._token_places[name]] = rows
         for name, tensors in fitted.trained.replaced.items():
             module = self._outline.modules[name]
-            layout = module.layout if name in self._layer_of else self._other_layouts[name]
+            layout = self._replaceable[name]
             values = {p: rounded(name, t, getattr(module, p).dtype) for p, t in tensors.items()}
             with self._placing:
                 own[place_of(module, name, layout)] = values

@@ -57,26 +57,29 @@ class _Trial(ForwardPass):
 def find_row_layouts(model: Any, layers: Sequence[Adaptable]) -> dict[str, RowLayout | None]:
     """Gives a layout to each layer that gets text by rows.
 
-    Returns those of the outputs of the other modules in which adapters can have their own tensors.
+    Returns those of the modules in which adapters can have their own tensors, by original name.
     """
     modules = dict(model.named_modules())
-    others = [name for name, module in modules.items() if is_replaceable(module)]
+    candidates: dict[str, Any] = {n: m for n, m in modules.items() if is_replaceable(m)}
+    watched = set(candidates.values())
+    candidates |= {source: layer for layer in layers for source in layer.sources}
     if family_of(model.config.model_type).plain_rows and model.can_generate():
         for layer in layers:
             layer.layout = RowLayout(dims=2, axis=0)
-        return dict.fromkeys(others, RowLayout(dims=None, axis=0))
+        return dict.fromkeys(candidates, RowLayout(dims=None, axis=0))
 
-    parents = {name: modules[name.rpartition(".")[0]] for name in others}
-    trial = _run_trial(model, {*parents.values(), *map(modules.get, others)})
+    parents = {name: modules[name.rpartition(".")[0]] for name in candidates}
+    trial = _run_trial(model, {*parents.values(), *watched})
     for layer in layers:
         layer.layout = trial.layout_of(layer)
 
     def is_called(name: str) -> bool:
         # A parent that runs without it may read its tensors, as towers do their position tables.
-        may_be_read = parents[name] in trial.seen or isinstance(modules[name], torch.nn.Embedding)
-        return modules[name] in trial.seen or not may_be_read
+        module = candidates[name]
+        may_be_read = parents[name] in trial.seen or isinstance(module, torch.nn.Embedding)
+        return module in trial.seen or not may_be_read
 
-    return {name: trial.layout_of(modules[name]) for name in others if is_called(name)}
+    return {name: trial.layout_of(candidates[name]) for name in candidates if is_called(name)}
 
 
 def _run_trial(model: Any, watched: set[Any]) -> _Trial:

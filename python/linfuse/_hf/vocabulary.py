@@ -43,7 +43,9 @@ def with_vocabulary(config: Any, size: int) -> Any:
     holder = next((name for name, value in vars(config).items() if value is text), None)
     if holder is not None:
         vars(resized)[holder] = copy.copy(text)
-    (resized if holder is None else vars(resized)[holder]).vocab_size = size
+    # Not through setattr, whose checks are foreign code to a step that is to be replayed.
+    name = text.attribute_map.get("vocab_size", "vocab_size")
+    vars(resized if holder is None else vars(resized)[holder])[name] = size
     return resized
 
 

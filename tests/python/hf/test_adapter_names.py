@@ -44,15 +44,17 @@ def test_between_a_language_model_and_the_class_with_its_towers(tmp_path, name):
 
 
 def test_a_tower_that_the_chosen_class_lacks(tmp_path):
-    whole = family("qwen3_5").model()
-    whole.save_pretrained(tmp_path / "base")
-    trained(whole, tmp_path / "a", target_modules="all-linear")
+    """Its factors are left out if Transformers knows that the class has no use for the tower."""
+    for name in "qwen3_5", "llama4":
+        family(name).model().save_pretrained(tmp_path / name)
+    options = {"model_class": AutoModelForCausalLM}
+    judge = trained(family("qwen3_5").model(), tmp_path, target_modules="all-linear")
+    check(tmp_path / "qwen3_5", tmp_path, judge, text_rows(None, 2), **options)
+    trained(family("llama4").model(), tmp_path, target_modules=["q_proj"])
     with pytest.raises(
-        ValueError, match=r"no module named model\.visual.*Qwen3_5ForCond.*model_class"
+        ValueError, match=r"no module named vision_model.*Llama4ForCond.*model_class"
     ):
-        linfuse.load_model(
-            tmp_path / "base", adapters={"a": tmp_path / "a"}, model_class=AutoModelForCausalLM
-        )
+        linfuse.load_model(tmp_path / "llama4", adapters={"a": tmp_path}, **options)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_in_a_tower_and_its_projector(tmp_path, device):
     check(tmp_path, {BASE: llava.model(), **judges}, llava.rows(None, 3), device)
 
 
-def test_a_norm_takes_its_own_size_and_an_untrained_one_nothing(llama, tmp_path):
+def test_a_norm_takes_its_own_size(llama, tmp_path):
     def footprint(name, **fields):
         trained(base_model(llama.folder), tmp_path / name, **fields)
         return llama.load(adapters={name: tmp_path / name}).get_memory_footprint()
@@ -84,12 +84,19 @@ def test_a_replaced_norm_refuses_its_adapter(llama, tmp_path):
     ("name", "fields", "message"),
     [
         ("llama", {"modules_to_save": ["k_proj"]}, "k_proj, which is fused with others"),
-        ("mamba", {"bias": "all"}, r"conv1d\.bias, but rows can't differ in that Conv1d"),
+        ("mamba", {"bias": "all"}, r"conv1d\.bias, but the model reads such tensors itself"),
+        ("bloom", {"bias": "all"}, r"4h_to_h\.bias, but the model reads such tensors itself"),
     ],
 )
 def test_what_rows_cannot_differ_in(tmp_path, name, fields, message):
-    folder = save_model(tmp_path / "base", name)
-    trained(base_model(folder), tmp_path, target_modules=["q_proj", "in_proj"], **fields)
+    sliced = {"pretraining_tp": 2, "slow_but_exact": True} if name == "bloom" else {}
+    folder = save_model(tmp_path / "base", name, **sliced)
+    trained(
+        base_model(folder),
+        tmp_path,
+        target_modules=["q_proj", "in_proj", "query_key_value"],
+        **fields,
+    )
     with pytest.raises(ValueError, match=f"{message}.*merge_and_unload"):
         linfuse.load_model(folder, adapters={"a": tmp_path})
 

@@ -51,12 +51,13 @@ def fit_trained_tensors(
         if name in outline.linears:
             _fit_layer(adapter, outline, name, trained)
         elif own := _trained_parts(adapter, outline, name):
-            if name not in replaceable:
-                raise ValueError(
-                    f"it has its own {abridged([f'{name}.{part}' for part in own])}, but rows "
-                    f"can't differ in that {type(outline.modules[name]).__name__}; {MERGE_REMEDY}"
-                )
             trained.replaced[name] = own
+        changed = ["bias"] if name in trained.biases else trained.replaced.get(name)
+        if changed and name not in replaceable:
+            raise ValueError(
+                f"it has its own {abridged([f'{name}.{part}' for part in changed])}, but the model "
+                f"reads such tensors itself, so its rows can't differ in them; {MERGE_REMEDY}"
+            )
     return trained
 
 

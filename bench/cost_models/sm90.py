@@ -7,8 +7,8 @@ from linfuse._bench.operands import POOL_SLOTS
 
 _EXPRESSIONS = (
     "blend({latency} + geometry.panels * ((four_bits ? {latency_4bit} : {latency_panel})"
-    " + {latency_token} * tokens),",
-    "products * ((four_bits ? {issue_4bit} : {issue_panel}) + {issue_token} * tokens),",
+    " + {latency_token} * tokens)",
+    "products * ((four_bits ? {issue_4bit} : {issue_panel}) + {issue_token} * tokens + adding),",
     "(schedule.token_tiles > 1 ? {shared_weights} : 1);",
     "return {join} + {join_split} * geometry.k_splits + {join_area} * area_of(geometry);",
     "(geometry.multicast ? {output_multicast} : {output}) + {output_area} * area_of(geometry);",
@@ -73,7 +73,8 @@ def _output_us(s: Columns, c: Values) -> Array:
 
 def _shrink_us(s: Columns, c: Values, adapters: Array) -> Array:
     card, places = s.card.processors, [s.shrink == "beside", s.shrink == "apart"]
-    processors = np.select(places, [card * 7 // 8, (card - s.workers) // 2 * 2], card)
+    spare = card - s.workers - (s.k_splits > 2) * (card // 16)
+    processors = np.select(places, [card * 7 // 8, spare // 2 * 2], card)
     compact = np.select(places, [True, False], s.tokens <= _MAX_COMPACT_TOKENS)
     cluster = np.select([places[0], compact], [4, 8], 2)
     windows = ceil_div(s.tokens, _WINDOW_TOKENS)

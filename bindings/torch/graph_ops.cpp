@@ -79,6 +79,11 @@ std::int64_t apply_op(std::int64_t handle, const std::string& method, const Ints
   Arguments(operation).fail("dtype", "is None, expected a torch.dtype");
 }
 
+std::int64_t rms_norm_op(std::int64_t graph, std::int64_t x, std::int64_t weight, double eps) {
+  return Graphs::find(graph)->rms_norm(static_cast<Value>(x), static_cast<Value>(weight),
+                                       static_cast<float>(eps));
+}
+
 /// A negative `function` stands for none.
 std::int64_t opaque_op(std::int64_t graph, const std::string& name, const Ints& operands,
                        ScalarType dtype, const Ints& sizes, const Strings& symbols,
@@ -123,6 +128,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def(
       "graph_opaque(int graph, str name, int[] operands, ScalarType dtype, int[] sizes, "
       "str[] symbols, int function, bool has_effects) -> int");
+  m.def("graph_rms_norm(int graph, int x, int weight, float eps) -> int");
   m.def("graph_output(int graph, int value) -> ()");
   m.def("graph_type(int graph, int value) -> (int, int[], str[])");
   m.def("graph_text(int graph, bool graphviz) -> str");
@@ -137,6 +143,7 @@ STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {
   m.impl("graph_scalar", LINFUSE_BOX(&scalar_op));
   m.impl("graph_apply", LINFUSE_BOX(&apply_op));
   m.impl("graph_opaque", LINFUSE_BOX(&opaque_op));
+  m.impl("graph_rms_norm", LINFUSE_BOX(&rms_norm_op));
   m.impl("graph_output", LINFUSE_BOX(&output_op));
   m.impl("graph_type", LINFUSE_BOX(&type_op));
   m.impl("graph_text", LINFUSE_BOX(&text_op));

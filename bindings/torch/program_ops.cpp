@@ -45,8 +45,9 @@ std::tuple<std::string, Ints, Ints, Ints, Ints> partition_op(std::int64_t progra
           ints_of(partition.constants), ints_of(partition.outputs)};
 }
 
-/// The fields of a partition's Call in their order, those of each branch, and the LoRA scales.
-std::tuple<Ints, Ints, std::vector<double>> call_op(std::int64_t program, std::int64_t index) {
+/// The integers of a partition's Call, its eps, the integers of each branch, and the LoRA scales.
+std::tuple<Ints, double, Ints, std::vector<double>> call_op(std::int64_t program,
+                                                            std::int64_t index) {
   const graph::Call call = Programs::find(program)->partitions().at(index).call;
   const auto flag = [](bool value) { return value ? 1 : 0; };
   Ints branches;
@@ -58,7 +59,9 @@ std::tuple<Ints, Ints, std::vector<double>> call_op(std::int64_t program, std::i
     scales.push_back(b.lora_scale);
   }
   return {{flag(call.is_layer), call.x.value, flag(call.x.transposed), flag(call.gated),
-           static_cast<int>(call.activation), call.residual, call.scale_a, call.scale_b},
+           static_cast<int>(call.activation), call.residual, call.scale_a, call.scale_b,
+           call.norm_weight},
+          call.norm_eps,
           branches,
           scales};
 }
@@ -123,7 +126,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
       "(int, int, int[])");
   m.def("program_destroy(int program) -> ()");
   m.def("program_partition(int program, int index) -> (str, int[], int[], int[], int[])");
-  m.def("program_call(int program, int index) -> (int[], int[], float[])");
+  m.def("program_call(int program, int index) -> (int[], float, int[], float[])");
   m.def("program_refusals(int program) -> (int[], str[], str[])");
   m.def("program_text(int program, bool graphviz) -> str");
   m.def("executor_create(int program, int cuda_graphs, int cuda_index) -> int");

@@ -40,6 +40,8 @@ class Spec {
     }
   }
 
+  [[nodiscard]] bool empty() const { return taken_ == count_; }
+
   /// The next `count` integers.
   std::span<const std::int64_t> take(std::size_t count) {
     if (count > count_ - taken_) {

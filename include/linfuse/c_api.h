@@ -140,6 +140,12 @@ typedef struct linfuse_linear_args {
   const linfuse_pool* adapters;
   const DLTensor* adapter_ids; /* int32 or int64, one per token; negative for no adapter */
   int32_t activation;
+  /* RMSNorm in front of the layer: `InputNorm` in linear.h has the meanings. */
+  const DLTensor* norm_weight;
+  double norm_eps; /* required with norm_weight */
+  const DLTensor* norm_residual;
+  const DLTensor* norm_sum;
+  int32_t batch_invariant;
 } linfuse_linear_args;
 
 typedef struct linfuse_add_lora_args {

@@ -76,6 +76,8 @@ class Graph {
   LINFUSE_API Value cast(Value x, DType dtype);
   /// (x - zero) · scale. Each has no axes, or one as long as x's `axis`; `zero` may be kNoValue.
   LINFUSE_API Value dequantize(Value x, Value scale, Value zero, int axis, DType dtype);
+  /// x · weight / sqrt(mean(x²) + eps) along the last axis, in x's dtype.
+  LINFUSE_API Value rms_norm(Value x, Value weight, float eps);
   /// Anything else. If it `has_effects`, it is kept even if unused, and no work is moved across it.
   /// Only an Executor needs `function`.
   LINFUSE_API Value opaque(std::string name, std::vector<Value> operands, Type type,

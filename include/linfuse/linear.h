@@ -17,6 +17,17 @@ namespace linfuse {
 
 enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh };
 
+/// RMSNorm in front of the layer, which then reads x · weight / sqrt(mean(x²) + eps), rounded to
+/// x's type.
+struct InputNorm {
+  TensorView weight;  ///< [K], of any floating type
+  float eps = 1e-6F;
+  /// Like x. The norm then takes x + residual, rounded to x's type, in x's place.
+  std::optional<TensorView> residual;
+  /// Gets that sum, and may be x. By default the sum replaces `residual`.
+  std::optional<TensorView> sum;
+};
+
 struct LinearArgs {
   TensorView x;  ///< [..., K]
   WeightView weight;
@@ -29,6 +40,9 @@ struct LinearArgs {
   std::optional<TensorView> adapter_ids;
   std::optional<TensorView> residual;  ///< shaped like `out`, and may be `out`
   std::string_view kernel;             ///< forces a kernel by name
+  std::optional<InputNorm> norm;
+  /// A row's bits then depend on no other row, nor on whether the call has a pool.
+  bool batch_invariant = false;
 };
 
 /// The adapter part alone, added to `y` in place.

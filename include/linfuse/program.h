@@ -53,6 +53,8 @@ struct Call {
   Value residual = kNoValue;
   Value scale_a = kNoValue;
   Value scale_b = kNoValue;
+  Value norm_weight = kNoValue;  ///< of an RMSNorm of x
+  float norm_eps = 0.0F;
 };
 
 struct Partition {

@@ -23,7 +23,7 @@ enum class Format : std::uint8_t {
 /// itself.
 struct ActivationQuantization {
   Format format = Format::kInt8;
-  /// Without it, each token gets the scale that spans its values.
+  /// Without it, each token, or each of its groups, gets the scale that spans its values.
   std::optional<float> scale;
 };
 
@@ -110,7 +110,7 @@ struct PackOptions {
   bool zero_point = false;
   /// For `pack_quantized`: the group of each input, as int32 or int64 [K].
   std::optional<TensorView> g_idx;
-  /// For int8 and fp8 with one scale a row and no zero points.
+  /// For int8 and fp8 with one scale a row and no zero points, and for fp8 in groups of 128.
   std::optional<ActivationQuantization> activations;
   /// Where the result lives; by default, with the source.
   std::optional<Device> device;

@@ -1,7 +1,9 @@
 """The layer: `linear`, its adapter part alone, and the planner's account of a call."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from linfuse._scheme import Scheme
 from linfuse.weight import Weight
 
 WeightLike = Weight | torch.Tensor | Sequence[torch.Tensor]
+_Options = tuple[Tensor | None, float, bool]  # norm_weight, norm_eps and batch_invariant
 
 _linear = _native.ops.linear.default
 _eager_linear = _native.ops._eager_linear.default
@@ -43,6 +46,11 @@ def linear(
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
     kernel: str | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-6,
+    norm_residual: torch.Tensor | None = None,
+    norm_sum: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """Returns activation(x @ W.T + bias + each token's adapter) + residual, rounded once.
 
@@ -56,20 +64,29 @@ def linear(
             activation(gate) * up, N / 2 wide.
         out: where to write the result. It may be `residual`, and no other input.
         kernel: forces a kernel by name; `explain` lists them.
+        norm_weight, norm_eps: RMSNorm in front. The layer reads x * norm_weight / sqrt(mean(x * x)
+            + norm_eps), rounded to x's type.
+        norm_residual: like x. The norm takes x + norm_residual, and that sum is written to
+            `norm_sum`, or else over `norm_residual`.
+        batch_invariant: a row's bits then depend on no other row, nor on whether there is a pool.
     """
-    if out_dtype is None and out is None and kernel is None and not is_compiling():
-        eager = _eager_call(x, w, bias, activation, adapters, adapter_ids, residual, gate)
+    writes = out is not None or norm_residual is not None or norm_sum is not None
+    options = norm_weight, norm_eps, batch_invariant
+    if not writes and out_dtype is None and kernel is None and not is_compiling():
+        eager = _eager_call(x, w, bias, activation, adapters, adapter_ids, residual, gate, options)
         if eager is not None:
             return eager
     operands = _operands(
-        x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel, out_dtype
+        x, w, bias, activation, adapters, adapter_ids, residual, gate, options, kernel, out_dtype
     )
-    if out is None:
+    if not writes:
         y: torch.Tensor = _calls.without_backward("linear", _linear, operands)
         return y
-    _calls.check_out("linear", out, out_dtype)
-    _calls.refuse_gradients("linear", out, *operands)
-    _native.call(_linear_out, out, *operands)
+    out, total, norm_residual = _written_operands(operands, out, norm_residual, norm_sum)
+    _calls.refuse_gradients("linear", out, total, norm_residual, *operands)
+    _native.call(_linear_out, out, total, norm_residual, *operands)
+    if total is not None:
+        _calls.mark_written(total)
     return _calls.mark_written(out)
 
 
@@ -141,16 +158,22 @@ def explain(
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
     kernel: str | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-6,
+    norm_residual: torch.Tensor | None = None,
+    norm_sum: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Explanation:
     """Plans the call that `linear` would make of the same arguments, and runs nothing."""
+    options = norm_weight, norm_eps, batch_invariant
     operands = _operands(
-        x, w, bias, activation, adapters, adapter_ids, residual, gate, kernel, out_dtype
+        x, w, bias, activation, adapters, adapter_ids, residual, gate, options, kernel, out_dtype
     )
-    _calls.check_out("linear", out, out_dtype)
-    if out is None:
-        out = _native.empty_linear_output(*operands)
+    written = _written_operands(operands, out, norm_residual, norm_sum)
     with torch.no_grad():
-        chosen, tiling, scratch_bytes, *rest = _native.call(_native.ops.explain, out, *operands)
+        chosen, tiling, scratch_bytes, *rest = _native.call(
+            _native.ops.explain, *written, *operands
+        )
     rejected = dict(zip(rest[::2], rest[1::2], strict=True))
     return Explanation(chosen, tiling, int(scratch_bytes), rejected)
 
@@ -164,6 +187,7 @@ def _eager_call(
     adapter_ids: torch.Tensor | None,
     residual: torch.Tensor | None,
     gate: str | None,
+    options: _Options,
 ) -> torch.Tensor | None:
     """The usual call, on an op that takes few operands. It gives None for any other, right or not.
 
@@ -189,18 +213,41 @@ def _eager_call(
     if adapters is not None:
         table = adapters._table
         spec += adapters._eager_spec
+    norm_weight, norm_eps, batch_invariant = options
+    if norm_weight is not None or batch_invariant is not False:
+        if not (
+            (norm_weight is None or isinstance(norm_weight, Tensor))
+            and type(norm_eps) is float
+            and type(batch_invariant) is bool
+        ):
+            return None
+        spec += _options_spec(batch_invariant, norm_eps)
 
     # An operand that is left out takes less time than a None.
     operands: tuple[Any, ...]
-    if not (bias is None and residual is None and zeros is None and places is None):
+    if not (
+        bias is None
+        and residual is None
+        and zeros is None
+        and places is None
+        and norm_weight is None
+    ):
         op = _eager_linear
         operands = x, spec, values, scales, table, adapter_ids, bias, residual, zeros, places
+        operands += () if norm_weight is None else (norm_weight,)
     elif table is None and adapter_ids is None:
         op, operands = _lean_linear, (x, spec, values, scales)
     else:
         op, operands = _lean_linear, (x, spec, values, scales, table, adapter_ids)
     y: torch.Tensor = _calls.without_backward("linear", op, operands)
     return y
+
+
+@lru_cache(maxsize=64)
+def _options_spec(batch_invariant: bool, norm_eps: float) -> str:
+    return _native.spec_text(
+        [int(batch_invariant), *struct.unpack("q", struct.pack("d", norm_eps))]
+    )
 
 
 def _operands(
@@ -212,12 +259,15 @@ def _operands(
     adapter_ids: torch.Tensor | None,
     residual: torch.Tensor | None,
     gate: str | None,
+    options: _Options,
     kernel: str | None,
     out_dtype: torch.dtype | None,
 ) -> tuple[Any, ...]:
     """Checks what only Python can see, and returns the operands that the layer ops share."""
     check_tensor("linear", "x", x)
-    for argument, value in ("bias", bias), ("adapter_ids", adapter_ids), ("residual", residual):
+    norm_weight, norm_eps, batch_invariant = options
+    optional = {"bias": bias, "adapter_ids": adapter_ids, "residual": residual}
+    for argument, value in (optional | {"norm_weight": norm_weight}).items():
         if value is not None:
             check_tensor("linear", argument, value)
     weight = _weight_operands(w, gate)
@@ -227,7 +277,30 @@ def _operands(
     pool = _NO_POOL if adapters is None else adapters._operands
     kernel = _calls.kernel_name("linear", kernel)
     _calls.check_out("linear", None, out_dtype)
-    return x, *weight, bias, activation_value, residual, *pool, adapter_ids, kernel, out_dtype
+    if not isinstance(norm_eps, float | int):
+        raise TypeError(f"linear: norm_eps is {norm_eps!r}, expected a number")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"linear: batch_invariant is {batch_invariant!r}, expected True or False")
+    layer = x, *weight, bias, activation_value, residual, *pool, adapter_ids
+    return *layer, norm_weight, float(norm_eps), batch_invariant, kernel, out_dtype
+
+
+def _written_operands(
+    operands: tuple[Any, ...],
+    out: Tensor | None,
+    norm_residual: Tensor | None,
+    norm_sum: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, the norm's sum, and its residual unless the sum replaces that."""
+    _calls.check_out("linear", out, operands[-1])
+    for argument, value in ("norm_residual", norm_residual), ("norm_sum", norm_sum):
+        if value is not None:
+            check_tensor("linear", argument, value)
+    if norm_sum is not None and norm_residual is None:
+        raise ValueError("linear: got only norm_sum, expected norm_residual with it")
+    if out is None:
+        out = _native.empty_linear_output(*operands)
+    return (out, norm_residual, None) if norm_sum is None else (out, norm_sum, norm_residual)
 
 
 def _weight_operands(w: WeightLike, gate: str | None) -> tuple[Any, ...]:

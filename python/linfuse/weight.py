@@ -205,6 +205,7 @@ def pack(
         group_size: how many inputs share a scale: a multiple of 32, or None for a whole row.
         zero_point: fit each integer group's range with a zero point, not symmetrically.
         activations: the same as `format`, "int8" or "fp8", to quantise each token of x too (W8A8).
+            With fp8 in groups of 128, x is quantised in those groups.
         gate: "stacked" (gate rows, then up rows) or "interleaved", for act(gate) * up.
         device: where the result lives; by default, with `weight`.
     """

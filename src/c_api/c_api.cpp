@@ -110,14 +110,21 @@ const char* text_of(const Explanation& plan) {
 }
 
 LinearArgs call_of(const Arguments& in, const linfuse_linear_args* pointer) {
-  const auto given = in.sized("args", pointer);
+  const auto given = in.sized("args", pointer, offsetof(linfuse_linear_args, norm_weight));
   LinearArgs args{.x = in.view("x", given.x),
                   .weight = in.required("weight", given.weight).weight.view(),
                   .out = in.view("out", given.out),
                   .bias = in.optional_view("bias", given.bias),
                   .activation = in.choice("activation", given.activation, Activation::kGeluTanh),
                   .adapter_ids = in.optional_view("adapter_ids", given.adapter_ids),
-                  .residual = in.optional_view("residual", given.residual)};
+                  .residual = in.optional_view("residual", given.residual),
+                  .batch_invariant = given.batch_invariant != 0};
+  if (given.norm_weight != nullptr || given.norm_residual != nullptr || given.norm_sum != nullptr) {
+    args.norm = {.weight = in.view("norm_weight", given.norm_weight),
+                 .eps = static_cast<float>(given.norm_eps),
+                 .residual = in.optional_view("norm_residual", given.norm_residual),
+                 .sum = in.optional_view("norm_sum", given.norm_sum)};
+  }
   if (given.adapters != nullptr) args.adapters = given.adapters->pool.view();
   return args;
 }

@@ -12,6 +12,7 @@ namespace linfuse {
 
 struct Dequantization;
 struct EmbeddingLora;
+struct Normalization;
 struct Packing;
 struct PlainProduct;
 struct SlotWrite;
@@ -30,6 +31,7 @@ struct Table;
 
 namespace cpu {
 
+void run(const Normalization& job);
 void run(const gather::Product& product, const gather::Stack& source);
 void run(const gather::Product& product, const gather::Table& source);
 
@@ -51,6 +53,7 @@ void* address_of_pinned(const void* memory, int index);
 // Each launches a job on the device that it names.
 void run(const Dequantization& job, Stream stream);
 void run(const EmbeddingLora& job, Stream stream);
+void run(const Normalization& job, Stream stream);
 void run(const Packing& job, Stream stream);
 void run(const PlainProduct& product, Stream stream);
 void run(const SlotWrite& job, Stream stream);

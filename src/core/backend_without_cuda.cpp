@@ -28,6 +28,7 @@ void start_copy(void* /*destination*/, const void* /*source*/, std::size_t /*byt
 
 void run(const Dequantization& /*job*/, Stream /*stream*/) { fail(); }
 void run(const EmbeddingLora& /*job*/, Stream /*stream*/) { fail(); }
+void run(const Normalization& /*job*/, Stream /*stream*/) { fail(); }
 void run(const Packing& /*job*/, Stream /*stream*/) { fail(); }
 void run(const PlainProduct& /*job*/, Stream /*stream*/) { fail(); }
 void run(const SlotWrite& /*job*/, Stream /*stream*/) { fail(); }

@@ -113,6 +113,11 @@ LINFUSE_SHARED float load_float(const void* data, DType dtype, std::int64_t inde
   return dtype == DType::kBFloat16 ? bfloat16_to_float(bits) : float16_to_float(bits);
 }
 
+LINFUSE_SHARED float rounded_to(DType dtype, float value) {
+  if (dtype == DType::kFloat16) return float16_to_float(float_to_float16(value));
+  return dtype == DType::kBFloat16 ? bfloat16_to_float(float_to_bfloat16(value)) : value;
+}
+
 /// Element `index` of an int32 or int64 array.
 LINFUSE_SHARED std::int64_t load_index(const void* data, DType dtype, std::int64_t index) {
   return dtype == DType::kInt32 ? static_cast<const std::int32_t*>(data)[index]

@@ -49,7 +49,8 @@ struct Offer {
 
 inline Offer refuse(const char* reason) { return {.refusal = reason}; }
 
-/// Kernels never see an empty output, though K may be 0. On the CPU, the ids are already checked.
+/// Kernels never see an empty output, though K may be 0. Only a reference kernel gets a weight with
+/// no rows, for the norm's sum. On the CPU, the ids are already checked.
 template <class P>
 struct KernelOf {
   std::string_view name;

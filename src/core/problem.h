@@ -8,6 +8,9 @@
 
 namespace linfuse {
 
+/// The only groups in which W8A8 quantises x.
+inline constexpr int kInputGroup = 128;
+
 /// W's rows, in the caller's order, spread over one or more matrices.
 struct WeightData {
   struct Part {
@@ -41,6 +44,10 @@ struct WeightData {
   [[nodiscard]] bool is_int8_by_row() const { return format == Format::kInt8 && !grouped(); }
   /// Whether it is linfuse's memory, which a kernel may read before its predecessor ends.
   [[nodiscard]] LINFUSE_SHARED bool owned() const { return format != Format::kDense && !unsettled; }
+  /// How many of a token's `k` inputs share a scale in W8A8.
+  [[nodiscard]] LINFUSE_SHARED std::int64_t input_span(std::int64_t k) const {
+    return grouped() ? group_size : k;
+  }
   /// The length of the base product's sums, for `k` inputs.
   [[nodiscard]] std::int64_t depth(std::int64_t k) const {
     return places != nullptr ? place_count : k;
@@ -85,9 +92,19 @@ struct AdapterData {
 /// make it for any other.
 struct BaseInputs {
   Rows values;
-  Rows scales;  ///< a column of fp32; null data if absent
+  Rows scales;  ///< a column of fp32, or a row for each group; null data if absent
 
   bool operator==(const BaseInputs&) const = default;
+};
+
+/// An InputNorm. What is absent has null data.
+struct NormData {
+  Rows weight;  ///< one row
+  Rows residual;
+  Rows sum;  ///< there with `residual`, and may be that or x
+  float eps = 0.0F;
+
+  bool operator==(const NormData&) const = default;
 };
 
 /// `add_lora` is the problem with no weight whose residual is its output. It leaves the rows of
@@ -106,17 +123,20 @@ struct Problem {
   Rows residual;  ///< null data if absent; may be `out` itself
   Rows out;
   BaseInputs base;
+  NormData norm;
+  bool batch_invariant = false;
 
   /// Whether W would overflow if its groups' scales were applied in x's type.
   [[nodiscard]] bool scaled_weights_overflow() const {
     return weight.grouped() && weight.exceeds_float16 && x.dtype == DType::kFloat16;
   }
-  /// Whether the result is x · Wᵀ on a dense W, with nothing to fuse.
+  /// Whether the result is x · Wᵀ on a dense W, with nothing to fuse after it.
   [[nodiscard]] bool is_bare_product() const {
     return weight.format == Format::kDense && !has_adapters() && bias.data == nullptr &&
            activation == Activation::kNone && !gated() && residual.data == nullptr;
   }
-  [[nodiscard]] bool empty() const { return tokens == 0 || n == 0; }
+  [[nodiscard]] bool empty() const { return tokens == 0 || (n == 0 && norm.sum.data == nullptr); }
+  [[nodiscard]] bool has_norm() const { return norm.weight.data != nullptr; }
   [[nodiscard]] LINFUSE_SHARED bool has_base() const { return weight.part_count > 0; }
   /// With `>`, nvcc 13.0 restructures the wgmma loader's loops, and spills its registers.
   [[nodiscard]] LINFUSE_SHARED bool has_adapters() const { return adapters.slices != 0; }
@@ -129,6 +149,14 @@ struct Problem {
   }
 
   bool operator==(const Problem&) const = default;
+};
+
+/// The problem's norm alone, into its `out`.
+struct Normalization {
+  /// The rows of `out` are aligned to so many elements, and padded to as many.
+  static constexpr std::int64_t kRowStep = 8;
+
+  Problem problem;
 };
 
 }  // namespace linfuse

@@ -47,10 +47,10 @@ namespace linfuse::cpu {
 
 HWY_EXPORT(quantize_to_int8);
 
-float input_scale(const Problem& problem, std::int64_t token) {
+float input_scale(const Problem& problem, std::int64_t token, Range inputs) {
   if (problem.weight.input_scale > 0) return problem.weight.input_scale;
   float largest = 0.0F;
-  for (std::int64_t k = 0; k < problem.k; ++k) {
+  for (std::int64_t k = inputs.begin; k < inputs.end; ++k) {
     largest = std::max(largest, std::fabs(problem.x.load(token, k)));
   }
   return symmetric_scale(problem.weight.format, largest);
@@ -67,11 +67,17 @@ float write_base_input(const Problem& problem, std::int64_t token, float* values
     for (std::int64_t k = 0; k < problem.k; ++k) values[weight.places[k]] = x.load(token, k);
     return 1.0F;
   }
-  const float scale = input_scale(problem, token);
-  for (std::int64_t k = 0; k < problem.k; ++k) {
-    values[k] = nearest_code(weight.format, x.load(token, k) / scale);
+  const std::int64_t span = weight.input_span(problem.k);
+  float scale = 1.0F;
+  for (std::int64_t first = 0; first < problem.k; first += span) {
+    const Range inputs = Range{0, problem.k}.piece(first, span);
+    scale = input_scale(problem, token, inputs);
+    const float factor = weight.grouped() ? scale : 1.0F;
+    for (std::int64_t k = first; k < inputs.end; ++k) {
+      values[k] = nearest_code(weight.format, x.load(token, k) / scale) * factor;
+    }
   }
-  return scale;
+  return weight.grouped() ? 1.0F : scale;
 }
 
 }  // namespace linfuse::cpu

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "cpu/tile.h"
 
 namespace linfuse::cpu {
 
@@ -17,10 +18,11 @@ inline bool has_integer_product(const WeightData& weight) {
 }
 
 /// Writes the weight's `depth` of values, and returns the scale that they lack. `values` has room
-/// for whole vectors. No int8 code can hold a NaN, so it goes into the scale.
+/// for whole vectors. No int8 code can hold a NaN, so it goes into the scale. The scales of groups
+/// go into the values.
 float write_base_input(const Problem& problem, std::int64_t token, float* values);
 
-/// What W8A8 divides a token's `k` inputs by.
-float input_scale(const Problem& problem, std::int64_t token);
+/// What W8A8 divides these inputs of a token by.
+float input_scale(const Problem& problem, std::int64_t token, Range inputs);
 
 }  // namespace linfuse::cpu

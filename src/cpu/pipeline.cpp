@@ -12,6 +12,7 @@
 #include "cpu/base_input.h"
 #include "cpu/epilogue.h"
 #include "cpu/lora.h"
+#include "cpu/norm.h"
 #include "cpu/round_robin.h"
 #include "cpu/tile_grid.h"
 
@@ -187,13 +188,15 @@ Offer offer_pipeline(const BaseProduct& product, const Problem& problem, const D
                       .tile_rows = kMaxTileRows,
                       .workers = worker_count(problem, device)};
   ScratchCarver carver;
+  const NormedInputs normed(problem, carver);
   [[maybe_unused]] const Buffers buffers(product, problem, tiling, carver);
   return {.tiling = tiling, .scratch_bytes = carver.bytes()};
 }
 
-void run_pipeline(const BaseProduct& product, const Problem& problem, const Tiling& tiling,
+void run_pipeline(const BaseProduct& product, const Problem& given, const Tiling& tiling,
                   void* scratch) {
   ScratchCarver carver(scratch);
+  const Problem problem = NormedInputs(given, carver).fill(given, tiling.workers);
   const Buffers buffers(product, problem, tiling, carver);
   const Range tokens{0, problem.tokens};
 #pragma omp parallel num_threads(tiling.workers)

@@ -41,7 +41,7 @@ struct BaseProduct {
 
 Offer offer_pipeline(const BaseProduct& product, const Problem& problem, const DeviceInfo& device);
 
-void run_pipeline(const BaseProduct& product, const Problem& problem, const Tiling& tiling,
+void run_pipeline(const BaseProduct& product, const Problem& given, const Tiling& tiling,
                   void* scratch);
 
 }  // namespace linfuse::cpu

@@ -4,6 +4,7 @@
 #include "core/scratch.h"
 #include "cpu/base_input.h"
 #include "cpu/kernels.h"
+#include "cpu/norm.h"
 #include "formats/codes.h"
 #include "formats/weight_element.h"
 
@@ -38,14 +39,20 @@ float base_product(const Problem& problem, std::int64_t token, std::int64_t row)
   if (!problem.has_base()) return 0.0F;
   const WeightRow weights(problem.weight, problem.x.dtype, row);
   const bool quantized = problem.weight.quantizes_inputs;
-  const float scale = quantized ? input_scale(problem, token) : 1.0F;
-  double sum = 0.0;  // exact for int8 inputs
-  for (std::int64_t k = 0; k < problem.k; ++k) {
-    const float input = problem.x.load(token, k);
-    sum += (quantized ? nearest_code(problem.weight.format, input / scale) : input) *
-           weights.unscaled(k);
+  const std::int64_t span = problem.weight.input_span(problem.k);
+  double total = 0.0;
+  for (std::int64_t first = 0; first < problem.k; first += span) {
+    const Range inputs = Range{0, problem.k}.piece(first, span);
+    const float scale = quantized ? input_scale(problem, token, inputs) : 1.0F;
+    double sum = 0.0;  // exact for int8 inputs
+    for (std::int64_t k = first; k < inputs.end; ++k) {
+      const float input = problem.x.load(token, k);
+      sum += (quantized ? nearest_code(problem.weight.format, input / scale) : input) *
+             weights.unscaled(k);
+    }
+    total += sum * scale;
   }
-  return static_cast<float>(sum) * weights.scale() * scale;
+  return static_cast<float>(total * weights.scale());
 }
 
 void compute(const Problem& problem, const float* shrunk, std::int64_t token, std::int64_t column) {
@@ -60,13 +67,15 @@ void compute(const Problem& problem, const float* shrunk, std::int64_t token, st
 
 Offer offer(const Problem& problem, const DeviceInfo& device) {
   ScratchCarver carver;
+  const NormedInputs normed(problem, carver);
   carve_shrunk(problem, carver);
   return {.tiling = {.workers = device.processors}, .scratch_bytes = carver.bytes()};
 }
 
-void run(const Problem& problem, const DeviceInfo& /*device*/, const Tiling& tiling, void* scratch,
+void run(const Problem& given, const DeviceInfo& /*device*/, const Tiling& tiling, void* scratch,
          Stream /*stream*/) {
   ScratchCarver carver(scratch);
+  const Problem problem = NormedInputs(given, carver).fill(given, tiling.workers);
   float* shrunk = carve_shrunk(problem, carver);
   const std::int64_t columns = problem.columns();
 #pragma omp parallel num_threads(tiling.workers)

@@ -65,7 +65,7 @@ linfuse_variant_sources(variants stream)
 list(APPEND common ${variants})
 
 # sm_89 runs sm_80's code. Its own differs only where fp8 inputs are converted (ptx/fp8.cuh).
-set(converts_fp8 "/(Fp8Inputs|base_inputs)\\.cu$")
+set(converts_fp8 "/(Fp8Inputs|Fp8BlockInputs|prologue)\\.cu$")
 set(with_fp8 ${common})
 list(FILTER with_fp8 INCLUDE REGEX ${converts_fp8})
 list(FILTER common EXCLUDE REGEX ${converts_fp8})

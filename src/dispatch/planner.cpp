@@ -18,6 +18,9 @@ Offer ask(const KernelOf<P>& kernel, const P& problem, const DeviceInfo& device)
   }
   // An empty output launches nothing, whichever kernel is named for it.
   if (problem.empty()) return {};
+  if constexpr (std::is_same_v<P, Problem>) {
+    if (problem.n == 0 && !kernel.name.ends_with("_reference")) return refuse("needs an output");
+  }
   return kernel.offer(problem, device);
 }
 
@@ -131,7 +134,7 @@ std::size_t max_scratch_bytes(const Check& check, Problem problem, const DeviceI
   for (; problem.tokens > 0; --problem.tokens) most = std::max(most, bytes());
   // One row has no stride of its own, and so may be aligned otherwise.
   problem.tokens = 1;
-  problem.x.stride = problem.k;
+  problem.x.stride = problem.norm.residual.stride = problem.norm.sum.stride = problem.k;
   problem.out.stride = problem.residual.stride = problem.columns();
   return std::max(most, bytes());
 }

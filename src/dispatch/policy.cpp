@@ -25,16 +25,16 @@ bool can_run(std::string_view name, const Problem& problem, const DeviceInfo& de
 }
 
 /// Without adapters, wgmma measures up to 30% faster than wide tiles. With them, it gains where the
-/// finish kernel would have many outputs, and on large weights; on small ones its shrink ends last.
+/// finish kernel would have many rows of B, and on large weights; on small ones its shrink ends
+/// last.
 bool suits_wgmma(const Problem& p, const DeviceInfo& device) {
-  constexpr std::int64_t kManyOutputs = 400'000;
+  constexpr std::int64_t kManyRows = 6000;
   constexpr std::int64_t kLargeWeightBytes = 24'000'000;
   const bool is_wide = p.tokens > kDeepTokens;
   const std::int64_t bytes = p.n * p.weight.depth(p.k) * info_of(p.weight.format).bits / 8;
-  const bool gains = p.has_adapters()
-                         ? (p.tokens > kDeepTokens / 2 && p.tokens * p.n >= kManyOutputs) ||
-                               (is_wide && bytes >= kLargeWeightBytes)
-                         : is_wide;
+  const bool gains = p.has_adapters() ? (p.tokens > kDeepTokens / 2 && p.n >= kManyRows) ||
+                                            (is_wide && bytes >= kLargeWeightBytes)
+                                      : is_wide;
   return gains && can_run("cuda_wgmma", p, device);
 }
 
@@ -71,6 +71,8 @@ bool suits_cpu_prefill(const Problem& p) { return p.tokens > 15; }
 
 const char* deferral(const Kernel& kernel, const Offer& offer, const Problem& problem,
                      const DeviceInfo& device) {
+  // The rules below go by the batch, and no two kernels sum in the same order.
+  if (problem.batch_invariant) return nullptr;
   const std::string_view name = kernel.name;
   const bool deep = name == "cuda_decode_deep";
   if (deep && offer.tiling.stages < 2) return "has the shared memory for only one stage";

@@ -33,8 +33,9 @@ class RecentChoices {
     Question(const Problem& problem, const DeviceInfo& device)
         : problem_(problem), device_(device), in_place_(problem.residual.data == problem.out.data) {
       Problem& p = problem_;
-      for (Rows* rows : {&p.x, &p.weight.scales, &p.weight.zeros, &p.adapters.ids, &p.bias,
-                         &p.residual, &p.out, &p.base.values, &p.base.scales}) {
+      for (Rows* rows :
+           {&p.x, &p.weight.scales, &p.weight.zeros, &p.adapters.ids, &p.bias, &p.residual, &p.out,
+            &p.base.values, &p.base.scales, &p.norm.weight, &p.norm.residual, &p.norm.sum}) {
         keep_alignment(rows->data);
       }
       for (WeightData::Part& part : p.weight.parts) keep_alignment(part.data);

@@ -20,6 +20,7 @@ enum class Op : std::uint8_t {
   kActivation,
   kCast,
   kDequantize,  ///< of codes, a scale and perhaps a zero point
+  kRmsNorm,     ///< of x and a weight
   kOpaque,
 };
 
@@ -31,6 +32,7 @@ struct Node {
   Activation activation = Activation::kNone;
   int axis = 0;  ///< from the front; the lower one of a transposition
   int other_axis = 0;
+  float eps = 0.0F;
   TensorView data;
   Buffer owner;
   OpaqueFunction function;

@@ -54,7 +54,7 @@ std::vector<Value> operands_of(const Call& call) {
   for (const Branch& b : call.branches) {
     add({b.weight.value, b.weight_scale, b.weight_zero, b.bias, b.lora_a.value, b.lora_b.value});
   }
-  add({call.scale_a, call.scale_b, call.residual});
+  add({call.scale_a, call.scale_b, call.residual, call.norm_weight});
   return values;
 }
 

@@ -1,5 +1,6 @@
 // Building a graph, with the inference of each node's type.
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 
 #include "core/activation.h"
@@ -186,6 +187,21 @@ Value Graph::dequantize(Value x, Value scale, Value zero, int axis, DType dtype)
   check.floating("scale", (*body_)[scale].type.dtype);
   if (zero != kNoValue) add_operand("zero", zero);
   return append(*body_, std::move(node));
+}
+
+Value Graph::rms_norm(Value x, Value weight, float eps) {
+  const Check check("Graph.rms_norm");
+  const Type& type = type_of(check, *body_, "x", x);
+  const Type& weights = type_of(check, *body_, "weight", weight);
+  check.floating("x", type.dtype);
+  check.floating("weight", weights.dtype);
+  if (type.shape.empty() || weights.shape != Shape{type.shape.back()}) {
+    check.fail("x is ", type, " and weight is ", weights, ", expected [..., K] and [K]");
+  }
+  if (!std::isfinite(eps) || eps < 0) {
+    check.fail("eps is ", eps, ", expected a finite number from 0 up");
+  }
+  return append(*body_, {.op = Op::kRmsNorm, .type = type, .operands = {x, weight}, .eps = eps});
 }
 
 Value Graph::opaque(std::string name, std::vector<Value> operands, Type type,

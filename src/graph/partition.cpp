@@ -5,6 +5,7 @@
 #include <set>
 
 #include "graph/calls.h"
+#include "graph/norms.h"
 #include "graph/siblings.h"
 #include "graph/target.h"
 
@@ -129,7 +130,9 @@ void explain_followers(Program::State& program) {
   for (const Refusal& refusal : program.refusals) explained[refusal.node] = true;
   for (const Value value : program.leftovers) {
     const Node& node = body[value];
-    if (explained[value] || node.op == Op::kOpaque || node.op == Op::kTranspose) continue;
+    const bool never_follows =
+        node.op == Op::kOpaque || node.op == Op::kTranspose || node.op == Op::kRmsNorm;
+    if (explained[value] || never_follows) continue;
     if (std::ranges::any_of(node.operands, [&](Value operand) { return fused[operand]; })) {
       program.refusals.push_back({value, "", "no pattern has this step in this place"});
     }
@@ -158,6 +161,7 @@ Program::Program(const Graph& graph, const PartitionOptions& options) {
   const auto program = std::make_shared<State>(State{*graph.body_, options});
   Partitioner(*program).run();
   merge_siblings(program->body, program->partitions, program->refusals);
+  absorb_norms(*program);
   explain_followers(*program);
   list_steps(*program);
   state_ = program;

@@ -8,8 +8,9 @@
 namespace linfuse::graph {
 namespace {
 
-constexpr std::array kOpNames{"input",    "constant",   "matmul", "transpose",  "add",
-                              "multiply", "activation", "cast",   "dequantize", "opaque"};
+constexpr std::array kOpNames{"input",      "constant", "matmul",     "transpose",
+                              "add",        "multiply", "activation", "cast",
+                              "dequantize", "rms_norm", "opaque"};
 
 std::string label_of(const Node& node) {
   if (node.op == Op::kActivation) return name_of(node.activation);
@@ -29,6 +30,7 @@ std::string line_of(const Body& body, Value value) {
   if (node.op == Op::kTranspose)
     arguments += concat(", axes ", node.axis, " and ", node.other_axis);
   if (node.op == Op::kDequantize) arguments += concat(", axis ", node.axis);
+  if (node.op == Op::kRmsNorm) arguments += concat(", eps ", node.eps);
   return concat('%', value, " = ", label_of(node), node.is_source() ? "" : "(" + arguments + ")",
                 " : ", node.type, '\n');
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/backend.h"
+#include "core/problem.h"
 #include "core/strided.h"
 #include "graph/calls.h"
 #include "strided/map.h"
@@ -123,6 +125,7 @@ class Scheduler {
       case Op::kMultiply:
         return add_map({.out = place(value), .in = operand(0), .scale = operand(1)});
       case Op::kDequantize: return add_dequantize(value);
+      case Op::kRmsNorm: return add_norm(value);
       case Op::kOpaque: return add_opaque(value);
       default:
         return add_map({.out = place(value), .in = operand(0), .activation = node.activation});
@@ -141,6 +144,27 @@ class Scheduler {
              .in = view(node.operands[0]),
              .zero = along_axis(2),
              .scale = along_axis(1)});
+  }
+
+  void add_norm(Value value) {
+    const Node& node = body_[value];
+    const TensorView x = plain(view(node.operands[0]));
+    const TensorView weight = plain(view(node.operands[1]));
+    const std::int64_t k = weight.sizes[0];
+    TensorView padded = x;
+    padded.sizes[x.axes - 1] = round_up(k, Normalization::kRowStep);
+    const Held out = lease_like(padded, x.dtype);
+    held_[value] = {column_range(out.view, 0, k), out.lease};
+    if (x.elements() == 0) return;
+    const Normalization job{{.device = x.device,
+                             .tokens = x.elements() / k,
+                             .k = k,
+                             .x = rows_of(x),
+                             .out = rows_of(out.view),
+                             .norm = {.weight = rows_of(weight), .eps = node.eps}}};
+    schedule_.launches.push_back({[job](Stream stream) {
+      job.problem.device.type == DeviceType::kCpu ? cpu::run(job) : cuda::run(job, stream);
+    }});
   }
 
   void add_opaque(Value value) {
@@ -170,6 +194,9 @@ class Scheduler {
     args.layer.weight = weight_of(call);
     args.layer.bias = bias_of(call, widths);
     if (call.residual != kNoValue) args.layer.residual = plain(view(call.residual));
+    if (call.norm_weight != kNoValue) {
+      args.layer.norm = {plain(view(call.norm_weight)), call.norm_eps};
+    }
     args.layer.out = partition.outputs.size() == 1 ? place(partition.outputs[0])
                                                    : place_side_by_side(partition.outputs, widths);
     add_call(args);

@@ -30,6 +30,9 @@ void CallScratch::check_apart(const Problem& p) const {
   check_apart("bias", {p.bias, 1, p.n});
   check_apart("residual", {p.residual, p.tokens, p.columns()});
   check_apart("adapter_ids", {p.adapters.ids, p.tokens, 1});
+  check_apart("norm_weight", {p.norm.weight, 1, p.k});
+  check_apart("norm_residual", {p.norm.residual, p.tokens, p.k});
+  check_apart("norm_sum", {p.norm.sum, p.tokens, p.k});
   for_each_footprint(p.weight, p.k, p.x.dtype,
                      [&](const Footprint& array) { check_apart("weight", array); });
 }

@@ -1,6 +1,7 @@
 #include "ops/describe.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/activation.h"
 #include "core/footprint.h"
@@ -9,23 +10,39 @@
 namespace linfuse {
 namespace {
 
-void check_out_overlaps_nothing(const Check& check, std::string_view out_name, const Problem& p) {
-  const Footprint out(p.out, p.tokens, p.columns());
+/// Beyond this, a GPU would have to change to another kernel.
+constexpr std::int64_t kMaxInvariantTokens = 1 << 23;
+
+/// Refuses a `written` tensor that overlaps an input, unless it is all of one that it may replace.
+void check_overlaps(const Check& check, const Problem& p, std::string_view written_name,
+                    const Footprint& written, std::initializer_list<const Rows*> replaceable) {
   const auto check_apart = [&](std::string_view name, const Footprint& input) {
-    if (overlap(out, input)) check.fail(out_name, " overlaps ", name, ", expected its own memory");
+    if (overlap(written, input))
+      check.fail(written_name, " overlaps ", name, ", expected its own memory");
   };
-  if (is_integer(p.x.dtype)) {
-    check_apart("tokens", {p.x, p.tokens, 1});
-  } else {
-    check_apart("x", {p.x, p.tokens, p.k});
-  }
+  const auto check_rows = [&](std::string_view name, const Rows& rows, std::int64_t columns) {
+    const Footprint input(rows, p.tokens, columns);
+    if (input != written || std::ranges::count(replaceable, &rows) == 0) check_apart(name, input);
+  };
+  const bool embeds = is_integer(p.x.dtype);
+  check_rows(embeds ? "tokens" : "x", p.x, embeds ? 1 : p.k);
+  check_rows("adapter_ids", p.adapters.ids, 1);
+  check_rows("residual", p.residual, p.columns());
+  check_rows("norm_residual", p.norm.residual, p.k);
   check_apart("bias", {p.bias, 1, p.n});
-  check_apart("adapter_ids", {p.adapters.ids, p.tokens, 1});
-  if (const Footprint residual(p.residual, p.tokens, p.columns()); residual != out) {
-    check_apart("residual", residual);
-  }
+  check_apart("norm_weight", {p.norm.weight, 1, p.k});
   for_each_footprint(p.weight, p.k, p.x.dtype,
                      [&](const Footprint& array) { check_apart("weight", array); });
+}
+
+void check_out_overlaps_nothing(const Check& check, std::string_view out_name, const Problem& p) {
+  const Footprint out(p.out, p.tokens, p.columns());
+  check_overlaps(check, p, out_name, out, {&p.residual});
+  if (p.norm.sum.data == nullptr) return;
+  const Footprint sum(p.norm.sum, p.tokens, p.k);
+  const bool in_place = p.norm.sum == p.norm.residual;
+  check_overlaps(check, p, in_place ? "norm_residual" : "norm_sum", sum, {&p.x, &p.norm.residual});
+  if (overlap(out, sum)) check.fail(out_name, " overlaps norm_sum, expected its own memory");
 }
 
 Problem describe_input(const Check& check, const TensorView& x, std::int64_t k) {
@@ -96,6 +113,39 @@ AdapterData describe_adapters(const Check& check, const PoolView& pool, const Te
           .ids = describe_ids(check, "adapter_ids", ids, x, problem.tokens)};
 }
 
+Rows describe_vector(const Check& check, std::string_view name, const TensorView& vector,
+                     std::int64_t length, Device device) {
+  check.shape(name, vector, {length});
+  check.floating(name, vector.dtype);
+  check.device(name, vector.device, device);
+  check.row_major(name, vector);
+  return rows_of(vector);
+}
+
+NormData describe_norm(const Check& check, const InputNorm& norm, const TensorView& x,
+                       std::int64_t k) {
+  NormData data{.weight = describe_vector(check, "norm_weight", norm.weight, k, x.device),
+                .eps = norm.eps};
+  if (!std::isfinite(norm.eps) || norm.eps < 0) {
+    check.fail("norm_eps is ", norm.eps, ", expected a finite number from 0 up");
+  }
+  const auto check_like_x = [&](std::string_view name, const TensorView& tensor) {
+    check_per_token(check, name, tensor, x, k);
+    if (tensor.dtype != x.dtype)
+      check.fail(name, " is ", tensor.dtype, ", expected ", x.dtype, " like x");
+  };
+  if (norm.residual) {
+    check_like_x("norm_residual", *norm.residual);
+    if (norm.sum) check_like_x("norm_sum", *norm.sum);
+    data.residual = rows_of(*norm.residual);
+    data.sum = describe_output(check, norm.sum ? "norm_sum" : "norm_residual",
+                               norm.sum.value_or(*norm.residual));
+  } else if (norm.sum) {
+    check.fail("got only norm_sum, expected norm_residual with it");
+  }
+  return k > 0 ? data : NormData{};
+}
+
 }  // namespace
 
 Rows describe_output(const Check& check, std::string_view name, const TensorView& out) {
@@ -124,12 +174,13 @@ Problem describe(const LinearArgs& args) {
 
   check.range("activation", static_cast<int>(args.activation), 0, kLastActivation);
   problem.activation = args.activation;
-  if (args.bias) {
-    check.shape("bias", *args.bias, {problem.n});
-    check.floating("bias", args.bias->dtype);
-    check.device("bias", args.bias->device, problem.device);
-    check.row_major("bias", *args.bias);
-    problem.bias = rows_of(*args.bias);
+  if (args.bias)
+    problem.bias = describe_vector(check, "bias", *args.bias, problem.n, problem.device);
+  if (args.norm) problem.norm = describe_norm(check, *args.norm, args.x, problem.k);
+  problem.batch_invariant = args.batch_invariant;
+  if (args.batch_invariant) {
+    check.range("with batch_invariant, the number of tokens", problem.tokens, 0,
+                kMaxInvariantTokens);
   }
   if (args.adapters && args.adapter_ids) {
     problem.adapters = describe_adapters(check, *args.adapters, *args.adapter_ids, args.x, problem);

@@ -16,9 +16,17 @@ void check_activations(const Check& check, const Scheme& scheme,
                " weights, expected one format for both: ",
                formats_that([](const FormatInfo& info) { return info.quantizes_inputs; }));
   }
-  if (scheme.group_size > 0 || scheme.zero_point) {
-    check.fail("activations is set beside ", scheme.zero_point ? "zero points" : "a group_size",
-               ", expected one scale a row and no zero points");
+  if (scheme.zero_point) check.fail("activations is set beside zero points, expected none");
+  if (scheme.group_size > 0) {
+    if (scheme.format != Format::kFp8 || scheme.group_size != kInputGroup) {
+      check.fail("activations is set beside ", scheme.format, " in groups of ", scheme.group_size,
+                 ", expected one scale a row, or fp8 in groups of ", kInputGroup);
+    }
+    if (activations.scale) {
+      check.fail(
+          "activation_scale is set beside a group_size, expected none: each group of x gets "
+          "its own");
+    }
   }
   if (const std::optional<float> scale = activations.scale;
       scale && !(std::isnormal(*scale) && *scale > 0)) {
@@ -37,7 +45,8 @@ Rows describe_array(const Check& check, std::string_view name, const TensorView&
 void describe_codes(const Check& check, const WeightView& weight, WeightData& data) {
   const TensorView& codes = weight.parts[0];
   const std::optional<Seal::Facts> facts = weight.seal.facts(weight);
-  if (!facts || weight.part_count != 1 || !weight.scales || (weight.places && !data.grouped()) ||
+  if (!facts || weight.part_count != 1 || !weight.scales ||
+      (weight.places && (!data.grouped() || weight.activations)) ||
       (codes.elements() > 0 && !rows_of(codes).aligned_to(kRunBytes))) {
     check.fail("weight is not a packed ", weight.format, " weight, expected the result of pack");
   }

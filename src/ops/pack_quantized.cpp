@@ -106,6 +106,9 @@ Weight pack_quantized(const TensorView& codes, const TensorView& scales,
                   return info.encoding != Encoding::kNone;
                 }));
   check_scheme(kCheck, {format, options.group_size, zeros.has_value(), options.activations});
+  if (options.g_idx && options.activations) {
+    kCheck.fail("activations is set beside g_idx, expected groups in order");
+  }
   const auto [rows, k] = shape_of(codes, options);
   kCheck.floating("scales", scales.dtype);
   check_gate(kCheck, options.gate, rows);

@@ -23,6 +23,8 @@ std::string text_of(const Problem& p) {
   if (p.has_base()) text += concat(" weight=", p.weight.format);
   if (p.weight.grouped()) text += concat(" group_size=", p.weight.group_size);
   if (p.has_adapters()) text += concat(" max_rank=", p.adapters.max_rank);
+  if (p.has_norm()) text += " norm";
+  if (p.batch_invariant) text += " batch_invariant";
   return text;
 }
 

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from linfuse import _torch_private
 from linfuse._native import FLOAT_DTYPES
 
+CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _PURE_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math"),
     *_torch_private.FUNCTION_MODULES,

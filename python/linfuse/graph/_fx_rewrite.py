@@ -38,6 +38,8 @@ class _Call:
     residual: int
     scale_a: int
     scale_b: int
+    norm_weight: int
+    norm_eps: float
 
 
 def can_rewrite(translation: Translation, partition: Partition) -> bool:
@@ -50,12 +52,14 @@ def rewrite(graph: fx.Graph, translation: Translation, program: Program) -> None
     for index, partition in enumerate(program.partitions):
         if not can_rewrite(translation, partition):
             continue
-        fields, flat, scales = _native.ops.program_call(program._handle, index)
+        fields, eps, flat, scales = _native.ops.program_call(program._handle, index)
         width = len(flat) // len(scales)
         rows = ([*flat[i * width : (i + 1) * width], scale] for i, scale in enumerate(scales))
-        rewriter.replace(partition.outputs, _Call(*fields), [_Branch(*row) for row in rows])
-    for node in reversed(translation.translated):
-        if not node.users:
+        call = _Call(*[*fields, eps])
+        rewriter.replace(partition.outputs, call, [_Branch(*row) for row in rows])
+    replaceable = {*translation.translated, *translation.norm_steps}
+    for node in reversed(graph.nodes):
+        if node in replaceable and not node.users:
             graph.erase_node(node)
     graph.lint()
 
@@ -91,6 +95,8 @@ class _Rewriter:
             [self._node(branch.b, not branch.b_transposed) for branch in adapted.values()],
             [branch.scale for branch in adapted.values()],
             self._node(call.residual),
+            self._node(call.norm_weight),
+            call.norm_eps,
             dtype,
         )
 

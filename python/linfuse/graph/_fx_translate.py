@@ -1,6 +1,7 @@
 """Dynamo's FX graph as a linfuse graph. What has no translation becomes an opaque node."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_float
 
 from linfuse.graph import _fx_nodes
 from linfuse.graph._fx_nodes import arguments_of, example, float_tensor, operation_of, shape_of
+from linfuse.graph._fx_norms import Norm, norm_ending_at
 from linfuse.graph._graph import Graph, Value
 
 # What each product calls its input, its weight and its bias.
@@ -20,7 +22,6 @@ _PARAMETERS = {
 }
 PRODUCTS = (*_PARAMETERS, "bmm", "baddbmm")
 NEEDS_GRADIENTS = "gradients are tracked; call it under torch.no_grad()"
-_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 
 
 class _NotTranslated(Exception):
@@ -34,6 +35,7 @@ class Translation:
         results: the values that are the whole of such a node, not a step within it.
         numbers: the values that stand for Python numbers.
         translated: the FX nodes that are not opaque.
+        norm_steps: those within a translated RMSNorm.
         skipped: why products stayed opaque.
     """
 
@@ -43,12 +45,14 @@ class Translation:
         self.results: set[int] = set()
         self.numbers: dict[int, float] = {}
         self.translated: list[fx.Node] = []
+        self.norm_steps: set[fx.Node] = set()
         self.skipped: dict[fx.Node, str] = {}
         self._device = device
         self._values: dict[fx.Node, Value] = {}
         self._products: set[Value] = set()
         self._low_rank: set[Value] = set()
         self._fresh: set[fx.Node] = set()
+        self._last_effect: fx.Node | None = None
         self._reshaped = _fx_nodes.reshaped_in_place(source)
         self._has_tangents = _fx_nodes.has_tangents(source)
         for node in source.nodes:
@@ -76,13 +80,16 @@ class Translation:
                     self.skipped[node] = "products within this operation are not looked for"
                 effects = _fx_nodes.has_effects(node)
                 value = self.graph.opaque(node.name, operands, *kind, has_effects=effects)
+        if node.op != "placeholder" and _fx_nodes.has_effects(node):
+            self._last_effect = node
         self._values[node] = value
         self.results.add(value.index)
         self.nodes.update(dict.fromkeys(range(first, value.index + 1), node))
 
     def _translate(self, node: fx.Node) -> Value:
         name = operation_of(node)
-        rule = self._rule_for(name.rstrip("_"))
+        norm = self._norm_at(node)
+        rule = self._rule_for(name.rstrip("_")) if norm is None else partial(self._norm, norm)
         result = self._tensor(node)
         if result.requires_grad or self._has_tangents:
             raise _NotTranslated(NEEDS_GRADIENTS)
@@ -110,7 +117,7 @@ class Translation:
             (("t", "T", "mT", "transpose"), self._transpose),
             (("add", "mul"), self._elementwise),
             (("relu", "silu", "gelu"), self._activation),
-            (_CASTS, self._cast),
+            (_fx_nodes.CASTS, self._cast),
             (("dropout",), self._dropout),
         ):
             if name in names:
@@ -182,8 +189,7 @@ class Translation:
         if product in self._products and is_scale:
             return float(number)
         # With dynamic shapes a module's floats are symbols too. Only an adapter's is worth a guard.
-        symbolic = product in self._low_rank and isinstance(number, torch.SymFloat)
-        if symbolic and number.node.expr.is_Symbol and number.node.has_hint():
+        if product in self._low_rank and _is_symbol(number):
             return guard_float(number)
         raise _NotTranslated
 
@@ -192,6 +198,26 @@ class Translation:
         arguments = self._arguments(node, "input", "approximate" if name == "gelu" else "inplace")
         tanh = arguments.get("approximate") == "tanh"
         return self.graph.activation(self._value(arguments["input"]), name + "_tanh" * tanh)
+
+    def _norm_at(self, node: fx.Node) -> Norm | None:
+        norm = None if float_tensor(node) is None else norm_ending_at(node)
+        if norm is None or (weight := float_tensor(norm.weight)) is None:
+            return None
+        # The norm reads x in the place of its last step.
+        effect = self._last_effect
+        is_whole = effect is None or all(step > effect for step in norm.steps)
+        fits = shape_of(weight) == shape_of(example(norm.x))[-1:]
+        return norm if is_whole and fits and example(norm.x).dtype == example(node).dtype else None
+
+    def _norm(self, norm: Norm, _node: fx.Node) -> Value:
+        eps = example(norm.eps) if isinstance(norm.eps, fx.Node) else norm.eps
+        if _is_symbol(eps):
+            eps = guard_float(eps)
+        if type(eps) not in (int, float):
+            raise _NotTranslated
+        value = self.graph.rms_norm(self._value(norm.x), self._value(norm.weight), eps)
+        self.norm_steps.update(norm.steps)
+        return value
 
     def _cast(self, node: fx.Node) -> Value:
         x = self._value(node.args[0])
@@ -205,3 +231,8 @@ class Translation:
         if arguments.get("training", True) is not False:
             raise _NotTranslated
         return self._value(arguments["input"])
+
+
+def _is_symbol(number: Any) -> bool:
+    is_float = isinstance(number, torch.SymFloat)
+    return is_float and bool(number.node.expr.is_Symbol and number.node.has_hint())

@@ -93,6 +93,13 @@ class Graph(Owner):
         zero_index = NO_VALUE if zero is None else self._index("dequantize", zero)
         return self._apply("dequantize", [x, scale], zero_index, axis, dtype=dtype)
 
+    def rms_norm(self, x: Value, weight: Value, eps: float = 1e-6) -> Value:
+        """x * weight / sqrt(mean(x * x) + eps) along the last axis, in x's dtype."""
+        if not isinstance(eps, float | int):
+            raise TypeError(f"Graph.rms_norm: eps is {eps!r}, expected a number")
+        indices = [self._index("rms_norm", value) for value in (x, weight)]
+        return self._add(_native.ops.graph_rms_norm, *indices, float(eps))
+
     def opaque(
         self,
         name: str,

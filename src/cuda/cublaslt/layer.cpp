@@ -23,7 +23,8 @@ bool is_bare(const Problem& p) {
 
 Problem token_range(Problem problem, std::int64_t begin, std::int64_t count) {
   problem.tokens = std::min(count, problem.tokens - begin);
-  for (Rows* rows : {&problem.x, &problem.adapters.ids, &problem.residual, &problem.out}) {
+  for (Rows* rows : {&problem.x, &problem.adapters.ids, &problem.residual, &problem.out,
+                     &problem.norm.residual, &problem.norm.sum}) {
     if (rows->data != nullptr) rows->data = rows->row(begin);
   }
   return problem;
@@ -33,8 +34,11 @@ Problem token_range(Problem problem, std::int64_t begin, std::int64_t count) {
 class CublasLtLayer {
  public:
   CublasLtLayer(const Problem& problem, const DeviceInfo& device, int tile_tokens, void* scratch)
-      : problem_(problem), device_(device), carver_(scratch) {
-    const Problem tile = token_range(problem, 0, tile_tokens);
+      : problem_(problem),
+        device_(device),
+        carver_(scratch),
+        norm_(token_range(problem, 0, tile_tokens), {}, carver_) {
+    const Problem tile = norm_.rest_of(token_range(problem, 0, tile_tokens));
     workspace_ = carver_.take<std::byte>(static_cast<std::int64_t>(gemm_workspace_bytes(device)));
     if (problem.weight.format != Format::kDense) {
       dense_ = {nullptr, round_up(problem.k, 8), problem.x.dtype};
@@ -67,13 +71,14 @@ class CublasLtLayer {
 
   [[nodiscard]] bool falls_back(const Problem& tile) const {
     bool lacks = false;
-    for_each_gemm(tile, [&](const Gemm& gemm) {
+    for_each_gemm(norm_.rest_of(tile), [&](const Gemm& gemm) {
       lacks |= !has_algorithm(gemm, gemm_workspace_bytes(device_));
     });
     return lacks;
   }
 
   void run(Problem tile, Stream stream) const {
+    tile = norm_.run(tile, stream);
     if (tile.weight.quantizes_inputs) quantize_inputs(tile, inputs_, stream);
     for_each_gemm(tile, [&](const Gemm& gemm) { multiply(gemm, stream); });
     if (is_bare(tile)) return;
@@ -129,6 +134,7 @@ class CublasLtLayer {
   const Problem& problem_;
   const DeviceInfo& device_;
   ScratchCarver carver_;
+  Prologue norm_;
   void* workspace_ = nullptr;
   Rows dense_;
   QuantizedInputs inputs_;
@@ -140,11 +146,12 @@ class CublasLtLayer {
 Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return refuse("needs a base weight");
   if (problem.weight.borrowed) return refuse("reads only packed codes");
+  if (problem.batch_invariant) return refuse("chooses its algorithm by the batch");
   if (problem.k == 0) return refuse("needs at least one input");
   if (problem.scaled_weights_overflow()) return refuse("needs weights that float16 holds");
   const std::int64_t ranks =
       std::int64_t{problem.adapters.slices} * round_up(problem.adapters.max_rank, lora::kUnitRanks);
-  const std::int64_t codes = problem.weight.quantizes_inputs ? problem.k : 0;
+  const std::int64_t codes = problem.weight.quantizes_inputs || problem.has_norm() ? problem.k : 0;
   const std::int64_t token_bytes =
       4 * (lora::small_batch::Products::stride_for(problem.n) + ranks + codes);
   const std::int64_t fitting =

@@ -38,6 +38,10 @@ inline constexpr bool kIsGrouped = requires {
 template <WeightFormat F>
 inline constexpr bool kIsEightBit = sizeof(typename F::Operand) == 1;
 
+/// Those scales are for groups too, so each group's sums get both of theirs as they go.
+template <WeightFormat F>
+inline constexpr bool kHasInputGroups = kIsEightBit<F>&& kIsGrouped<F>;
+
 /// Whether the tensor cores can take the weights as they lie. Packed int8 has 128 added.
 template <WeightFormat F>
 __device__ __forceinline__ bool needs_no_conversion(const WeightData& weight) {

@@ -9,6 +9,13 @@
 
 namespace linfuse::cuda {
 
+__device__ __forceinline__ float read_float(SharedAddress address, DType dtype) {
+  const auto word = shared_at<std::uint32_t>(address & ~3U);
+  const std::uint32_t half = word >> (address & 2) * 8;
+  return dtype == DType::kFloat16 ? unpack_pair<Half>(half).x
+                                  : __uint_as_float(dtype == DType::kFloat32 ? word : half << 16);
+}
+
 /// `fragment` puts the scale into the weights. `Scale` is the element type if the table has that
 /// too, which takes one multiplication a pair. As float, it reads any table and takes five. Both
 /// round (code - zero) * scale to nearest. A group has at least `kLeastGroup` inputs.
@@ -79,14 +86,6 @@ struct Grouped {
         a[i] = multiply_pairs<Element>(a[i], twice(scales[i % 2]));
       }
     }
-  }
-
- private:
-  __device__ __forceinline__ static float read_float(SharedAddress address, DType dtype) {
-    const auto word = shared_at<std::uint32_t>(address & ~3U);
-    const std::uint32_t half = word >> (address & 2) * 8;
-    return dtype == DType::kFloat16 ? unpack_pair<Half>(half).x
-                                    : __uint_as_float(dtype == DType::kFloat32 ? word : half << 16);
   }
 };
 

@@ -34,7 +34,9 @@ inline const char* untuned_format(const Problem& problem) {
   }
   if (!variant_of(problem)) return "is not compiled for this format and group_size";
   if (!weight.grouped()) return nullptr;
-  if (problem.scaled_weights_overflow()) return "needs weights that float16 holds";
+  if (problem.scaled_weights_overflow() && !weight.quantizes_inputs) {
+    return "needs weights that float16 holds";
+  }
   if (!std::has_single_bit(static_cast<unsigned>(weight.group_size))) {
     return "needs a group_size that is a power of two";
   }
@@ -51,6 +53,15 @@ inline int steps_of(const WeightData& weight) {
   return weight.quantizes_inputs ? 1 : 16 / info_of(weight.format).bits;
 }
 
+inline bool has_fp8_inputs(const WeightData& weight) {
+  return weight.quantizes_inputs && weight.format == Format::kFp8;
+}
+
+/// Whether x has scales in groups too.
+inline bool has_input_groups(const WeightData& weight) {
+  return weight.quantizes_inputs && weight.grouped();
+}
+
 /// Of a row of W.
 inline int weight_row_bytes(const Problem& problem) {
   const WeightData& weight = problem.weight;
@@ -58,6 +69,12 @@ inline int weight_row_bytes(const Problem& problem) {
   return static_cast<int>(
       weight.borrowed ? problem.k
                       : code_row_bytes(weight.format, weight.grouped(), weight.depth(problem.k)));
+}
+
+/// A part of W as TMA reads it, in bytes.
+inline Rows rows_of_part(const Problem& problem, int part) {
+  const WeightData::Part& data = problem.weight.parts[part];
+  return {const_cast<std::byte*>(data.data), data.stride_bytes, DType::kInt8};
 }
 
 /// Of a token, as the base product reads it.

@@ -1,7 +1,7 @@
 // Int8 or fp8 weights that go to the 8-bit tensor cores as they are.
 #pragma once
 
-#include "cuda/formats/format.cuh"
+#include "cuda/formats/grouped.cuh"
 #include "cuda/ptx/opaque.cuh"
 
 namespace linfuse::cuda {
@@ -38,16 +38,51 @@ struct EightBit {
 };
 
 /// A token past the last has the last one's.
-__device__ __forceinline__ float token_scale(const Problem& problem, int token) {
+__device__ __forceinline__ const float* token_scale_address(const Problem& problem, int token) {
   const Rows& scales = problem.base.scales;
-  if (scales.data == nullptr) return 1.0F;
   const int last = static_cast<int>(problem.tokens) - 1;
-  return static_cast<const float*>(scales.data)[min(token, last) * scales.stride];
+  return static_cast<const float*>(scales.data) + min(token, last) * scales.stride;
+}
+
+__device__ __forceinline__ float token_scale(const Problem& problem, int token) {
+  return problem.base.scales.data != nullptr ? *token_scale_address(problem, token) : 1.0F;
 }
 
 template <class T>
 using Int8Inputs = EightBit<T, std::int8_t>;
 template <class T>
 using Fp8Inputs = EightBit<T, E4M3>;
+
+/// Weights and x both in groups of kInputGroup.
+template <class T>
+struct Fp8BlockInputs : Fp8Inputs<T> {
+  struct Codes {
+    static constexpr bool kHasZeros = false;
+  };
+  static constexpr int kSpan = kInputGroup;
+
+  float scales[2];
+
+  __device__ __forceinline__ static Fp8BlockInputs for_rows(const WeightData&, std::int64_t,
+                                                            std::int64_t) {
+    return {};
+  }
+
+  __device__ __forceinline__ static float scale(const WeightData&, std::int64_t) { return 1.0F; }
+
+  __device__ __forceinline__ void read_scale(int row, const GroupTables& tables,
+                                             SharedAddress address) {
+    scales[row] = read_float(address, tables.scale_dtype);
+  }
+
+  /// Adds a group's sums for 8 tokens. `tokens` has the scales of this thread's two.
+  __device__ __forceinline__ void add_scaled(float (&sums)[4], const float (&of_group)[4],
+                                             float2 tokens) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums[i] = fmaf(of_group[i] * (i % 2 == 0 ? tokens.x : tokens.y), scales[i / 2], sums[i]);
+    }
+  }
+};
 
 }  // namespace linfuse::cuda

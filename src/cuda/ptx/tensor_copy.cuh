@@ -10,6 +10,12 @@
 
 namespace linfuse::cuda {
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasTma = true;
+#else
+inline constexpr bool kHasTma = false;
+#endif
+
 /// True in one lane of a converged warp, the same one each time.
 __device__ __forceinline__ bool elect_one() {
   std::uint32_t elected = 0;
@@ -27,6 +33,22 @@ __device__ __forceinline__ void arrive_expecting(Barrier barrier, int bytes) {
   LINFUSE_HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
                      "r"(bytes)
                      : "memory");
+}
+
+/// The same without an arrival, which must follow.
+__device__ __forceinline__ void expect(Barrier barrier, int bytes) {
+  LINFUSE_HOPPER_ASM("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier.address()), "r"(bytes)
+                     : "memory");
+}
+
+/// Needs no map. Both addresses and `bytes` are multiples of 16.
+__device__ __forceinline__ void load_run(SharedAddress destination, const void* source, int bytes,
+                                         Barrier barrier) {
+  LINFUSE_HOPPER_ASM(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
 }
 
 /// A branch around it would make the loader spill.

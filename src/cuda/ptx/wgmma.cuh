@@ -59,24 +59,24 @@ __device__ __forceinline__ void add_to(float (&sums)[kTiles][4], const float (&m
   for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][i % 4] += more[i / 4][i % 4];
 }
 
-// Operands 0 to 4 are a and x's descriptor, so that the sums are numbered from 5 at every width.
-// Outputs come first in an asm statement, which is why those five pose as outputs.
-#define LINFUSE_REGS_16 "%5,%6,%7,%8,%9,%10,%11,%12"
-#define LINFUSE_REGS_32 LINFUSE_REGS_16 ",%13,%14,%15,%16,%17,%18,%19,%20"
-#define LINFUSE_REGS_48 LINFUSE_REGS_32 ",%21,%22,%23,%24,%25,%26,%27,%28"
-#define LINFUSE_REGS_64 LINFUSE_REGS_48 ",%29,%30,%31,%32,%33,%34,%35,%36"
-#define LINFUSE_REGS_80 LINFUSE_REGS_64 ",%37,%38,%39,%40,%41,%42,%43,%44"
-#define LINFUSE_REGS_96 LINFUSE_REGS_80 ",%45,%46,%47,%48,%49,%50,%51,%52"
-#define LINFUSE_REGS_112 LINFUSE_REGS_96 ",%53,%54,%55,%56,%57,%58,%59,%60"
-#define LINFUSE_REGS_128 LINFUSE_REGS_112 ",%61,%62,%63,%64,%65,%66,%67,%68"
-#define LINFUSE_REGS_144 LINFUSE_REGS_128 ",%69,%70,%71,%72,%73,%74,%75,%76"
-#define LINFUSE_REGS_160 LINFUSE_REGS_144 ",%77,%78,%79,%80,%81,%82,%83,%84"
-#define LINFUSE_REGS_176 LINFUSE_REGS_160 ",%85,%86,%87,%88,%89,%90,%91,%92"
-#define LINFUSE_REGS_192 LINFUSE_REGS_176 ",%93,%94,%95,%96,%97,%98,%99,%100"
-#define LINFUSE_REGS_208 LINFUSE_REGS_192 ",%101,%102,%103,%104,%105,%106,%107,%108"
-#define LINFUSE_REGS_224 LINFUSE_REGS_208 ",%109,%110,%111,%112,%113,%114,%115,%116"
-#define LINFUSE_REGS_240 LINFUSE_REGS_224 ",%117,%118,%119,%120,%121,%122,%123,%124"
-#define LINFUSE_REGS_256 LINFUSE_REGS_240 ",%125,%126,%127,%128,%129,%130,%131,%132"
+// Operands 0 to 5 are a, x's descriptor and `adds`, so that the sums are numbered from 6 at every
+// width. Outputs come first in an asm statement, which is why those six pose as outputs.
+#define LINFUSE_REGS_16 "%6,%7,%8,%9,%10,%11,%12,%13"
+#define LINFUSE_REGS_32 LINFUSE_REGS_16 ",%14,%15,%16,%17,%18,%19,%20,%21"
+#define LINFUSE_REGS_48 LINFUSE_REGS_32 ",%22,%23,%24,%25,%26,%27,%28,%29"
+#define LINFUSE_REGS_64 LINFUSE_REGS_48 ",%30,%31,%32,%33,%34,%35,%36,%37"
+#define LINFUSE_REGS_80 LINFUSE_REGS_64 ",%38,%39,%40,%41,%42,%43,%44,%45"
+#define LINFUSE_REGS_96 LINFUSE_REGS_80 ",%46,%47,%48,%49,%50,%51,%52,%53"
+#define LINFUSE_REGS_112 LINFUSE_REGS_96 ",%54,%55,%56,%57,%58,%59,%60,%61"
+#define LINFUSE_REGS_128 LINFUSE_REGS_112 ",%62,%63,%64,%65,%66,%67,%68,%69"
+#define LINFUSE_REGS_144 LINFUSE_REGS_128 ",%70,%71,%72,%73,%74,%75,%76,%77"
+#define LINFUSE_REGS_160 LINFUSE_REGS_144 ",%78,%79,%80,%81,%82,%83,%84,%85"
+#define LINFUSE_REGS_176 LINFUSE_REGS_160 ",%86,%87,%88,%89,%90,%91,%92,%93"
+#define LINFUSE_REGS_192 LINFUSE_REGS_176 ",%94,%95,%96,%97,%98,%99,%100,%101"
+#define LINFUSE_REGS_208 LINFUSE_REGS_192 ",%102,%103,%104,%105,%106,%107,%108,%109"
+#define LINFUSE_REGS_224 LINFUSE_REGS_208 ",%110,%111,%112,%113,%114,%115,%116,%117"
+#define LINFUSE_REGS_240 LINFUSE_REGS_224 ",%118,%119,%120,%121,%122,%123,%124,%125"
+#define LINFUSE_REGS_256 LINFUSE_REGS_240 ",%126,%127,%128,%129,%130,%131,%132,%133"
 #define LINFUSE_SUMS_8(as, t) as(sums[t][0]), as(sums[t][1]), as(sums[t][2]), as(sums[t][3])
 #define LINFUSE_SUMS_16(as) LINFUSE_SUMS_8(as, 0), LINFUSE_SUMS_8(as, 1)
 #define LINFUSE_SUMS_32(as) LINFUSE_SUMS_16(as), LINFUSE_SUMS_8(as, 2), LINFUSE_SUMS_8(as, 3)
@@ -97,10 +97,12 @@ __device__ __forceinline__ void add_to(float (&sums)[kTiles][4], const float (&m
 
 #define LINFUSE_WGMMA(tokens, variant, as, weights, options)                         \
   LINFUSE_WGMMA_ASM(                                                                 \
-      "{ .reg .b64 w, x; mov.b64 w, {%0, 0x40000040}; mov.b64 x, {%4, 0x40000040};"  \
+      "{ .reg .b64 w, x; .reg .pred adds; mov.b64 w, {%0, 0x40000040};"              \
+      "mov.b64 x, {%4, 0x40000040}; setp.ne.u32 adds, %5, 0;"                        \
       "wgmma.mma_async.sync.aligned.m64n" #tokens variant " {" LINFUSE_REGS_##tokens \
       "}, " weights ", x, " options "; }"                                            \
-      : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+r"(x), LINFUSE_SUMS_##tokens(as))
+      : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+r"(x), "+r"(adds),         \
+        LINFUSE_SUMS_##tokens(as))
 
 #define LINFUSE_WGMMA_OF(tokens, weights, transposes)                                  \
   if constexpr (std::is_same_v<Operand, Half>) {                                       \
@@ -109,10 +111,8 @@ __device__ __forceinline__ void add_to(float (&sums)[kTiles][4], const float (&m
     LINFUSE_WGMMA(tokens, "k16.f32.bf16.bf16", "+f", weights, "1, 1, 1, " transposes); \
   } else if constexpr (std::is_same_v<Operand, std::int8_t>) {                         \
     LINFUSE_WGMMA(tokens, "k32.s32.s8.s8", "+r", weights, "1");                        \
-  } else if constexpr (kAdds) {                                                        \
-    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "+f", weights, "1, 1, 1");              \
   } else {                                                                             \
-    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "=f", weights, "0, 1, 1");              \
+    LINFUSE_WGMMA(tokens, "k32.f32.e4m3.e4m3", "+f", weights, "adds, 1, 1");           \
   }
 
 #define LINFUSE_WGMMA_IF(tokens)                    \
@@ -123,12 +123,11 @@ __device__ __forceinline__ void add_to(float (&sums)[kTiles][4], const float (&m
     LINFUSE_WGMMA_OF(tokens, "{%0,%1,%2,%3}", "0"); \
   }
 
-/// With e4m3 the sums keep only about 14 bits, so a caller starts them afresh (not `kAdds`) every
+/// With e4m3 the sums keep only about 14 bits, so a caller starts them afresh (`adds` 0) every
 /// 128 inputs, and adds them up itself.
-template <class Operand, bool kAdds = true, bool kDescribed = false, int kTiles>
+template <class Operand, bool kDescribed = false, int kTiles>
 __device__ __forceinline__ void wgmma(SumOf<Operand> (&sums)[kTiles][4], std::uint32_t (&a)[4],
-                                      std::uint32_t x) {
-  static_assert(kAdds || std::is_same_v<Operand, E4M3>);
+                                      std::uint32_t x, std::uint32_t adds = 1) {
   constexpr int kTokens = 8 * kTiles;
   static_assert(kTokens % 16 == 0 && kTokens >= 32 && kTokens <= 256);
   LINFUSE_WGMMA_IF(32);
@@ -151,9 +150,10 @@ __device__ __forceinline__ void wgmma(SumOf<Operand> (&sums)[kTiles][4], std::ui
 /// With the weights in shared memory too, where `weights` describes them as `x` does the tokens.
 template <class Operand, int kTiles>
 __device__ __forceinline__ void wgmma_in_place(SumOf<Operand> (&sums)[kTiles][4],
-                                               std::uint32_t weights, std::uint32_t x) {
+                                               std::uint32_t weights, std::uint32_t x,
+                                               std::uint32_t adds = 1) {
   std::uint32_t a[4] = {weights};
-  wgmma<Operand, true, true>(sums, a, x);
+  wgmma<Operand, true>(sums, a, x, adds);
 }
 
 /// A whole warpgroup gives registers back to its block, or waits to take more.

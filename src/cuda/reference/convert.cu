@@ -35,12 +35,11 @@ struct InputParams {
 __global__ void quantize_inputs_kernel(const __grid_constant__ InputParams params) {
   const Problem& problem = params.problem;
   for_each_element<32>(problem.tokens, 1, [&](std::int64_t token, std::int64_t /*column*/) {
-    const float scale = input_scale(problem, token);
-    for (std::int64_t k = lane_index(); k < problem.k; k += 32) {
-      params.inputs.codes.store(
-          token, k, nearest_code(problem.weight.format, problem.x.load(token, k) / scale));
-    }
-    if (lane_index() == 0) params.inputs.scales[token] = scale;
+    const bool grouped = problem.weight.grouped();
+    for_each_code(problem, token, [&](std::int64_t k, float code, float scale) {
+      params.inputs.codes.store(token, k, grouped ? code * scale : code);
+      if (k == 0) params.inputs.scales[token] = grouped ? 1.0F : scale;
+    });
   });
 }
 

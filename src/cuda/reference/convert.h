@@ -9,6 +9,7 @@
 namespace linfuse::cuda {
 
 /// W8A8's x: codes, in a floating-point type that holds them exactly, and a scale for each token.
+/// The scales of groups go into the codes, as the weights' do.
 struct QuantizedInputs {
   Rows codes;
   float* scales = nullptr;

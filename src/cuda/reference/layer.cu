@@ -30,13 +30,14 @@ __device__ float base_product(const Problem& problem, std::int64_t token,
   if (!problem.weight.quantizes_inputs) {
     return dot(problem, token, [&](std::int64_t k) { return weights.unscaled(k); });
   }
-  const float scale = input_scale(problem, token);
+  const bool grouped = problem.weight.grouped();
   float sum = 0.0F;
-  for (std::int64_t k = lane_index(); k < problem.k; k += 32) {
-    sum +=
-        nearest_code(problem.weight.format, problem.x.load(token, k) / scale) * weights.unscaled(k);
-  }
-  return warp_sum(sum) * scale;
+  float of_token = 1.0F;
+  for_each_code(problem, token, [&](std::int64_t k, float code, float scale) {
+    sum += (grouped ? code * scale : code) * weights.unscaled(k);
+    if (!grouped) of_token = scale;
+  });
+  return warp_sum(sum) * __shfl_sync(kAllLanes, of_token, 0);
 }
 
 /// Warps that share the ranks of one token and slice.

@@ -1,5 +1,6 @@
 // The last CUDA entry of the kernel list. It takes every problem.
 #include "cuda/common/kernels.h"
+#include "cuda/common/prologue.h"
 #include "cuda/common/runtime.h"
 #include "cuda/reference/layer.h"
 
@@ -9,6 +10,7 @@ namespace {
 Offer offer(const Problem& problem, const DeviceInfo& /*device*/) {
   if (problem.weight.borrowed) return refuse("reads only packed codes");
   ScratchCarver carver;
+  const Prologue prologue(problem, {}, carver);
   carve_plain_shrunk(problem, carver);
   return {.scratch_bytes = carver.bytes()};
 }
@@ -17,7 +19,9 @@ void run(const Problem& problem, const DeviceInfo& /*device*/, const Tiling& /*t
          void* scratch, Stream stream) {
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
-  launch_plain_layer(problem, {}, carve_plain_shrunk(problem, carver), stream);
+  const Prologue prologue(problem, {}, carver);
+  launch_plain_layer(prologue.run(problem, stream), {}, carve_plain_shrunk(problem, carver),
+                     stream);
 }
 
 }  // namespace

@@ -63,6 +63,12 @@ __device__ __forceinline__ Plane plane_of(const Tile& tile, const segmented::Sli
 __device__ __forceinline__ void list_planes(const GemmParams& params, const Tile& tile,
                                             AdapterList& list, int leaders, int first) {
   const AdapterData& adapters = params.problem.adapters;
+  // Planes of zeros stay wherever the list is padded.
+#pragma unroll 1
+  for (int place = fresh_lane(); place < kListedPlanes; place += 32) {
+    list.planes[place] = {.leader = kWideTokens};
+  }
+  __syncwarp();
   int total = 0;
   bool adjusted = false;
 #pragma unroll 1
@@ -77,12 +83,14 @@ __device__ __forceinline__ void list_planes(const GemmParams& params, const Tile
       if (!tile.strip_meets(rows.begin, rows.end)) continue;
       adjusted |= entry.adjusted;
       const int count = ceil_div<int>(entry.rank, segmented::kPlaneRanks);
-      const int end = total + inclusive_sum(count);
+      // One product sums two planes. Which two must not depend on the adapters before.
+      const int padding = count & static_cast<int>(params.problem.batch_invariant);
+      const int end = total + inclusive_sum(count + padding);
       total = __shfl_sync(kAllLanes, end, 31);
+      const int start = end - count;
 
       Plane plane = plane_of(tile, rows, entry.b != nullptr);
       plane.leader = leader;
-      const int start = end - count;
 #pragma unroll 1
       for (int number = max(start, first); number < min(end, first + kListedPlanes); ++number) {
         plane.b = rows.in_plane(entry.b, number - start, 0);
@@ -94,10 +102,6 @@ __device__ __forceinline__ void list_planes(const GemmParams& params, const Tile
   adjusted = __any_sync(kAllLanes, adjusted);
   const int at_once = min(kPlanesAtOnce, params.stage_planes);
   const int padded = (total + at_once - 1) & -at_once;
-  const unsigned padding = total + lane_index() - first;
-  if (total + lane_index() < padded && padding < kListedPlanes) {
-    list.planes[padding] = {.leader = kWideTokens};
-  }
   if (lane_index() == 0) {
     list.plane_count = padded;
     list.adjusted = adjusted;

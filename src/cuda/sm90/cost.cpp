@@ -30,6 +30,12 @@ double blend(Limits... limits) {
 /// Of a tile, with 1 for 128 rows by 128 tokens.
 double area_of(const Geometry& geometry) { return geometry.warpgroups * geometry.tokens / 256.0; }
 
+/// To add up fp8's second sums. These two figures are from an H200, which has the same SMs.
+double promotion_cycles(const Problem& problem, const Geometry& geometry) {
+  if (!has_fp8_inputs(problem.weight)) return 0;
+  return (geometry.has_input_groups ? 1.6 : 0.9) * geometry.tokens;
+}
+
 /// A stage takes one warpgroup's latency, the time to issue all their instructions, the time that
 /// all hold the tensor cores, or that of its bytes.
 double stage_us(const Problem& problem, const Schedule& schedule) {
@@ -37,9 +43,11 @@ double stage_us(const Problem& problem, const Schedule& schedule) {
   const bool four_bits = info_of(problem.weight.format).bits == 4;
   const double tokens = geometry.tokens;
   const double products = geometry.panels * geometry.warpgroups;
-  const double cycles = blend(140 + geometry.panels * ((four_bits ? 170 : 68) + 0.67 * tokens),
-                              products * ((four_bits ? 110 : 71) + 1.4 * tokens),
-                              products * 2 * tokens, geometry.stage_bytes() / kBlockBytesPerCycle);
+  const double adding = promotion_cycles(problem, geometry);
+  const double cycles =
+      blend(140 + geometry.panels * ((four_bits ? 170 : 68) + 0.67 * tokens) + 2 * adding,
+            products * ((four_bits ? 110 : 71) + 1.4 * tokens + adding), products * 2 * tokens,
+            geometry.stage_bytes() / kBlockBytesPerCycle);
   return blend(cycles / kCyclesPerUs, kRefillUs / schedule.stages);
 }
 
@@ -72,8 +80,8 @@ double shrink_us(const Problem& problem, const segmented::ShrinkLaunch& shrink, 
   const int blocks = std::max(shrink.processors / windows.count, 2);
   const int groups = std::max(
       adapters, ceil_div(windows.tokens, 1 << segmented::shape_of(shrink.compact).group_shift));
-  const int team =
-      std::clamp<int>(std::bit_floor<unsigned>(blocks / groups), 1, 1 << shrink.cluster_shift);
+  const int largest_team = problem.batch_invariant ? 1 : 1 << shrink.cluster_shift;
+  const int team = std::clamp<int>(std::bit_floor<unsigned>(blocks / groups), 1, largest_team);
   const int slices = problem.adapters.slices;
   const double rows = 16.0 * (groups * slices * team <= blocks ? 1 : slices) +
                       static_cast<double>(problem.tokens) / windows.count / groups;

@@ -29,7 +29,8 @@ class GroupCursor {
       const Tile tile(params_, place.work());
       row_ = min(tile.row(place_of(params_, warp_, lane_index() % kRows)),
                  static_cast<int>(params_.problem.n) - 1);
-      place_ = tile.first_stage * (params_.geometry.panels * kPanelBytes / 2);
+      place_ =
+          tile.first_stage * (params_.geometry.panels * kPanelBytes / sizeof(typename F::Operand));
       fetch(0);
     }
   }
@@ -51,14 +52,31 @@ class GroupCursor {
         return;
       }
       place_ += kStageInputs;
-      if ((place_ & ((16 << params_.tables.scales.place_shift) - 1)) == 0) [[unlikely]] {
+      if (starts_piece()) [[unlikely]]
         turn();
-      }
       read(format, place_);
     }
   }
 
+  /// These two take the place of those where a stage is one group, whose sums are scaled.
+  __device__ __forceinline__ void begin_stages() const {
+    if (kIsGrouped<F> && !starts_piece()) turn();
+  }
+
+  __device__ __forceinline__ void read_stage(F& format) {
+    if constexpr (kIsGrouped<F>) {
+      if (starts_piece()) [[unlikely]]
+        turn();
+      read(format, place_);
+      place_ += kInputGroup;
+    }
+  }
+
  private:
+  [[nodiscard]] __device__ __forceinline__ bool starts_piece() const {
+    return (place_ & ((16 << params_.tables.scales.place_shift) - 1)) == 0;
+  }
+
   /// Where a piece of scales starts, which is no less often than one of zero points.
   __device__ __forceinline__ void turn() const {
     wait_for_pieces();

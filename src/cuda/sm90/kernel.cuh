@@ -46,10 +46,16 @@ struct ThreadRows {
   }
 };
 
-/// The scales of a tile's quantised tokens. A warp spreads them over its lanes until it needs them.
+/// The scales of a tile's quantised tokens. A warp spreads them over its lanes.
 template <int kTokens>
 class TokenScales {
  public:
+  /// The mainloop has no registers to hold them, so they wait in L1.
+  __device__ __forceinline__ static void prefetch(const Problem& problem, const Tile& tile) {
+    if (problem.base.scales.data == nullptr || 8 * lane_index() >= kTokens) return;
+    touch(token_scale_address(problem, tile.first_token + 8 * lane_index()));
+  }
+
   __device__ __forceinline__ TokenScales(const Problem& problem, const Tile& tile) {
 #pragma unroll
     for (int i = 0; i < ceil_div(kTokens, 32); ++i) {
@@ -73,22 +79,23 @@ struct Lacks {
 };
 
 /// A tile's sums before the activation.
-template <WeightFormat F, int kTokens>
+template <WeightFormat F, int kTokens, bool kWide>
 __device__ __forceinline__ Lacks multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
                                                const Tile& tile, Stages& stages,
                                                GroupCursor<F>& groups, const ThreadRows<F>& rows) {
-  Mainloop<F, kTokens> mainloop(params, stages, rows.place);
-  const TokenScales<kTokens> token_scales(params.problem, tile);
+  constexpr bool kScalesTokens = kIsEightBit<F> && !kIsGrouped<F>;
+  Mainloop<F, kTokens, kWide> mainloop(params, stages, rows.place);
+  if (kScalesTokens) TokenScales<kTokens>::prefetch(params.problem, tile);
   Sums<kTokens, typename F::Operand> products = {};
   pin(products);
-  mainloop.multiply_base(products, rows.format, groups, tile.end_stage - tile.first_stage,
-                         params.problem);
+  mainloop.multiply_base(products, rows.format, groups, tile.end_stage - tile.first_stage);
   pin(products);
+  const TokenScales<kTokens> token_scales(params.problem, tile);
   // The adapters' products are not scaled, so this comes between.
   const float scales[] = {rows.scales[0] * F::kUnit, rows.scales[1] * F::kUnit};
 #pragma unroll
   for (int i = 0; i < kTokens / 4; ++i) {
-    const float of_token = kIsEightBit<F> ? token_scales.of(i / 2, i % 2) : 1.0F;
+    const float of_token = kScalesTokens ? token_scales.of(i / 2, i % 2) : 1.0F;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const auto product = static_cast<float>(products[i / 2][2 * row + i % 2]);
@@ -108,9 +115,13 @@ __device__ __forceinline__ Lacks multiply_tile(Sums<kTokens>& sums, const GemmPa
 
 template <Scheduler S, WeightFormat F, int kMaxTokens>
 __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& header, int warp) {
-  constexpr int kLeast = kMaxTokens == kNarrowTokens ? kMinTokens : kNarrowTokens + kTokenStep;
+  constexpr bool kWide = kMaxTokens == kWideTokens;
+  constexpr int kNarrowAlways =
+      std::is_same_v<typename F::Operand, E4M3> ? kMaxNarrowPromoted : kNarrowTokens;
+  constexpr int kLeast = kWide ? kNarrowAlways + kTokenStep : kMinTokens;
   Stages stages(params, header);
-  Output<typename F::Element, kMaxTokens> output(params, header, warp);
+  Output<typename F::Element, kMaxTokens, staged_tokens(kWide, kHasInputGroups<F>)> output(
+      params, header, warp);
   GroupCursor<F> groups(params, header, warp);
   groups.prepare(S(params));
   wait_for_set_up(params.geometry);
@@ -126,7 +137,7 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
     Lacks lacks;
     with_width<kLeast, kMaxTokens>(params.geometry.tokens, [&]<int kTokens>() {
       Sums<kTokens> own;
-      lacks = multiply_tile<F, kTokens>(own, params, tile, stages, groups, rows);
+      lacks = multiply_tile<F, kTokens, kWide>(own, params, tile, stages, groups, rows);
 #pragma unroll
       for (int i = 0; i < kMaxTokens / 2; ++i)
         sums[i / 4][i % 4] = i < kTokens / 2 ? own[i / 4][i % 4] : 0.0F;
@@ -141,26 +152,30 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
 }
 
 struct Registers {
-  /// The block size that makes the compiler give each thread its registers at launch.
-  int bound;
+  int at_launch;
   int loader;
   int math;
+
+  [[nodiscard]] constexpr bool suffice_for(int warpgroups) const {
+    return loader + warpgroups * math <= (warpgroups + 1) * at_launch;
+  }
 };
 
-/// The narrow kernel starts with 96 a thread, which leaves room for the shrink, and the wide 168.
-/// The narrow loader keeps only what four math warpgroups leave.
+/// With two math warpgroups, the narrow kernel leaves room for the shrink. A loader keeps only what
+/// the most math warpgroups leave, and fp8's need more for their second set of sums.
+template <WeightFormat F>
 constexpr Registers registers_for(int max_tokens) {
-  return max_tokens == kNarrowTokens ? Registers{.bound = 640, .loader = 32, .math = 112}
-                                     : Registers{.bound = 384, .loader = 72, .math = 216};
+  constexpr bool kFp8 = std::is_same_v<typename F::Operand, E4M3>;
+  if (max_tokens == kWideTokens) return kFp8 ? Registers{168, 40, 232} : Registers{168, 72, 216};
+  return kFp8 ? Registers{104, 32, 128} : Registers{96, 32, 112};
 }
-static_assert(registers_for(kNarrowTokens).loader +
-                  kMaxWarpgroups * registers_for(kNarrowTokens).math <=
-              (kMaxWarpgroups + 1) * 96);
 
 template <WeightFormat F, int kMaxTokens>
-__global__ void __launch_bounds__(registers_for(kMaxTokens).bound, 1)
+__global__ void __maxnreg__(registers_for<F>(kMaxTokens).at_launch)
     gemm_kernel(const __grid_constant__ GemmParams params) {
-  constexpr Registers kRegisters = registers_for(kMaxTokens);
+  constexpr Registers kRegisters = registers_for<F>(kMaxTokens);
+  static_assert(kRegisters.suffice_for(
+      most_warpgroups(kMaxTokens == kWideTokens, std::is_same_v<typename F::Operand, E4M3>)));
   extern __shared__ __align__(1024) std::byte memory[];
   auto& header = *reinterpret_cast<Header*>(memory);
   const int warp = warp_index();
@@ -168,7 +183,7 @@ __global__ void __launch_bounds__(registers_for(kMaxTokens).bound, 1)
   release_successor();
   if (warp < 4) {
     shrink_registers_to<kRegisters.loader>();
-    load_all<BandScheduler, kMaxTokens>(params, header, warp);
+    load_all<BandScheduler, kMaxTokens, kHasInputGroups<F>>(params, header, warp);
   } else {
     grow_registers_to<kRegisters.math>();
     multiply_all<BandScheduler, F, kMaxTokens>(params, header, warp - 4);
@@ -177,9 +192,8 @@ __global__ void __launch_bounds__(registers_for(kMaxTokens).bound, 1)
 
 template <class F>
 void launch_as(const GemmParams& params, const LaunchShape& shape, Stream stream) {
-  const bool narrow = params.geometry.tokens <= kNarrowTokens;
-  launch(narrow ? gemm_kernel<F, kNarrowTokens> : gemm_kernel<F, kWideTokens>, shape, params,
-         stream);
+  launch(params.geometry.wide ? gemm_kernel<F, kWideTokens> : gemm_kernel<F, kNarrowTokens>, shape,
+         params, stream);
 }
 
 }  // namespace linfuse::cuda::sm90

@@ -41,13 +41,14 @@ struct InputBox {
 };
 
 /// It also tells each stage's barrier how many bytes of x to expect. `start()` waits for the block.
-template <class Start>
+template <bool kInputGroups, class Start>
 __device__ __forceinline__ void load_weights(const GemmParams& params, const Tile& tile,
                                              Stages& stages, const Start& start) {
   const Geometry& geometry = params.geometry;
   const WeightBox boxes[2] = {{params, tile.first_row(0)}, {params, tile.first_row(1)}};
   const int input_rows = geometry.panels * InputBox(params, tile).tokens * geometry.sharers();
-  const int bytes = in_uniform_register(params.weight_bytes + input_rows * kPanelBytes);
+  const int bytes = in_uniform_register(params.weight_bytes + input_rows * kPanelBytes +
+                                        (kInputGroups ? 4 * geometry.tokens : 0));
   const std::uint64_t policy = cache_policy(params.streams_weights);
   start();
 #pragma unroll 1
@@ -63,7 +64,7 @@ __device__ __forceinline__ void load_weights(const GemmParams& params, const Til
   }
 }
 
-template <class Start>
+template <bool kInputGroups, class Start>
 __device__ __forceinline__ void load_inputs(const GemmParams& params, const Tile& tile,
                                             Stages& stages, const Start& start) {
   const Geometry& geometry = params.geometry;
@@ -82,7 +83,12 @@ __device__ __forceinline__ void load_inputs(const GemmParams& params, const Tile
     } else {
       load_box(inputs, *box.map, token, byte, stages.full());
     }
-    if (geometry.panels == 2) {
+    if constexpr (kInputGroups) {
+      const Rows& scales = params.problem.base.scales;
+      load_run(stages.input_scales(params),
+               static_cast<const float*>(scales.data) + stage * scales.stride + (token - skipped),
+               4 * geometry.tokens, stages.full());
+    } else if (geometry.panels == 2) {
       load_box(inputs + geometry.tokens * kPanelBytes, *box.map, token, byte + kPanelBytes,
                stages.full());
     }
@@ -91,7 +97,7 @@ __device__ __forceinline__ void load_inputs(const GemmParams& params, const Tile
   }
 }
 
-template <Scheduler S, int kMaxTokens>
+template <Scheduler S, int kMaxTokens, bool kInputGroups>
 __device__ __forceinline__ void load_all(const GemmParams& params, Header& header, int warp) {
   const bool adapted = params.problem.has_adapters();
   Stages stages(params, header);
@@ -107,9 +113,9 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
   do {
     const Tile tile(params, place.work());
     if (warp == kWeightWarp) {
-      load_weights(params, tile, stages, start);
+      load_weights<kInputGroups>(params, tile, stages, start);
     } else if (warp == kInputWarp) {
-      load_inputs(params, tile, stages, start);
+      load_inputs<kInputGroups>(params, tile, stages, start);
     } else {
       start();
       stages.skip(tile.end_stage - tile.first_stage);
@@ -120,6 +126,7 @@ __device__ __forceinline__ void load_all(const GemmParams& params, Header& heade
   if (warp != kWeightWarp) return;
   wait_for_predecessor();  // even if no token has an adapter, or the call could end before its
                            // shrink
+  lower(params.go);
   // The other block's math warps arrive on this one's barriers, which must outlive that.
   if (!params.geometry.multicast) return;
   for (int stage = 0; stage < params.stages; ++stage, stages.advance()) stages.wait_until_empty();

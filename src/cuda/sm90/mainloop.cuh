@@ -7,6 +7,7 @@
 #include "cuda/formats/format.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/groups.cuh"
+#include "cuda/sm90/second_sums.cuh"
 #include "cuda/sm90/stages.cuh"
 #include "cuda/sm90/tile.cuh"
 
@@ -32,7 +33,7 @@ __device__ __forceinline__ void with_width(int tokens, const Visit& visit) {
   }
 }
 
-template <WeightFormat F, int kTokens>
+template <WeightFormat F, int kTokens, bool kWide>
 class Mainloop {
   using Operand = typename F::Operand;
   static constexpr int kPanels = panels_for(F::kSteps, kTokens);
@@ -47,24 +48,29 @@ class Mainloop {
 
  public:
   __device__ __forceinline__ Mainloop(const GemmParams& params, Stages& stages, int place)
-      : stages_(stages),
+      : params_(params),
+        stages_(stages),
         place_(place),
         offset_(swizzled<kRowBytes>(place, lane_index() / 16)),
         weight_bytes_(params.weight_bytes) {}
 
   __device__ __forceinline__ void multiply_base(Sums<kTokens, Operand>& sums, F format,
-                                                GroupCursor<F>& groups, int count,
-                                                const Problem& problem) {
-    if constexpr (std::is_same_v<Operand, E4M3> && promotes_at(kTokens)) {
-      if (!problem.weight.fast_accum) return multiply_stages<true>(sums, format, groups, count);
-    }
-    if constexpr (F::kSteps == 1 && kTokens <= kNarrowTokens) {
-      // A gate needs its rows in another order.
-      if (needs_no_conversion<F>(problem.weight) && !problem.gated()) {
-        return multiply_in_place(sums, count);
+                                                GroupCursor<F>& groups, int count) {
+    const Problem& problem = params_.problem;
+    if constexpr (kHasInputGroups<F> || (kWide && kTokens <= kNarrowTokens)) {
+      multiply_promoted(sums, format, groups, count);
+    } else {
+      if constexpr (std::is_same_v<Operand, E4M3>) {
+        if (!problem.weight.fast_accum) return multiply_promoted(sums, format, groups, count);
       }
+      if constexpr (F::kSteps == 1 && kTokens <= kNarrowTokens) {
+        // A gate needs its rows in another order.
+        if (needs_no_conversion<F>(problem.weight) && !problem.gated()) {
+          return multiply_in_place(sums, count);
+        }
+      }
+      multiply_stages(sums, format, groups, count);
     }
-    multiply_stages<false>(sums, format, groups, count);
   }
 
   /// Returns whether any of the adapters has a gain or a bias.
@@ -103,8 +109,7 @@ class Mainloop {
   /// Without the way through registers, the products of successive stages can overlap. Only narrow
   /// tiles gain from that.
   __device__ __forceinline__ void multiply_in_place(Sums<kTokens, Operand>& sums, int count) {
-    const int first_byte =
-        in_uniform_register(place_ / kWarpgroupRows * kWarpgroupRows * kRowBytes);
+    const int first_byte = first_byte_of_warpgroup();
     int previous = -1;
 #pragma unroll 1
     do {
@@ -125,12 +130,69 @@ class Mainloop {
     stages_.release(previous);
   }
 
-  /// If `kPromotes`, each stage's sums start afresh and are added up in fp32.
-  template <bool kPromotes>
+  /// Each stage's sums start afresh and are added up in fp32, a share of the tokens at a time.
+  __device__ __forceinline__ void multiply_promoted(Sums<kTokens>& sums, F format,
+                                                    GroupCursor<F>& groups, int count) {
+    constexpr bool kInPlace = !kWide && kTokens > kMaxNarrowPromoted;
+    using Shares = SecondSums<F, kTokens, kWide>;
+    const int first_byte = first_byte_of_warpgroup();
+    std::uint32_t packed[kLoads][4];
+    SharedAddress stage = 0;
+    const auto read_next_stage = [&] {
+      stage = stages_.wait_until_full();
+      if constexpr (!kInPlace) read(packed, stage, 0, kLoads);
+    };
+    Shares shares;
+    // If ptxas knew that this is 0, it would give each share registers of its own, and spill.
+    const std::uint32_t never = params_.stages == 0;
+    const auto multiply = [&]<int kShare>() {
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kLoads; ++step) {
+        const std::uint32_t x = inputs(stage, step) + Shares::first(kShare) * kPanelBytes / 16;
+        const std::uint32_t adds = step == 0 ? never : 1;
+        if constexpr (kInPlace) {
+          wgmma_in_place<Operand>(shares.template of<kShare>(),
+                                  box_descriptor(stage + first_byte) + 2 * step, x, adds);
+        } else {
+          wgmma<Operand>(shares.template of<kShare>(), packed[step], x, adds);
+        }
+      }
+      wgmma_commit();
+    };
+
+    groups.begin_stages();
+    read_next_stage();
+#pragma unroll 1
+    do {
+      const int index = stages_.index();
+      const SharedAddress scales = stages_.input_scales(params_) + lane_index() % 4 * 16;
+      for_each_index<Shares::kAtOnce>(multiply);
+      groups.read_stage(format);
+      for_each_index<Shares::kCount>([&]<int kShare>() {
+        constexpr int kLater = Shares::kCount - 1 - kShare;
+        shares.template read_scales<kShare>(scales);
+        wgmma_wait<std::min(kLater, Shares::kAtOnce - 1)>();
+        if constexpr (kLater == 0) {
+          if (kHasInputGroups<F>)
+            __syncwarp();  // the lane that releases waits for all to have read
+          stages_.release(index);
+          stages_.advance();
+          if (count > 1) read_next_stage();
+        }
+        shares.template add<kShare>(sums, format);
+        if constexpr (kLater >= Shares::kAtOnce)
+          multiply.template operator()<kShare + Shares::kAtOnce>();
+      });
+    } while (--count > 0);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int first_byte_of_warpgroup() const {
+    return in_uniform_register(place_ / kWarpgroupRows * kWarpgroupRows * kRowBytes);
+  }
+
   __device__ __forceinline__ void multiply_stages(Sums<kTokens, Operand>& sums, F format,
                                                   GroupCursor<F>& groups, int count) {
-    Sums<kTokens, Operand> of_stage;
-    auto& running = kPromotes ? of_stage : sums;
     std::uint32_t packed[kLoads][4];
     std::uint32_t a[kBuffers][2][4];
     SharedAddress stage = 0;
@@ -147,12 +209,8 @@ class Mainloop {
     };
     const auto multiply = [&](int pair) {
       wgmma_fence();
-      if (pair == 0) {
-        wgmma<Operand, !kPromotes>(running, a[0][0], inputs(stage, 0));
-      } else {
-        wgmma<Operand>(running, a[pair % kBuffers][0], inputs(stage, 2 * pair));
-      }
-      wgmma<Operand>(running, a[pair % kBuffers][1], inputs(stage, 2 * pair + 1));
+      wgmma<Operand>(sums, a[pair % kBuffers][0], inputs(stage, 2 * pair));
+      wgmma<Operand>(sums, a[pair % kBuffers][1], inputs(stage, 2 * pair + 1));
       wgmma_commit();
       groups.template advance<32 * kPairs>(format, 32 * (pair + 1));
     };
@@ -178,10 +236,6 @@ class Mainloop {
       convert(0);
       wgmma_wait<0>();
       stages_.release(previous);
-      if constexpr (kPromotes) {
-        pin(of_stage);
-        add_to(sums, of_stage);
-      }
     } while (--count > 0);
   }
 
@@ -199,6 +253,7 @@ class Mainloop {
            (step / 4 * kTokens * kPanelBytes + step % 4 * 32) / 16;
   }
 
+  const GemmParams& params_;
   Stages& stages_;
   int place_;
   int offset_;

@@ -10,7 +10,7 @@
 
 namespace linfuse::cuda::sm90 {
 
-template <class T, int kMaxTokens>
+template <class T, int kMaxTokens, int kStagedTokens>
 class Output {
   static constexpr int kSteps = kMaxTokens / kTokenStep;
 
@@ -130,7 +130,7 @@ class Output {
   __device__ __forceinline__ void write_boxes(Sums<kMaxTokens>& sums, const Tile& tile) {
     constexpr int kRowBytes = kRows * kWarpgroupRows;
     constexpr int kBoxBytes = kTokenStep * kRowBytes;
-    constexpr int kPassSteps = kNarrowTokens / kTokenStep * 2 / kRows;
+    constexpr int kPassSteps = kStagedTokens / kTokenStep * 2 / kRows;
     const int lane = lane_index();
     const int mine = swizzled<kRowBytes>(lane % 16, warp_ % 4 * kRows + lane / 16 % kRows);
     const int column = tile.first_column(4 * warpgroup());

@@ -45,9 +45,28 @@ LINFUSE_SHARED constexpr int panels_for(int steps, int tokens) {
   return steps > 1 && tokens <= (steps == 4 ? 96 : 80) ? 2 : 1;
 }
 
-/// The widths with registers for the second set of sums that fp8 needs, unless it may do without.
-LINFUSE_SHARED constexpr bool promotes_at(int tokens) {
-  return tokens <= 64 || (tokens > kNarrowTokens && tokens <= 160);
+/// Whether fp8's sums move from the tensor cores to a second set after each stage.
+LINFUSE_SHARED bool promotes(const WeightData& weight) {
+  return weight.format == Format::kFp8 && weight.quantizes_inputs && !weight.fast_accum;
+}
+
+/// Above so many tokens, the narrow kernel has the registers for that second set only if the
+/// weights stay in shared memory, which a gate rules out.
+inline constexpr int kMaxNarrowPromoted = 64;
+
+inline bool needs_wide_kernel(const Problem& problem, int tokens) {
+  return tokens >
+         (promotes(problem.weight) && problem.gated() ? kMaxNarrowPromoted : kNarrowTokens);
+}
+
+/// What the registers allow.
+LINFUSE_SHARED constexpr int most_warpgroups(bool wide, bool fp8_inputs) {
+  return wide ? 2 : kMaxWarpgroups - (fp8_inputs ? 1 : 0);
+}
+
+/// The most tokens that go through the staging area at once. The scales of x need half its room.
+LINFUSE_SHARED constexpr int staged_tokens(bool wide, bool input_groups) {
+  return wide && input_groups ? kNarrowTokens / 2 : kNarrowTokens;
 }
 
 /// 8 ranks of one adapter and slice, as a tile sees them.
@@ -104,13 +123,15 @@ static_assert(sizeof(Header) == 3 << 10, "any more would cost wide dense tiles t
 inline constexpr int kStepSumBytes = kWarpgroupRows * kTokenStep * 4;
 
 /// Shared memory holds the header, the ring's stages (W's box, then x's panels), the staging areas,
-/// and any windows of scales.
+/// any windows of scales, and any scales of x for each stage.
 struct Geometry {
   int tokens = 0;
   int warpgroups = 0;
   int panels = 1;
   int weight_row_bytes = 0;  ///< in one stage
+  bool wide = false;         ///< which of the two kernels
   bool has_tables = false;
+  bool has_input_groups = false;
   /// A cluster does one of two things. Its blocks take a part of K each, for one tile; or its two
   /// take neighbouring rows of W, and each loads half of x for both.
   int k_splits = 1;
@@ -131,8 +152,9 @@ struct Geometry {
   /// One warpgroup's results on their way out. With a split K, it first receives the other blocks'
   /// sums for its tokens.
   [[nodiscard]] int staging_bytes() const {
-    return splits_k() ? (k_splits - 1) * finished_steps() * kStepSumBytes
-                      : kWarpgroupRows * 2 * std::min(tokens, kNarrowTokens);
+    return splits_k()
+               ? (k_splits - 1) * finished_steps() * kStepSumBytes
+               : kWarpgroupRows * 2 * std::min(tokens, staged_tokens(wide, has_input_groups));
   }
   [[nodiscard]] int staging_offset(int stages) const {
     return static_cast<int>(sizeof(Header)) + stages * stage_bytes();
@@ -140,8 +162,11 @@ struct Geometry {
   [[nodiscard]] int tables_offset(int stages) const {
     return staging_offset(stages) + warpgroups * staging_bytes();
   }
-  [[nodiscard]] int shared_bytes(int stages) const {
+  [[nodiscard]] int input_scales_offset(int stages) const {
     return tables_offset(stages) + (has_tables ? 4 * warpgroups * kWarpTableBytes : 0);
+  }
+  [[nodiscard]] int shared_bytes(int stages) const {
+    return input_scales_offset(stages) + (has_input_groups ? stages * tokens * 4 : 0);
   }
 };
 
@@ -168,7 +193,7 @@ struct GemmParams {
   CUtensorMap weights[WeightView::kMaxParts];
   Problem problem;
   segmented::Shrunk shrunk;
-  segmented::GoSignal go;  ///< only with adapters
+  GoSignal go;  ///< only with adapters
   Geometry geometry;
   /// The geometry's, worked out so that a loop finds them in uniform registers.
   int stage_bytes = 0;
@@ -179,6 +204,7 @@ struct GemmParams {
   int staging_bytes = 0;
   GroupTables tables;
   int tables_offset = 0;
+  int input_scales_offset = 0;
   int stages = 0;
   int k_stages = 0;
   int split_stages = 0;  ///< of each block but the last

@@ -70,16 +70,18 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device,
   // A fourth warpgroup pays only where it hides the conversion of weights that go by once.
   const bool takes_four = steps_of(problem.weight) > 1 && problem.tokens <= kNarrowTokens;
   const int most_warpgroups = takes_four ? kMaxWarpgroups : kMaxWarpgroups - 1;
+  // No other choice changes the order of a row's sums.
+  const int most_splits = problem.batch_invariant ? 1 : kMaxSplits;
   for (int rows = kWarpgroupRows; rows <= most_warpgroups * kWarpgroupRows;
        rows += kWarpgroupRows) {
     if (!fits_parts(problem, rows)) continue;
-    const int most_tokens = rows == 2 * kWarpgroupRows ? kWideTokens : kNarrowTokens;
     std::int64_t narrower_tiles = 0;
-    for (int tokens = kMinTokens; tokens <= most_tokens; tokens += kTokenStep) {
+    for (int tokens = kMinTokens; tokens <= kWideTokens; tokens += kTokenStep) {
+      if (rows != 2 * kWarpgroupRows && needs_wide_kernel(problem, tokens)) break;
       const std::int64_t tiles = ceil_div(problem.tokens, tokens);
-      if (tiles == narrower_tiles || loses_bits(problem.weight, tokens)) continue;
+      if (tiles == narrower_tiles) continue;
       narrower_tiles = tiles;
-      for (int splits = 1; splits <= kMaxSplits; ++splits) consider({tokens, rows, splits});
+      for (int splits = 1; splits <= most_splits; ++splits) consider({tokens, rows, splits});
     }
   }
   return best;

@@ -46,11 +46,6 @@ void map_operands(GemmParams& params) {
 
 }  // namespace
 
-Rows rows_of_part(const Problem& problem, int part) {
-  const WeightData::Part& data = problem.weight.parts[part];
-  return {const_cast<std::byte*>(data.data), data.stride_bytes, DType::kInt8};
-}
-
 void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream stream) {
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
@@ -60,29 +55,29 @@ void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream
   const int band_tiles = ceil_div(schedule.token_tiles, bands);
   // Scales of groups take no such hint, and would fill L2 in the weights' place.
   const bool streams_weights = bands == 1 && !problem.weight.grouped();
-  GemmParams params{
-      .problem = inputs.prepare(problem, stream),
-      .shrunk = inputs.shrunk(),
-      .go = problem.has_adapters() ? segmented::GoSignal::make() : segmented::GoSignal{},
-      .geometry = geometry,
-      .stage_bytes = geometry.stage_bytes(),
-      .weight_bytes = geometry.weight_bytes(),
-      .stage_planes = geometry.weight_row_bytes / 16,
-      .finished_steps = geometry.finished_steps(),
-      .staging_offset = geometry.staging_offset(schedule.stages),
-      .staging_bytes = geometry.staging_bytes(),
-      .tables = {problem.weight, 0, kWindowBytes},
-      .tables_offset = geometry.tables_offset(schedule.stages),
-      .stages = schedule.stages,
-      .k_stages = schedule.k_stages,
-      .split_stages = schedule.split_stages,
-      .token_tiles = schedule.token_tiles,
-      .strips = schedule.strips,
-      .band_tiles = Divisor(band_tiles),
-      .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
-      .band_size = Divisor(band_tiles * schedule.strips),
-      .window_tokens = Divisor(segmented::Windows(problem).tokens),
-      .streams_weights = streams_weights};
+  GemmParams params{.problem = inputs.prologue().run(problem, stream),
+                    .shrunk = inputs.shrunk(),
+                    .go = problem.has_adapters() ? GoSignal::make() : GoSignal{},
+                    .geometry = geometry,
+                    .stage_bytes = geometry.stage_bytes(),
+                    .weight_bytes = geometry.weight_bytes(),
+                    .stage_planes = geometry.weight_row_bytes / 16,
+                    .finished_steps = geometry.finished_steps(),
+                    .staging_offset = geometry.staging_offset(schedule.stages),
+                    .staging_bytes = geometry.staging_bytes(),
+                    .tables = {problem.weight, 0, kWindowBytes},
+                    .tables_offset = geometry.tables_offset(schedule.stages),
+                    .input_scales_offset = geometry.input_scales_offset(schedule.stages),
+                    .stages = schedule.stages,
+                    .k_stages = schedule.k_stages,
+                    .split_stages = schedule.split_stages,
+                    .token_tiles = schedule.token_tiles,
+                    .strips = schedule.strips,
+                    .band_tiles = Divisor(band_tiles),
+                    .last_band_tiles = Divisor((schedule.token_tiles - 1) % band_tiles + 1),
+                    .band_size = Divisor(band_tiles * schedule.strips),
+                    .window_tokens = Divisor(segmented::Windows(problem).tokens),
+                    .streams_weights = streams_weights};
   map_operands(params);
   if (problem.has_adapters()) {
     segmented::launch_shrink(params.problem, params.shrunk, schedule.shrink, params.go, stream);

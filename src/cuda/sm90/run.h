@@ -5,9 +5,6 @@
 
 namespace linfuse::cuda::sm90 {
 
-/// A part of W as TMA reads it, in bytes.
-Rows rows_of_part(const Problem& problem, int part);
-
 void run(const Problem& problem, const Schedule& schedule, void* scratch, Stream stream);
 
 }  // namespace linfuse::cuda::sm90

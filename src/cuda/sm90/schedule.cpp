@@ -5,13 +5,16 @@
 namespace linfuse::cuda::sm90 {
 namespace {
 
-Geometry geometry_of(const WeightData& weight, const Tiling& tiling) {
+Geometry geometry_of(const Problem& problem, const Tiling& tiling) {
+  const WeightData& weight = problem.weight;
   const int panels = panels_for(steps_of(weight), tiling.tile_tokens);
   return {.tokens = tiling.tile_tokens,
           .warpgroups = tiling.tile_rows / kWarpgroupRows,
           .panels = panels,
           .weight_row_bytes = panels * kPanelBytes / steps_of(weight),
+          .wide = needs_wide_kernel(problem, tiling.tile_tokens),
           .has_tables = weight.grouped(),
+          .has_input_groups = has_input_groups(weight),
           .k_splits = tiling.k_splits};
 }
 
@@ -21,12 +24,14 @@ int shrink_processors(const Problem& problem, const DeviceInfo& device, const Sc
   if (place == ShrinkPlace::kBefore) return device.processors;
   const int windows = segmented::Windows(problem).count;
   if (place == ShrinkPlace::kApart) {
-    const int spare = (device.processors - schedule.workers) / 2 * 2;
+    // Larger clusters than the shrink's pairs leave gaps, and one that finds no place runs last.
+    const int gaps = schedule.geometry.k_splits > 2 ? device.processors / 16 : 0;
+    const int spare = (device.processors - schedule.workers - gaps) / 2 * 2;
     return spare >= std::max(2 * windows, device.processors / 8) ? spare : 0;
   }
   const Geometry& geometry = schedule.geometry;
   // The shrink has the registers of two warpgroups, and an SM those of five.
-  const bool leaves_registers = geometry.tokens <= kNarrowTokens && geometry.warpgroups <= 2;
+  const bool leaves_registers = !geometry.wide && geometry.warpgroups <= 2;
   // More blocks would double up on some SMs, where the GEMM would have to wait.
   const int reached = segmented::processors_for_large_clusters(device);
   return leaves_registers && schedule.block_tiles() <= device.processors && 4 * windows <= reached
@@ -38,7 +43,7 @@ int shrink_processors(const Problem& problem, const DeviceInfo& device, const Sc
 
 Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
                    ShrinkPlace place)
-    : geometry(geometry_of(problem.weight, tiling)),
+    : geometry(geometry_of(problem, tiling)),
       k_stages(ceil_div(input_row_bytes(problem), geometry.panels * kPanelBytes)),
       split_stages(ceil_div(k_stages, tiling.k_splits)),
       token_tiles(static_cast<int>(ceil_div(problem.tokens, tiling.tile_tokens))) {
@@ -53,10 +58,12 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
 
   shrink = segmented::plan_shrink(problem, device, place,
                                   shrink_processors(problem, device, *this, place));
-  if (shrink.processors == 0) return;
+  const bool fp8_inputs = has_fp8_inputs(problem.weight);
+  if (shrink.processors == 0 || geometry.warpgroups > most_warpgroups(geometry.wide, fp8_inputs))
+    return;
   int room = device.max_shared_bytes - geometry.shared_bytes(0);
   if (place == ShrinkPlace::kBeside) room -= shrink.shared_bytes + kReservedSharedBytes;
-  stages = std::min(room / geometry.stage_bytes(), kMaxStages);
+  stages = std::min(room / (geometry.shared_bytes(1) - geometry.shared_bytes(0)), kMaxStages);
 }
 
 }  // namespace linfuse::cuda::sm90

@@ -8,7 +8,7 @@ namespace linfuse::cuda::sm90 {
 
 struct Schedule {
   Geometry geometry;
-  int stages = 0;  ///< 0 if the shrink can't have its place
+  int stages = 0;  ///< 0 if no kernel has this tile, or the shrink can't have its place
   int k_stages = 0;
   int split_stages = 0;
   int token_tiles = 0;
@@ -27,11 +27,5 @@ struct Schedule {
   /// What all blocks together go through, one at a time each.
   [[nodiscard]] int block_tiles() const { return token_tiles * strips * geometry.blocks(); }
 };
-
-/// Whether fp8's sums would stay in the tensor cores at this width, though the call forbids it.
-inline bool loses_bits(const WeightData& weight, int tile_tokens) {
-  return weight.format == Format::kFp8 && weight.quantizes_inputs && !weight.fast_accum &&
-         !promotes_at(tile_tokens);
-}
 
 }  // namespace linfuse::cuda::sm90

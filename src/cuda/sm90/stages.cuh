@@ -81,6 +81,11 @@ class Stages {
   [[nodiscard]] __device__ __forceinline__ SharedAddress address() const {
     return header_ + sizeof(Header) + index_ * stage_bytes_;
   }
+  /// Where x has groups, a stage is one of them.
+  [[nodiscard]] __device__ __forceinline__ SharedAddress
+  input_scales(const GemmParams& params) const {
+    return header_ + params.input_scales_offset + index_ * 4 * params.geometry.tokens;
+  }
 
  private:
   static constexpr SharedAddress kEmpty = offsetof(Header, empty);

@@ -1,7 +1,7 @@
 // A block's start: its barriers, and the wait for the caller's tensors.
 #pragma once
 
-#include "cuda/lora/segmented/go_signal.cuh"
+#include "cuda/common/go_signal.cuh"
 #include "cuda/ptx/tensor_copy.cuh"
 #include "cuda/sm90/stages.cuh"
 
@@ -57,7 +57,7 @@ __device__ __forceinline__ void wait_for_inputs(const GemmParams& params, Header
   if (!params.problem.has_adapters()) {
     wait_for_predecessor();
   } else if (watches) {
-    segmented::wait_for(params.go);
+    wait_for(params.go);
     Barrier(header.inputs_ready).arrive();
   } else {
     Barrier(header.inputs_ready).wait(0);

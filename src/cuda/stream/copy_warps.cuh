@@ -5,6 +5,7 @@
 #include "cuda/common/ring.cuh"
 #include "cuda/formats/format.cuh"
 #include "cuda/ptx/overlap.cuh"
+#include "cuda/ptx/tensor_copy.cuh"
 #include "cuda/stream/groups.cuh"
 #include "cuda/stream/work.cuh"
 
@@ -23,28 +24,89 @@ __device__ __forceinline__ void fill(Ring& ring, StageRange stages, const Copy& 
 
 inline constexpr int kItemRowBytes = kShrink.row_bytes();
 
+/// One warp's share of having TMA fetch a tile: every other eight rows. An SM answers its threads'
+/// loads in order, so cp.async would keep the launches beside this one waiting behind all of W.
+template <Geometry kGeometry>
+class TileLoader {
+  static constexpr int kRows = TileSplit::kRowStep;
+  static constexpr int kWarps = kWeightThreads / 32;
+  static constexpr int kBoxes = kGeometry.rows() / kRows / kWarps;
+  static constexpr int kPanels = kGeometry.row_bytes() / kPanelBytes;
+
+ public:
+  __device__ __forceinline__ TileLoader(const StreamParams& params, const TileRows& rows)
+      : params_(params), first_(warp_index() % kWarps * kRows), policy_(cache_policy(true)) {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      rows_[box] = rows.row(index_of(box));
+      count_ += rows.exists(index_of(box)) ? 1 : 0;
+    }
+  }
+
+  __device__ __forceinline__ void load(SharedAddress stage, int index, Barrier full) const {
+    if (!elect_one()) return;
+    const int panel_bytes = params_.shared.tile.weight_rows * kPanelBytes;
+    expect(full, count_ * kRows * kGeometry.row_bytes());
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      if (box >= count_) break;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        load_box(stage + panel * panel_bytes + index_of(box) * kPanelBytes, params_.weights,
+                 rows_[box], (index * kPanels + panel) * kPanelBytes, full, policy_);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ int index_of(int box) const {
+    return first_ + box * kWarps * kRows;
+  }
+
+  const StreamParams& params_;
+  int first_;
+  std::uint64_t policy_;
+  int count_ = 0;
+  int rows_[kBoxes];
+};
+
+/// `copy_codes(stage, index)` does W's own part.
+template <WeightFormat F, Geometry kGeometry, class Copy>
+__device__ __forceinline__ void copy_tile(const StreamParams& params, const BaseTile& tile,
+                                          Ring& ring, const Copy& copy_codes) {
+  const WindowCopier<kGeometry> scales(params.tables.scales, tile.rows);
+  const WindowCopier<kGeometry> zeros(params.tables.zeros, tile.rows);
+  if (!params.problem.weight.owned()) wait_for_predecessor();
+  fill(ring, tile.stages, [&](SharedAddress stage, int index) {
+    copy_codes(stage, index);
+    if constexpr (kIsGrouped<F>) {
+      const SharedAddress windows = stage + params.shared.tile.table_offset;
+      const int first_place = index * kGeometry.k_warps * kWarpInputs<F, kGeometry>;
+      scales.copy(windows, first_place);
+      zeros.copy(windows + params.tables.scales.bytes * kGeometry.rows(), first_place);
+    }
+  });
+}
+
 template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ void copy_weights(const StreamParams& params, const Header& header,
                                              Ring ring) {
   const Problem& problem = params.problem;
   for_each_tile<kGeometry>(params, [&](const BaseTile& tile) {
+    if (kHasTma && params.by_tma) {
+      const TileLoader<kGeometry> loader(params, tile.rows);
+      return copy_tile<F, kGeometry>(params, tile, ring, [&](SharedAddress stage, int index) {
+        loader.load(stage, index, ring.full());
+      });
+    }
     const BoxCopier<kGeometry.rows(), kGeometry.row_bytes(), kWeightThreads> copier(
         threadIdx.x % kWeightThreads,
         [&](int index) {
           return tile.rows.exists(index) ? problem.weight.row(tile.rows.row(index)) : nullptr;
         },
         params.row_bytes);
-    const WindowCopier<kGeometry> scales(params.tables.scales, tile.rows);
-    const WindowCopier<kGeometry> zeros(params.tables.zeros, tile.rows);
-    if (!problem.weight.owned()) wait_for_predecessor();
-    fill(ring, tile.stages, [&](SharedAddress stage, int index) {
+    copy_tile<F, kGeometry>(params, tile, ring, [&](SharedAddress stage, int index) {
       copier.copy(stage, params.shared.tile.weight_rows, index);
-      if constexpr (kIsGrouped<F>) {
-        const SharedAddress windows = stage + params.shared.tile.table_offset;
-        const int first_place = index * (kGeometry.input_bytes(F::kSteps) / 2);
-        scales.copy(windows, first_place);
-        zeros.copy(windows + params.tables.scales.bytes * kGeometry.rows(), first_place);
-      }
     });
   });
   if (problem.has_adapters()) {
@@ -76,6 +138,9 @@ __device__ __forceinline__ void copy_inputs(const StreamParams& params, const He
       copy_box<kGeometry.input_bytes(F::kSteps), kInputThreads>(
           stage + layout.input_offset, layout.input_rows, problem.tokens, index, params.input_bytes,
           [&](int token) { return x + token * stride; });
+      if constexpr (kHasInputGroups<F>) {
+        copy_input_scales<kGeometry>(problem, stage + layout.input_scale_offset, index);
+      }
     });
   });
   if (problem.has_adapters()) {

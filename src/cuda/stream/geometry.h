@@ -19,6 +19,11 @@ inline constexpr int kInputThreads = 32;
 /// fit.
 inline constexpr int kThreads = kMathThreads + kWeightThreads + kInputThreads + 32;
 
+/// Of each row, in a panel of cuda/common/box.cuh.
+inline constexpr int kPanelBytes = 128;
+/// The scales of one group of x, for the most tokens.
+inline constexpr int kGroupScaleBytes = small_batch::kWindowTokens * sizeof(float);
+
 /// One stage of the ring holds a box of weights, and the inputs and scales that go with it.
 struct Geometry {
   int row_tiles;    ///< tiles of 16 rows per warp
@@ -43,8 +48,13 @@ struct Geometry {
 
 inline constexpr int kMaxDeepTokens = 16;
 inline constexpr int kDeepRows = 32;
-/// It can save a round. Formats with groups lack the registers for it.
+/// It can save a round.
 inline constexpr int kTallRows = 48;
+
+/// Above 8 tokens, converting groups leaves no registers for tall tiles.
+constexpr int most_deep_rows(std::int64_t tokens, bool converts_groups) {
+  return converts_groups && tokens > 8 ? kDeepRows : kTallRows;
+}
 
 /// Few rows and a long stretch of K, so that a block can own all of K and still fill the card.
 /// Every block then reads all of x, which is cheap only for few tokens.
@@ -76,6 +86,7 @@ struct StageLayout {
   int input_rows;
   int input_offset;
   int table_offset;  ///< of the windows of group_tables.h
+  int input_scale_offset;
 };
 
 struct SharedPlan {

@@ -2,6 +2,8 @@
 // spreads a warp's reads over the banks, and the zero points' follows the scales'.
 #pragma once
 
+#include "cuda/common/prologue.h"
+#include "cuda/common/warp.cuh"
 #include "cuda/formats/format.cuh"
 #include "cuda/formats/group_tables.h"
 #include "cuda/ptx/async_copy.cuh"
@@ -9,6 +11,26 @@
 #include "cuda/stream/tile_rows.cuh"
 
 namespace linfuse::cuda::stream {
+
+/// The inputs that one math warp multiplies in a stage.
+template <WeightFormat F, Geometry kGeometry>
+inline constexpr unsigned kWarpInputs = kGeometry.warp_bytes* F::kSteps /
+                                        sizeof(typename F::Operand);
+
+/// The input warp copies the scales of x, where each math warp has one group of a stage.
+template <Geometry kGeometry>
+__device__ __forceinline__ void copy_input_scales(const Problem& problem, SharedAddress to,
+                                                  int index) {
+  static_assert(kGeometry.warp_bytes == kInputGroup);
+  constexpr int kPieces = kGroupScaleBytes / 16;
+  const int group = index * kGeometry.k_warps + lane_index() / kPieces;
+  const Rows& scales = problem.base.scales;
+  copy_async(
+      to + 16 * lane_index(),
+      static_cast<const float*>(scales.data) + group * scales.stride + lane_index() % kPieces * 4,
+      lane_index() < kGeometry.k_warps * kPieces,
+      group * kInputGroup >= static_cast<int>(problem.k));
+}
 
 /// One weight thread's share of filling a window.
 template <Geometry kGeometry>
@@ -78,6 +100,19 @@ struct StageGroups {
   const GroupTables& tables;
   SharedAddress first_row;
   unsigned first_place;
+  SharedAddress input_scales;  ///< this thread's first, if x has groups
+
+  /// Adds a warp's sums of a stage, which are one group of W and of x.
+  template <WeightFormat F, int kTiles>
+  __device__ __forceinline__ void add_scaled(float (&sums)[kTiles][4],
+                                             const float (&of_group)[kTiles][4],
+                                             const F& format) const {
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) {
+      format.add_scaled(sums[t], of_group[t],
+                        shared_at<float2>(input_scales + 4 * scale_place(8 * t)));
+    }
+  }
 
   /// Gives the formats of a warp's row tiles the next group, if one may start at `step`.
   template <WeightFormat F>
@@ -86,12 +121,15 @@ struct StageGroups {
       if (step % kSteps != 0) return;
       const unsigned place = first_place + 16 * step;
       const SharedAddress scale = first_row + offset_of(tables.scales, place);
-      const int zeros = F::has_zeros(tables) ? tables.scales.bytes * kGeometry.rows() : 0;
+      int zeros = 0;
+      if constexpr (Reading::kZeros) {
+        zeros = F::has_zeros(tables) ? tables.scales.bytes * kGeometry.rows() : 0;
+      }
       const SharedAddress zero = first_row + zeros + offset_of(tables.zeros, place);
 #pragma unroll
       for (int i = 0; i < 2 * kGeometry.row_tiles; ++i) {
         formats[i / 2].read_scale(i % 2, tables, scale + 8 * i * 16);
-        if (Reading::kZeros) formats[i / 2].read_zero(i % 2, tables, zero + 8 * i * 16);
+        if constexpr (Reading::kZeros) formats[i / 2].read_zero(i % 2, tables, zero + 8 * i * 16);
       }
     }
   }

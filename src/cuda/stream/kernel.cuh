@@ -3,7 +3,7 @@
 //
 //   warps    role                                     waits for           signals
 //   0 to 3   convert, multiply, write sums or output  full[stage]         empty[stage]
-//   4, 5     copy W, its scales and A with cp.async   empty[stage]        full[stage]
+//   4, 5     copy W, its scales and A                 empty[stage]        full[stage]
 //   6        copies x                                 PDL, empty[stage]   full[stage]
 //   7        groups the tokens by adapter             PDL                 the next launch, routed
 //
@@ -11,6 +11,7 @@
 // overlap, a block takes half of an SM's registers, so that the next launch can sit beside it.
 #pragma once
 
+#include "cuda/common/go_signal.cuh"
 #include "cuda/lora/small_batch/routing.cuh"
 #include "cuda/lora/table_copy.cuh"
 #include "cuda/stream/copy_warps.cuh"
@@ -31,6 +32,9 @@ __global__ void __launch_bounds__(kThreads, kLaunchesOverlap ? 2 : 1)
   if (threadIdx.x == 0) {
     ring.init(kWeightThreads + kInputThreads, kMathThreads);
     Barrier(header.routed).init(32);  // all other warps wait for the routing warp's lanes
+    fence_async_proxy();              // TMA counts on these barriers
+  } else if (kHasTma && threadIdx.x == 32 && params.by_tma) {
+    prefetch_map(params.weights);
   }
   __syncthreads();
 
@@ -42,11 +46,11 @@ __global__ void __launch_bounds__(kThreads, kLaunchesOverlap ? 2 : 1)
   } else if (warp < (kMathThreads + kWeightThreads + kInputThreads) / 32) {
     copy_inputs<F, kGeometry>(params, header, ring);
   } else {
-    const AdapterData adapters = lora::TableCopy<32>(params.problem.adapters).store(header.table);
-    __syncwarp();
-    // In this order, the finish kernel may read the caller's tensors as soon as it starts.
-    wait_for_predecessor();
-    release_successor();
+    AdapterData adapters;
+    hand_over(params.go, [&] {
+      adapters = lora::TableCopy<32>(params.problem.adapters).store(header.table);
+      __syncwarp();
+    });
     if (!params.problem.has_adapters()) return;
     small_batch::route(header.routing, params.problem, adapters, window_start());
     __syncwarp();
@@ -59,10 +63,10 @@ __global__ void __launch_bounds__(kThreads, kLaunchesOverlap ? 2 : 1)
 
 template <class F>
 void launch_as(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream) {
-  constexpr int kTall = kIsGrouped<F> ? kDeepRows : kTallRows;
+  constexpr int kTall = most_deep_rows(16, kIsGrouped<F> && !kIsEightBit<F>);
   const auto kernel = geometry == deep(8, kDeepRows)    ? stream_kernel<F, 8, kDeepRows>
                       : geometry == deep(16, kDeepRows) ? stream_kernel<F, 16, kDeepRows>
-                      : geometry == deep(8, kTall)      ? stream_kernel<F, 8, kTall>
+                      : geometry == deep(8, kTallRows)  ? stream_kernel<F, 8, kTallRows>
                       : geometry == deep(16, kTall)
                           ? stream_kernel<F, 16, kTall>
                           : stream_kernel<F, kWide.tokens(), kWide.rows()>;

@@ -95,9 +95,9 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kGeometry, typename F::Ope
                                                  const StageReader<F, kGeometry>& reader,
                                                  F (&formats)[kGeometry.row_tiles],
                                                  const Groups& groups) {
-  constexpr bool kScalesSums = kIsGrouped<F> && kGeometry.token_tiles <= 2;
+  constexpr bool kScalesSums = kIsGrouped<F> && !kIsEightBit<F> && kGeometry.token_tiles <= 2;
   Sums<kGeometry, typename F::Operand> of_group = {};
-  auto& running = kScalesSums ? of_group : sums;
+  auto& running = kScalesSums || kHasInputGroups<F> ? of_group : sums;
   std::uint32_t x[kGeometry.token_tiles][4];
   std::uint32_t packed[kGeometry.row_tiles][4];
 #pragma unroll
@@ -122,6 +122,11 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kGeometry, typename F::Ope
       }
     }
   }
+  if constexpr (kHasInputGroups<F>) {
+#pragma unroll
+    for (int r = 0; r < kGeometry.row_tiles; ++r)
+      groups.add_scaled(sums[r], of_group[r], formats[r]);
+  }
 }
 
 /// Where all warps share x, `wgmma` multiplies while they convert the next weights.
@@ -137,7 +142,7 @@ __device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry, typename F
   constexpr int kTiles = kGeometry.row_tiles;
   constexpr int kAtOnce = F::kSteps == 1 ? 1 : 2;
   const std::uint32_t inputs = box_descriptor(reader.inputs(stage));
-  Sums<kGeometry, Operand> of_stage;
+  Sums<kGeometry, Operand> of_stage = {};
   auto& running = kPromotes ? of_stage : sums;
   std::uint32_t packed[kLoads][kTiles][4];
   reader.read_weights(packed[0], stage, 0);
@@ -159,11 +164,7 @@ __device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry, typename F
     for (int i = 0; i < kAtOnce * kTiles; ++i) {
       const int step = first + i / kTiles;
       const std::uint32_t x = inputs + box_offset(kGeometry.tokens(), 0, 2 * step) / 16;
-      if (step == 0) {
-        wgmma<Operand, !kPromotes>(running[i % kTiles], a[i], x);
-      } else {
-        wgmma<Operand>(running[i % kTiles], a[i], x);
-      }
+      wgmma<Operand>(running[i % kTiles], a[i], x, step > 0 || !kPromotes);
     }
     wgmma_commit();
     wgmma_wait<1>();
@@ -172,7 +173,11 @@ __device__ __forceinline__ void multiply_by_warpgroup(Sums<kGeometry, typename F
 #pragma unroll
   for (int r = 0; r < kTiles; ++r) {
     pin(running[r]);
-    if constexpr (kPromotes) add_to(sums[r], of_stage[r]);
+    if constexpr (kHasInputGroups<F>) {
+      groups.add_scaled(sums[r], of_stage[r], formats[r]);
+    } else if constexpr (kPromotes) {
+      add_to(sums[r], of_stage[r]);
+    }
   }
 }
 
@@ -182,7 +187,6 @@ __device__ __forceinline__ SharedAddress multiply(Sums<kGeometry, typename F::Op
                                                   Ring& ring, const StreamParams& params,
                                                   const StageLayout& layout, StageRange stages,
                                                   int warp, F (&formats)[kGeometry.row_tiles]) {
-  constexpr unsigned kWarpInputs = kGeometry.warp_bytes / 2 * F::kSteps;
   const StageReader<F, kGeometry> reader(layout, warp);
   const int first_row = first_row_of<kGeometry>(warp) + lane_index() / 4;
   return with_reading<F>(params.problem.weight, [&]<class Reading>(Reading) {
@@ -190,7 +194,9 @@ __device__ __forceinline__ SharedAddress multiply(Sums<kGeometry, typename F::Op
       const SharedAddress stage = ring.wait_until_full();
       const StageGroups<kGeometry, Reading> groups{
           params.tables, stage + layout.table_offset + 16 * first_row,
-          (index * kGeometry.k_warps + warp % kGeometry.k_warps) * kWarpInputs};
+          (index * kGeometry.k_warps + warp % kGeometry.k_warps) * kWarpInputs<F, kGeometry>,
+          stage + layout.input_scale_offset + warp % kGeometry.k_warps * kGroupScaleBytes +
+              lane_index() % 4 * 16};
       if constexpr (kHasWgmma && kGeometry.k_warps == 1) {
         fence_async_proxy();
         multiply_by_warpgroup(sums, stage, reader, formats, groups);

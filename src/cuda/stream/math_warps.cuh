@@ -93,7 +93,8 @@ __device__ __forceinline__ void compute_tile(const StreamParams& params, const H
 #pragma unroll
   for (int i = 0; i < 2 * kGeometry.token_tiles; ++i) {
     const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-    token_scales[i / 2][i % 2] = kIsEightBit<F> ? token_scale(problem, token) : 1.0F;
+    token_scales[i / 2][i % 2] =
+        kIsEightBit<F> && !kIsGrouped<F> ? token_scale(problem, token) : 1.0F;
   }
 
   Sums<kGeometry, typename F::Operand> products = {};
@@ -142,6 +143,7 @@ template <WeightFormat F, Geometry kGeometry>
 __device__ __forceinline__ void multiply_all(const StreamParams& params, const Header& header,
                                              Ring ring, int warp) {
   const auto release_kept_stage = [&] {
+    fence_async_proxy();  // TMA may be the next to write where the sums were
     ring.release();
     ring.advance();
   };

@@ -14,6 +14,7 @@
 namespace linfuse::cuda::stream {
 
 struct StreamParams {
+  CUtensorMap weights;  ///< only if `by_tma`
   Problem problem;
   SharedPlan shared;
   TileSplit tiles;
@@ -26,6 +27,8 @@ struct StreamParams {
   /// kernel ends the call.
   small_batch::Products products;
   small_batch::Shrunk shrunk;
+  GoSignal go;  ///< only in `add_lora`
+  bool by_tma;
 };
 
 /// The grid is (windows of tokens, blocks per window). Only a call without a base has more than one

@@ -139,7 +139,8 @@ Estimate best_tiling(const Problem& problem, const DeviceInfo& device, Geometry 
 Estimate best_deep_tiling(const Problem& problem, const DeviceInfo& device,
                           std::vector<Estimate>* all = nullptr) {
   const Estimate usual = best_tiling(problem, device, deep(problem.tokens, kDeepRows), all);
-  if (problem.weight.grouped()) return usual;
+  const bool converts_groups = problem.weight.grouped() && !problem.weight.quantizes_inputs;
+  if (most_deep_rows(problem.tokens, converts_groups) == kDeepRows) return usual;
   const Estimate tall = best_tiling(problem, device, deep(problem.tokens, kTallRows), all);
   return tall.microseconds < usual.microseconds ? tall : usual;
 }
@@ -147,6 +148,7 @@ Estimate best_deep_tiling(const Problem& problem, const DeviceInfo& device,
 const char* refusal(const Problem& problem, const DeviceInfo& device) {
   if (!problem.has_base()) return "needs a base weight";
   if (const char* reason = untuned_format(problem)) return reason;
+  if (problem.batch_invariant) return "splits K by the batch";
   if (problem.tokens > kMaxTokens) return "takes at most 32 tokens";
   if (problem.weight.format == Format::kDense && problem.k % 8 != 0) {
     return "needs dense weights with K a multiple of 8";

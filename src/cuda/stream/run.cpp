@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/formats/base_inputs.h"
+#include "cuda/common/tensor_map.h"
 #include "cuda/formats/tuned.h"
 #include "cuda/stream/params.h"
 
@@ -41,8 +41,11 @@ const char* unsupported(const Problem& problem, const DeviceInfo& device) {
   return nullptr;
 }
 
-LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver)
-    : aligned_(problem, !problem.x.aligned_to(16) || problem.k % 8 != 0, carver) {
+LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver,
+                         bool with_base)
+    : prologue_(problem,
+                {.copy = !problem.x.aligned_to(16) || problem.k % 8 != 0, .base = with_base},
+                carver) {
   if (!problem.has_adapters()) return;
   const int windows = windows_of(problem);
   const auto stages = static_cast<int>(ceil_div(problem.k, kShrink.row_bytes() / 2));
@@ -56,23 +59,25 @@ LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, Scrat
 
 void shrink_and_finish(const Problem& problem, const DeviceInfo& device, const LoraScratch& scratch,
                        const small_batch::Products& products, Stream stream) {
+  // After a base product, an early finish kernel measures 1 to 2% slower.
+  const GoSignal go = problem.has_adapters() && !problem.has_base() ? GoSignal::make() : GoSignal{};
   if (problem.has_adapters()) {
-    StreamParams params{.problem = scratch.aligned().fill(problem, stream),
+    StreamParams params{.problem = scratch.prologue().run(problem, stream),
                         .k_splits = 1,
-                        .shrunk = scratch.shrunk()};
+                        .shrunk = scratch.shrunk(),
+                        .go = go};
     params.problem.weight = {};
     constexpr Geometry kAny = deep(8, kDeepRows);  // there are no tiles of W
     params.shared = plan_shared(params.problem, device, kAny, {});
     launch_stream(params, kAny, dim3(windows_of(problem), params.shrunk.blocks), stream);
   }
-  small_batch::launch_finish(problem, products, scratch.shrunk(), device,
+  small_batch::launch_finish(problem, products, scratch.shrunk(), go, device,
                              finish_shared_bytes(device, kWide), stream);
 }
 
 std::size_t scratch_bytes(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
   ScratchCarver carver;
-  const LoraScratch lora(problem, device, carver);
-  const BaseInputScratch base(problem, carver);
+  const LoraScratch lora(problem, device, carver, true);
   carve_products(problem, tiling.k_splits, carver);
   return carver.bytes();
 }
@@ -80,23 +85,26 @@ std::size_t scratch_bytes(const Problem& problem, const DeviceInfo& device, cons
 void run(const Problem& problem, const DeviceInfo& device, Geometry geometry, const Tiling& tiling,
          void* scratch, Stream stream) {
   ScratchCarver carver(scratch);
-  const LoraScratch lora(problem, device, carver);
-  const BaseInputScratch base(problem, carver);
-  const StreamParams params{
-      .problem = base.fill(lora.aligned().fill(problem, stream), stream),
-      .shared = plan_shared(problem, device, geometry, tiling),
-      .tiles = TileSplit::evenly(problem, pairs_rows(problem, tiling.k_splits),
-                                 tile_count(problem, tiling)),
-      .k_splits = tiling.k_splits,
-      .split_stages = ceil_div(k_stages(problem, geometry), tiling.k_splits),
-      .row_bytes = weight_row_bytes(problem),
-      .input_bytes = round_up(input_row_bytes(problem), 16),
-      .tables = tables_of(problem, geometry),
-      .products = carve_products(problem, tiling.k_splits, carver),
-      .shrunk = lora.shrunk()};
+  const LoraScratch lora(problem, device, carver, true);
+  StreamParams params{.problem = lora.prologue().run(problem, stream),
+                      .shared = plan_shared(problem, device, geometry, tiling),
+                      .tiles = TileSplit::evenly(problem, pairs_rows(problem, tiling.k_splits),
+                                                 tile_count(problem, tiling)),
+                      .k_splits = tiling.k_splits,
+                      .split_stages = ceil_div(k_stages(problem, geometry), tiling.k_splits),
+                      .row_bytes = weight_row_bytes(problem),
+                      .input_bytes = round_up(input_row_bytes(problem), 16),
+                      .tables = tables_of(problem, geometry),
+                      .products = carve_products(problem, tiling.k_splits, carver),
+                      .shrunk = lora.shrunk()};
+  if (loads_by_tma(problem, device, tiling.k_splits)) {
+    params.by_tma = true;
+    params.weights = map_of(rows_of_part(problem, 0), {problem.n, params.row_bytes},
+                            {TileSplit::kRowStep, kPanelBytes});
+  }
   launch_stream(params, geometry, dim3(1, tiling.workers), stream);
   if (needs_finish(problem, tiling.k_splits))
-    small_batch::launch_finish(problem, params.products, params.shrunk, device,
+    small_batch::launch_finish(problem, params.products, params.shrunk, {}, device,
                                finish_shared_bytes(device, geometry), stream);
 }
 

@@ -3,7 +3,7 @@
 
 #include "core/kernel.h"
 #include "core/scratch.h"
-#include "cuda/common/aligned_inputs.h"
+#include "cuda/common/prologue.h"
 #include "cuda/lora/small_batch/finish.h"
 #include "cuda/stream/sizes.h"
 
@@ -12,16 +12,17 @@ namespace linfuse::cuda::stream {
 /// Why the stream and finish kernels cannot serve this problem's types and pool, or null.
 const char* unsupported(const Problem& problem, const DeviceInfo& device);
 
-/// The scratch of the shrink.
+/// The scratch of the prologue and the shrink.
 class LoraScratch {
  public:
-  LoraScratch(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver);
+  LoraScratch(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver,
+              bool with_base = false);
 
-  [[nodiscard]] const AlignedInputs& aligned() const { return aligned_; }
+  [[nodiscard]] const Prologue& prologue() const { return prologue_; }
   [[nodiscard]] const small_batch::Shrunk& shrunk() const { return shrunk_; }
 
  private:
-  AlignedInputs aligned_;
+  Prologue prologue_;
   small_batch::Shrunk shrunk_{};
 };
 

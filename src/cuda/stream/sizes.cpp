@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/common/runtime.h"
+#include "cuda/common/tensor_map.h"
 #include "cuda/formats/tuned.h"
 
 namespace linfuse::cuda::stream {
@@ -30,18 +31,22 @@ int ring_stages(const Problem& problem, const DeviceInfo& device, Geometry geome
   return problem.weight.owned() && !is_short ? stages_in(device.max_shared_bytes) : half;
 }
 
-StageLayout lay_out_stage(const Problem& problem, Geometry geometry, int weight_rows, int steps) {
+StageLayout lay_out_stage(const Problem& problem, Geometry geometry, int weight_rows, int steps,
+                          const GroupTables& tables) {
   // `wgmma` reads whole tiles of tokens.
   const auto input_rows = geometry == kWide
                               ? geometry.tokens()
                               : std::min<std::int64_t>(geometry.tokens(), problem.tokens);
   const int input_offset = weight_rows * geometry.row_bytes();
-  return {weight_rows, static_cast<int>(input_rows), input_offset,
-          input_offset + static_cast<int>(input_rows) * geometry.input_bytes(steps)};
+  const int table_offset =
+      input_offset + static_cast<int>(input_rows) * geometry.input_bytes(steps);
+  return {weight_rows, static_cast<int>(input_rows), input_offset, table_offset,
+          table_offset + geometry.rows() * tables.row_bytes()};
 }
 
-int stage_bytes(const StageLayout& layout, Geometry geometry, const GroupTables& tables) {
-  const int boxes = layout.table_offset + geometry.rows() * tables.row_bytes();
+int stage_bytes(const StageLayout& layout, Geometry geometry, bool input_groups) {
+  const int boxes =
+      layout.input_scale_offset + (input_groups ? geometry.k_warps * kGroupScaleBytes : 0);
   return round_up(std::max(boxes, geometry.sums_bytes()), alignof(Header));
 }
 
@@ -52,7 +57,7 @@ bool shares_sm(const DeviceInfo& device) {
 }
 
 GroupTables tables_of(const Problem& problem, Geometry geometry) {
-  return {problem.weight, geometry.input_bytes(steps_of(problem.weight)) / 2, 16};
+  return {problem.weight, geometry.row_bytes() * 8 / info_of(problem.weight.format).bits, 16};
 }
 
 int k_stages(const Problem& problem, Geometry geometry) {
@@ -69,15 +74,21 @@ bool needs_finish(const Problem& problem, int k_splits) {
 
 bool pairs_rows(const Problem& problem, int k_splits) { return problem.gated() && k_splits == 1; }
 
+bool loads_by_tma(const Problem& problem, const DeviceInfo& device, int k_splits) {
+  const bool skips_rows = pairs_rows(problem, k_splits) && problem.gate == Gate::kInterleaved;
+  return device.capability >= 90 && problem.weight.part_count == 1 && !skips_rows &&
+         can_map(rows_of_part(problem, 0), weight_row_bytes(problem));
+}
+
 SharedPlan plan_shared(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                        const Tiling& tiling) {
   const bool paired = pairs_rows(problem, tiling.k_splits);
   SharedPlan plan{lay_out_stage(problem, geometry, round_up(tiling.tile_rows, paired ? 16 : 8),
-                                steps_of(problem.weight)),
-                  lay_out_stage(problem, kShrink, kShrink.rows(), 1)};
+                                steps_of(problem.weight), tables_of(problem, geometry)),
+                  lay_out_stage(problem, kShrink, kShrink.rows(), 1, {})};
   plan.stage_bytes = std::max(
-      problem.has_base() ? stage_bytes(plan.tile, geometry, tables_of(problem, geometry)) : 0,
-      problem.has_adapters() ? stage_bytes(plan.item, kShrink, {}) : 0);
+      problem.has_base() ? stage_bytes(plan.tile, geometry, has_input_groups(problem.weight)) : 0,
+      problem.has_adapters() ? stage_bytes(plan.item, kShrink, false) : 0);
   plan.stages = ring_stages(problem, device, geometry, tiling, plan.stage_bytes);
   return plan;
 }

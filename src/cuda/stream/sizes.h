@@ -25,6 +25,9 @@ bool needs_finish(const Problem& problem, int k_splits);
 /// Whether tiles hold gate rows with their up rows, so that the stream kernel can end the call.
 bool pairs_rows(const Problem& problem, int k_splits);
 
+/// Whether TMA can fetch W, eight rows at a time.
+bool loads_by_tma(const Problem& problem, const DeviceInfo& device, int k_splits);
+
 /// The stream kernel's ring. It has no stages if not even one fits.
 SharedPlan plan_shared(const Problem& problem, const DeviceInfo& device, Geometry geometry,
                        const Tiling& tiling);

@@ -97,6 +97,18 @@ TEST_F(CApi, RunsTheWholeLayerInTheScratchThatItAsksFor) {
   EXPECT_EQ(out.values, (std::vector<float>{104, 100 + 2 * (7 + 30), 100, 100}));
 }
 
+TEST_F(CApi, AddsAndNormalisesInFrontOfTheLayer) {
+  Array<float> residual({1, 1, 0, 1}, {2, 2});
+  const Array<float> gain({4, 8}, {2});
+  args.norm_weight = &gain.tensor;
+  args.norm_eps = 12;  // both rows' mean square is 4
+  args.norm_residual = &residual.tensor;
+  args.batch_invariant = 1;
+  ASSERT_EQ(linear(&args), LINFUSE_OK);
+  EXPECT_EQ(residual.values, (std::vector<float>{2, 2, 2, -2}));
+  EXPECT_EQ(out.values, (std::vector<float>{10, 22 + 100, -6, -10}));
+}
+
 TEST_F(CApi, TheMostScratchServesTheCallAndMayNotHoldATensor) {
   std::size_t bytes = 0;
   ASSERT_EQ(linfuse_linear_max_scratch_bytes(&args, &bytes), LINFUSE_OK);

@@ -66,14 +66,26 @@ TEST(WgmmaPlanner, GroupsAndW8A8NeedNoCopyOfTheWeights) {
     const Choice choice = choose(kCheckLinear, fp8, kH100);
     EXPECT_EQ(choice.kernel, &cuda::kWgmma);
     EXPECT_LT(choice.scratch_bytes, tokens * (4096U + 4) + 1024);
-    EXPECT_TRUE(sm90::promotes_at(choice.tiling.tile_tokens));
   }
 }
 
-TEST(WgmmaPlanner, Fp8InputsSkipToAWidthThatKeepsTheirSums) {
+TEST(WgmmaPlanner, Fp8InputsWithAGateNeedTheWideKernelsRegisters) {
   Problem problem = layer_of(Format::kFp8, 128, 4096, 16384);
   problem.weight.quantizes_inputs = true;
-  EXPECT_EQ(choose(kCheckLinear, problem, kH100).tiling.tile_tokens, 144);
+  EXPECT_FALSE(sm90::Schedule(problem, kH100, {128, 128, 1}).geometry.wide);
+  problem.gate = Gate::kStacked;
+  EXPECT_TRUE(sm90::Schedule(problem, kH100, {128, 128, 1}).geometry.wide);
+  EXPECT_FALSE(sm90::Schedule(problem, kH100, {128, 192, 1}).feasible());
+}
+
+TEST(WgmmaPlanner, TakesEveryBatchInvariantCallAndNeverSplitsK) {
+  for (const int tokens : {1, 16, 33, 512}) {
+    Problem problem = layer_of(Format::kDense, tokens, 8192, 2048);
+    problem.batch_invariant = true;
+    const Choice choice = choose(kCheckLinear, problem, kH100);
+    EXPECT_EQ(choice.kernel, &cuda::kWgmma);
+    EXPECT_EQ(choice.tiling.k_splits, 1);
+  }
 }
 
 TEST(WgmmaPlanner, TakesADenseProductOnlyWithSomethingToFuse) {
@@ -206,7 +218,7 @@ void check_tilings(Backend& backend, const DeviceInfo& device, const Case& c,
     const ShrinkPlace wanted = std::array{kBeside, kApart, kBefore}[turn++ % 3];
     sm90::Schedule schedule(problem, device, tiling, wanted);
     if (!c.has_pool() || !schedule.feasible()) schedule = {problem, device, tiling};
-    if (!schedule.feasible() || sm90::loses_bits(problem.weight, tiling.tile_tokens)) continue;
+    if (!schedule.feasible()) continue;
     if (tiling.tile_tokens > sm90::kNarrowTokens) splits_of_wide_tiles.insert(tiling.k_splits);
     places.insert(schedule.shrink.place);
     // So that blocks go on. Each must have a first tile.
@@ -266,6 +278,22 @@ TEST_P(Wgmma, EveryTilingOfEveryOtherFormat) {
         ragged_case(suite, Form::kDense, suite.random().pick(kGates), suite.random().between(0, 3));
     c.k += 512;  // past the first piece of scales
     check_all_tilings(backend(), device, with_format_of(format, c));
+  }
+}
+
+TEST_P(Wgmma, EveryTilingOfFp8InputsAfterANorm) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  Suite suite(backend());
+  for (const int group_size : {0, 128}) {
+    for (const Gate gate : {Gate::kNone, Gate::kStacked}) {
+      Case c = ragged_case(suite, Form::kDense, gate, 3);
+      c.k += 1024;
+      c.format = Format::kFp8;
+      c.inputs = Inputs::kQuantizedPerToken;
+      c.group_size = group_size;
+      check_all_tilings(backend(), device, with_norm(Norm::kSumInResidual, c.dtype, c));
+    }
   }
 }
 

@@ -64,7 +64,7 @@ TEST_P(KernelFormats, LongRowsOfGroups) {
 
 TEST_P(KernelFormats, LongRowsOfQuantizedInputs) {
   Suite suite(backend());
-  for (const int k : {4096, 4099, 9001}) {
+  for (const int k : {4096, 4099, 9001, 16392}) {
     for (int round = 0; round < 2; ++round) {
       suite.vary(
           [&](Case& c) {

@@ -71,11 +71,15 @@ Case draw_any(Suite& suite) {
   if (c.has_pool()) vary_adapters(random, c);
   if (random.one_in(10)) c.nan_token = random.between(0, static_cast<int>(c.tokens) - 1);
   for (Layout* layout : {&c.x_layout, &c.weight_layout, &c.bias_layout, &c.residual_layout,
-                         &c.out_layout, &c.id_layout}) {
+                         &c.out_layout, &c.id_layout, &c.norm_layout}) {
     *layout = draw_layout(random);
   }
   c.large_shrunk = c.has_pool() && !c.exact && random.one_in(6);
-  return c;
+  if (c.lora_only) return c;
+  c.batch_invariant = random.one_in(6);
+  if (!random.one_in(4)) return c;
+  const DType weight_dtype = random.one_in(2) ? c.dtype : random.pick(kFloats);
+  return with_norm(static_cast<Norm>(random.between(1, 4)), weight_dtype, c);
 }
 
 Suite draw_suite(Backend& backend, int cases) {

@@ -51,6 +51,20 @@ TEST_P(Sanitizer, OtherFormats) {
   suite.check();
 }
 
+TEST_P(Sanitizer, Norms) {
+  Suite suite(backend());
+  for (const int tokens : {3, 70}) {
+    for (const Form form : {Form::kDense, Form::kW8A8}) {
+      for (const int k : {1208, 203}) {
+        Case c = bare(suite, form, tokens, k, 32);
+        c.batch_invariant = tokens == 3 && k == 203;
+        suite.add(with_norm(k == 203 ? Norm::kSumInX : Norm::kSumInResidual, c.dtype, c));
+      }
+    }
+  }
+  suite.check(Takers::kReference);
+}
+
 TEST_P(Sanitizer, ShrunkValuesPastFloat16) {
   Suite suite(backend());
   for (const int tokens : {3, 70}) {
@@ -102,7 +116,7 @@ int check_planned_for(const DeviceInfo& device, Backend& backend, const Case& c)
     if (!wanted || kernel->name.ends_with("_reference")) continue;
     const Offer offer = kernel->offer(problem, device);
     if (offer.refusal != nullptr) continue;
-    layer.out().restore();
+    layer.restore();
     std::size_t room = offer.scratch_bytes + ScratchCarver::kAlignment;
     const GuardedScratch scratch(backend, room);
     void* memory = scratch.get().data;

@@ -11,6 +11,7 @@ namespace {
 constexpr std::array kGates{"none", "stacked", "interleaved"};
 constexpr std::array kActivations{"none", "relu", "silu", "gelu", "gelu_tanh"};
 constexpr std::array kOrders{"plain", "shuffled", "shard"};
+constexpr std::array kNorms{"none", "alone", "sum_in_residual", "sum_in_x", "sum_apart"};
 constexpr std::array kIds{"all_last",          "alternating",   "shuffled",     "runs",
                           "runs_then_singles", "some_negative", "all_negative", "some_bad"};
 
@@ -39,6 +40,11 @@ void print_base(std::ostream& stream, const Case& c) {
     stream << (c.inputs == Inputs::kQuantizedPerToken ? " dynamic" : " static");
   stream << " parts=" << c.parts << " gate=" << kGates.at(static_cast<int>(c.gate))
          << " activation=" << kActivations.at(static_cast<int>(c.activation));
+  if (c.norm != Norm::kNone) {
+    stream << " norm=" << kNorms.at(static_cast<int>(c.norm)) << '/' << c.norm_dtype
+           << layout_text("norm", c.norm_layout);
+  }
+  if (c.batch_invariant) stream << " batch_invariant";
   if (c.bias) stream << " bias=" << *c.bias;
   if (c.residual_is_out) {
     stream << " residual=out";

@@ -35,6 +35,9 @@ enum class Order : std::uint8_t {
 
 enum class Inputs : std::uint8_t { kPlain, kQuantizedPerToken, kQuantizedStatically };
 
+/// Whether there is one, and where the sum of x and its residual goes.
+enum class Norm : std::uint8_t { kNone, kAlone, kSumInResidual, kSumInX, kSumApart };
+
 struct Case {
   std::uint64_t seed = 0;
   bool lora_only = false;  ///< `add_lora`, not `linear`
@@ -50,7 +53,7 @@ struct Case {
   DType scale_dtype = DType::kFloat32;
   Order order = Order::kPlain;
   Inputs inputs = Inputs::kPlain;
-  /// Tensor cores take weights with their groups' scales in them, in x's type.
+  /// Tensor cores take weights with their groups' scales in them, in x's type, and so may x.
   bool weights_may_round = false;
   /// Hopper's fp8 tensor cores keep 14 bits of a sum, for up to 128 inputs.
   bool fp8_sums_may_truncate = false;
@@ -61,6 +64,9 @@ struct Case {
   std::optional<DType> residual;
   bool residual_is_out = false;
   std::optional<DType> out_dtype;
+  Norm norm = Norm::kNone;  ///< not for an exact case
+  DType norm_dtype = DType::kFloat32;
+  bool batch_invariant = false;
 
   std::vector<int> ranks;  ///< of each adapter; 0 skips every slice. Empty for no pool
   int spare_rank = 0;      ///< the pool's max_rank, less the largest rank
@@ -79,6 +85,7 @@ struct Case {
   Layout residual_layout;
   Layout out_layout;
   Layout id_layout;
+  Layout norm_layout;
   /// Inputs get allocations of their own size with no NaN around, for a memory checker.
   bool bare_inputs = false;
   std::optional<std::int64_t> nan_token;

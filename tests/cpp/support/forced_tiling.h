@@ -18,7 +18,7 @@ std::string faults_of(Backend& backend, std::size_t scratch_bytes, PlacedLayer& 
   const GuardedScratch scratch(backend, room);
   void* memory = scratch.get().data;
   std::align(ScratchCarver::kAlignment, scratch_bytes, memory, room);
-  layer.out().restore();
+  layer.restore();
   run(memory);
   const std::string faults = layer.faults(layer.out().download(), expected);
   return scratch.guards_intact() ? faults : "  it wrote outside its scratch";

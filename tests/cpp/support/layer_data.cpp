@@ -121,6 +121,41 @@ std::int64_t draw_id(const Case& c, std::int64_t token, Random& random) {
   return any;
 }
 
+/// Turns `data.x` into its norm. Each weight is drawn until no value in its column lies so near a
+/// tie that fp32's errors could round it otherwise, which leaves one right answer.
+void draw_norm(const Case& c, Random& seeds, LayerData& data) {
+  constexpr double kMargin = 0x1p-20;
+  NormInputs& norm = data.norm;
+  norm = {.x = data.x, .sum = data.x, .weight = {1, c.k}, .eps = seeds.pick({1e-6F, 0.25F})};
+  if (c.norm != Norm::kAlone) norm.residual = draw_values(c, c.dtype, c.tokens, c.k, 1, seeds);
+  for (std::size_t i = 0; i < norm.residual.values.size(); ++i) {
+    norm.sum.values[i] = round_to(c.dtype, norm.x.values[i] + norm.residual.values[i]);
+  }
+  std::vector<double> factors(c.tokens);
+  for (std::int64_t token = 0; token < c.tokens; ++token) {
+    double squares = 0;
+    for (const double value : std::span(norm.sum[token], c.k)) squares += value * value;
+    factors[token] = 1 / std::sqrt(squares / static_cast<double>(c.k) + norm.eps);
+  }
+  const auto fill_column = [&](std::int64_t k) {
+    for (std::int64_t token = 0; token < c.tokens; ++token) {
+      const double value = double{norm.sum[token][k]} * norm.weight[0][k] * factors[token];
+      const auto near = [&](double by) {
+        return round_to(c.dtype, static_cast<float>(value * by));
+      };
+      data.x[token][k] = near(1);
+      const bool is_clear = near(1 - kMargin) == near(1 + kMargin) || std::isnan(value);
+      if (c.dtype != DType::kFloat32 && !is_clear) return false;
+    }
+    return true;
+  };
+  for (std::int64_t k = 0; k < c.k; ++k) {
+    do {
+      norm.weight[0][k] = round_to(c.norm_dtype, 1.5F * seeds.uniform());
+    } while (!fill_column(k));
+  }
+}
+
 /// Adding zero to these, or passing them through fp32, would change their bits.
 void make_unadapted_rows_fragile(LayerData& data) {
   for (std::int64_t token = 0; token < data.residual.rows; ++token) {
@@ -200,6 +235,7 @@ LayerData::LayerData(const Case& c) : ids(draw_ids(c)) {
     for (float& value : x.values) value *= 32;
   }
   if (c.nan_token) x[*c.nan_token][seeds.between(0, 1) * (c.k - 1)] = NAN;
+  if (c.norm != Norm::kNone) draw_norm(c, seeds, *this);
   if (!c.lora_only && c.format != Format::kDense) draw_codes(c, seeds, *this);
   if (!c.lora_only && c.format == Format::kDense) {
     weight = draw_values(c, c.dtype, c.n(), c.k, c.k, seeds);

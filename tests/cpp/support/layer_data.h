@@ -35,9 +35,19 @@ struct SliceData {
 /// One entry per slice, or none for an empty slot.
 using AdapterSlices = std::vector<SliceData>;
 
+/// What comes before the layer's own x.
+struct NormInputs {
+  Matrix x;
+  Matrix residual;
+  Matrix sum;
+  Matrix weight;  ///< [1, K]
+  float eps = 0;
+};
+
 struct LayerData {
   explicit LayerData(const Case& c);
 
+  NormInputs norm;
   Matrix x;
   Matrix weight;                     ///< dense values or codes
   Matrix scales;                     ///< [N, groups], for codes

@@ -18,7 +18,9 @@ std::optional<TensorView> vector_of(const Matrix& row) {
 
 PlacedLayer::PlacedLayer(Backend& backend, const Case& c, const LayerData& data)
     : backend_(&backend), case_(c), out_(backend, c.out_type(), c.tokens, c.columns, c.out_layout) {
-  args_.x = place(data.x, c.dtype, c.x_layout);
+  args_.x = place(c.norm == Norm::kNone ? data.x : data.norm.x, c.dtype, c.x_layout);
+  if (c.norm != Norm::kNone) place_norm(data.norm);
+  args_.batch_invariant = c.batch_invariant;
   args_.out = out_.matrix();
   args_.activation = c.activation;
   if (!c.lora_only && c.format == Format::kDense) place_dense(data);
@@ -50,6 +52,25 @@ TensorView PlacedLayer::place(const Matrix& values, DType dtype, Layout layout) 
 
 Allocator PlacedLayer::allocator() const {
   return case_.bare_inputs ? allocate : backend_->fenced_allocator();
+}
+
+void PlacedLayer::place_norm(const NormInputs& norm) {
+  GuardedMatrix& x = inputs_.back();
+  place(norm.weight, case_.norm_dtype, case_.norm_layout);
+  InputNorm& args = args_.norm.emplace(InputNorm{inputs_.back().vector(), norm.eps});
+  if (case_.norm == Norm::kAlone) return;
+  args.residual = place(norm.residual, case_.dtype, case_.norm_layout);
+  if (case_.norm == Norm::kSumApart) {
+    add_input(case_.dtype, case_.tokens, case_.k, case_.out_layout).restore();
+  }
+  sum_ = case_.norm == Norm::kSumInX ? &x : &inputs_.back();
+  if (case_.norm != Norm::kSumInResidual) args.sum = sum_->matrix();
+  expected_sum_ = norm.sum;
+}
+
+void PlacedLayer::restore() {
+  out_.restore();
+  if (sum_ != nullptr) sum_->restore();
 }
 
 void PlacedLayer::place_dense(const LayerData& data) {
@@ -138,6 +159,12 @@ Problem PlacedLayer::problem() const {
 
 std::string PlacedLayer::faults(const GuardedMatrix::Image& image, const Expected& expected) const {
   if (!out_.guards_intact(image)) return "  it wrote outside out";
+  if (sum_ != nullptr) {
+    const GuardedMatrix::Image sum = sum_->download();
+    if (!sum_->guards_intact(sum)) return "  it wrote outside the norm's sum";
+    const std::string wrong = mismatches({expected_sum_, expected_sum_}, sum_->values(sum));
+    if (!wrong.empty()) return "  in the norm's sum:\n" + wrong;
+  }
   for (std::int64_t token = 0; case_.lora_only && token < case_.tokens; ++token) {
     if (ids_[token] < 0 && !out_.row_untouched(image, token)) {
       return concat("  it changed the bits of row ", token, ", which has no adapter");

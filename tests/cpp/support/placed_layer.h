@@ -25,6 +25,8 @@ class PlacedLayer {
   [[nodiscard]] std::string faults(const GuardedMatrix::Image& image,
                                    const Expected& expected) const;
 
+  /// Undoes what a call wrote.
+  void restore();
   void load(int slot, const AdapterSlices& adapter);
   void set_ids(const std::vector<std::int64_t>& ids);
   /// For tests that point the call at other memory. `add_lora` takes its arguments from here too.
@@ -34,6 +36,7 @@ class PlacedLayer {
  private:
   GuardedMatrix& add_input(DType dtype, std::int64_t rows, std::int64_t columns, Layout layout);
   TensorView place(const Matrix& values, DType dtype, Layout layout);
+  void place_norm(const NormInputs& norm);
   void place_dense(const LayerData& data);
   void place_codes(const LayerData& data);
   void place_adapters(const LayerData& data);
@@ -46,6 +49,8 @@ class PlacedLayer {
   GuardedMatrix out_;
   std::deque<GuardedMatrix> inputs_;
   GuardedMatrix* placed_ids_ = nullptr;
+  GuardedMatrix* sum_ = nullptr;
+  Matrix expected_sum_;
   std::vector<std::int64_t> ids_;
   std::optional<Weight> weight_;
   std::optional<AdapterPool> pool_;

@@ -52,15 +52,15 @@ double summation_error(const Case& c, double magnitude, std::int64_t terms, doub
 
 /// One product of the fp8 tensor cores aligns its 32 terms and the running sum to the largest of
 /// them, and cuts each to 14 bits.
-double fp8_truncation(const Case& c, const float* x, const float* w) {
+double fp8_truncation(const Case& c, const float* x, const float* w, std::int64_t count) {
   constexpr std::int64_t kStep = 32;
   constexpr std::int64_t kPromotedAfter = 128;
   double error = 0;
   double running = 0;
-  for (std::int64_t first = 0; first < c.k; first += kStep) {
+  for (std::int64_t first = 0; first < count; first += kStep) {
     if (first % kPromotedAfter == 0) running = 0;
     double largest = std::fabs(running);
-    const std::int64_t end = std::min(first + kStep, c.k);
+    const std::int64_t end = std::min(first + kStep, count);
     for (std::int64_t k = first; k < end; ++k) {
       running += double{x[k]} * w[k];
       largest = std::max(largest, std::fabs(double{x[k]} * w[k]));
@@ -109,29 +109,35 @@ Bounded activated(Activation activation, Bounded z) {
   return {value, kSteepestActivation * z.error + kActivationUlps * kUlp * std::fabs(z.value)};
 }
 
-/// W8A8's codes of each token, and their scales.
+/// W8A8's codes of each token, and the scales of its groups.
 struct QuantizedTokens {
   QuantizedTokens(const Case& c, const LayerData& data) {
     if (c.inputs == Inputs::kPlain) return;
+    const std::int64_t span = c.group_size > 0 ? c.group_size : c.k;
     codes = data.x;
-    const bool fp8 = c.format == Format::kFp8;
+    scales = {c.tokens, data.scales.columns};
     for (std::int64_t token = 0; token < c.tokens; ++token) {
-      const std::span values(codes[token], c.k);
-      float largest = 0;
-      for (const float value : values) largest = std::max(largest, std::fabs(value));
-      const float scale =
-          data.input_scale.value_or(largest > 0 ? largest / (fp8 ? 448.0F : 127.0F) : 1);
-      scales.push_back(scale);
-      for (float& value : values) {
-        value =
-            fp8 ? fp8_to_float(float_to_fp8(value / scale, DType::kFloat8E4M3), DType::kFloat8E4M3)
-                : std::clamp(std::nearbyint(value / scale), -128.0F, 127.0F);
+      for (std::int64_t group = 0; group < scales.columns; ++group) {
+        const std::span values(codes[token] + group * span, std::min(span, c.k - group * span));
+        scales[token][group] = quantize(c.format == Format::kFp8, data.input_scale, values);
       }
     }
   }
 
+  static float quantize(bool fp8, std::optional<float> fixed, std::span<float> values) {
+    float largest = 0;
+    for (const float value : values) largest = std::max(largest, std::fabs(value));
+    const float scale = fixed.value_or(largest > 0 ? largest / (fp8 ? 448.0F : 127.0F) : 1);
+    for (float& value : values) {
+      value =
+          fp8 ? fp8_to_float(float_to_fp8(value / scale, DType::kFloat8E4M3), DType::kFloat8E4M3)
+              : std::clamp(std::nearbyint(value / scale), -128.0F, 127.0F);
+    }
+    return scale;
+  }
+
   Matrix codes;
-  std::vector<float> scales;
+  Matrix scales;
 };
 
 class Reference {
@@ -195,6 +201,29 @@ class Reference {
     return terms;
   }
 
+  /// A kernel either multiplies the codes, or rounds both operands with their scales in them.
+  [[nodiscard]] Terms block_product(std::int64_t token, std::int64_t row) const {
+    Terms terms;
+    double rounded = 0;
+    double truncation = 0;
+    for (std::int64_t first = 0; first < c_.k; first += c_.group_size) {
+      const float* x = quantized_.codes[token] + first;
+      const float* w = data_.weight[row] + first;
+      const float x_scale = quantized_.scales[token][first / c_.group_size];
+      const float w_scale = data_.scales[row][first / c_.group_size];
+      const std::int64_t count = std::min<std::int64_t>(c_.group_size, c_.k - first);
+      for (std::int64_t k = 0; k < count; ++k) {
+        terms.add(double{x[k]} * x_scale * w[k] * w_scale);
+        rounded += double{round_to(c_.dtype, x[k] * x_scale)} * round_to(c_.dtype, w[k] * w_scale);
+      }
+      truncation += fp8_truncation(c_, x, w, count) * std::fabs(x_scale * w_scale);
+    }
+    terms.inherited_error =
+        std::max(c_.weights_may_round ? std::fabs(rounded - terms.sum.value) : 0,
+                 c_.fp8_sums_may_truncate ? truncation : 0);
+    return terms;
+  }
+
   /// In `add_lora`, y stands for it.
   [[nodiscard]] Terms base_product(std::int64_t token, std::int64_t row) const {
     Terms terms;
@@ -202,15 +231,15 @@ class Reference {
       terms.add(data_.residual[token][row]);
       return terms;
     }
-    if (c_.group_size > 0) return grouped_product(token, row);
     const bool plain = c_.inputs == Inputs::kPlain;
+    if (c_.group_size > 0) return plain ? grouped_product(token, row) : block_product(token, row);
     terms.sum = dot(plain ? data_.x[token] : quantized_.codes[token], data_.weight[row], c_.k,
                     data_.zeros.rows > 0 ? *data_.zeros[row] : 0);
     if (!plain && c_.format == Format::kFp8 && c_.fp8_sums_may_truncate) {
-      terms.inherited_error = fp8_truncation(c_, quantized_.codes[token], data_.weight[row]);
+      terms.inherited_error = fp8_truncation(c_, quantized_.codes[token], data_.weight[row], c_.k);
     }
     if (data_.scales.rows > 0) terms.scale(data_.scales[row][0]);
-    if (!plain) terms.scale(quantized_.scales[token]);
+    if (!plain) terms.scale(quantized_.scales[token][0]);
     return terms;
   }
 

@@ -43,6 +43,10 @@ void draw_format(Random& random, Form form, Case& c) {
     // A token's own scale is no power of two.
     c.inputs =
         c.exact || random.one_in(3) ? Inputs::kQuantizedStatically : Inputs::kQuantizedPerToken;
+    if (c.format == Format::kFp8 && c.inputs == Inputs::kQuantizedPerToken && random.one_in(2)) {
+      c.group_size = kInputGroup;
+      c.scale_dtype = random.pick({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+    }
     return;
   }
   c.format = form == Form::kInt4  ? Format::kInt4
@@ -71,7 +75,7 @@ std::string run_twice(Backend& backend, PlacedLayer& layer, const Plan& plan,
                       const Expected& expected) {
   GuardedMatrix::Image first;
   for (const int garbage : {0xFF, 0x01}) {
-    layer.out().restore();
+    layer.restore();
     const GuardedScratch scratch(backend, plan.scratch_bytes(), garbage);
     plan.run(scratch.get(), backend.stream());
     if (!first.empty()) return layer.out().download() == first ? "" : "  a second run differs";
@@ -224,6 +228,7 @@ std::vector<Case> every_other_format() {
     add({.format = Format::kFp8, .group_size = 128});
     add({.format = Format::kInt8, .inputs = Inputs::kQuantizedPerToken});
     add({.format = Format::kFp8, .inputs = Inputs::kQuantizedPerToken});
+    add({.format = Format::kFp8, .group_size = 128, .inputs = Inputs::kQuantizedPerToken});
   }
   return formats;
 }
@@ -239,6 +244,15 @@ Case with_format_of(const Case& format, Case c) {
   c.order = format.order;
   c.inputs = format.inputs;
   c.exact = c.exact && c.inputs == Inputs::kPlain;  // a token's own scale is no power of two
+  return c;
+}
+
+Case with_norm(Norm norm, DType weight_dtype, Case c) {
+  c.norm = norm;
+  c.norm_dtype = weight_dtype;
+  c.exact = c.large_shrunk = false;
+  // In fp32, the norm's last bits are not known, and could change a code.
+  if (c.inputs != Inputs::kPlain && c.dtype == DType::kFloat32) c.dtype = DType::kBFloat16;
   return c;
 }
 

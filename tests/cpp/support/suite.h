@@ -62,6 +62,7 @@ class Suite {
 std::vector<Case> every_other_format();
 
 Case with_format_of(const Case& format, Case c);
+Case with_norm(Norm norm, DType weight_dtype, Case c);
 
 /// Whether `kernel` takes an ordinary call of this kind, at any batch size.
 bool takes_ordinary(Backend& backend, std::string_view kernel, Call call);

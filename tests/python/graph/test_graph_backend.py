@@ -261,5 +261,5 @@ def test_training_is_left_to_pytorch_with_a_warning():
 
 def test_the_fused_op_passes_opcheck(device):
     x, w, a, b = (torch.randn(s, device=device) for s in [(3, 8), (4, 8), (2, 8), (4, 2)])
-    arguments = x, [w, w], 1, None, 2, [1], [a], [b], [0.5], None, torch.float16
+    arguments = x, [w, w], 1, None, 2, [1], [a], [b], [0.5], None, x[0].clone(), 0.1, torch.float16
     torch.library.opcheck(torch.ops.linfuse.adapted_linear, arguments)

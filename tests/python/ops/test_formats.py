@@ -194,7 +194,7 @@ def test_a_modules_state_has_the_order_and_the_static_scale(device):
 def test_the_op_passes_opcheck(device, options):
     w = linfuse.pack(torch.randn(6, 70, device=device), **options)
     x = torch.randn(3, 70, device=device)
-    operands = linfuse._ops._operands(x, w, *[None] * 8)
+    operands = linfuse._ops._operands(x, w, *[None] * 6, (None, 0.0, False), None, None)
     torch.library.opcheck(
         torch.ops.linfuse.linear.default, operands, test_utils=("test_faketensor",)
     )

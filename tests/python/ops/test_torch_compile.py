@@ -24,9 +24,12 @@ def test_opcheck_of_linear(device, whole):
         given = layer.packed("stacked"), layer.bias, "silu", layer.pool, ids, out.clone(), None
     else:
         given = list(layer.matrix.chunk(2)), None, None, None, None, None, "stacked"
-    operands = ops._operands(x, *given, None, torch.float32 if whole else None)
+    options = x.new_ones(x.shape[-1]) if whole else None, 1e-6, whole
+    operands = ops._operands(x, *given, options, None, torch.float32 if whole else None)
     torch.library.opcheck(_native.ops.linear.default, operands)
-    torch.library.opcheck(_native.ops.linear_out.default, (out, *operands))
+    torch.library.opcheck(
+        _native.ops.linear_out.default, (out, x.clone() if whole else None, None, *operands)
+    )
 
 
 def test_opcheck_of_the_eager_op(device):

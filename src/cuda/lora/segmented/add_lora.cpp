@@ -20,7 +20,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& /*tilin
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
   const Inputs inputs(problem, carver);
-  const Problem prepared = inputs.prepare(problem, stream);
+  const Problem prepared = inputs.prologue().run(problem, stream);
   const ShrinkLaunch how = plan_shrink(problem, device, ShrinkPlace::kBefore, device.processors);
   launch_shrink(prepared, inputs.shrunk(), how, {}, stream);
   launch_expand(prepared, inputs.shrunk(), device, stream);

@@ -15,7 +15,7 @@ constexpr std::int64_t kMaxOutputs = std::int64_t{1} << 39;
 constexpr std::int64_t kMaxTokens = 1 << 23;
 
 bool needs_aligning(const Problem& problem) {
-  const bool read_in_pieces = problem.has_adapters() || BaseInputScratch::is_needed(problem);
+  const bool read_in_pieces = problem.has_adapters() || Prologue::rewrites(problem.weight);
   return !can_map(problem.x, problem.k) || (read_in_pieces && problem.k % 8 != 0);
 }
 
@@ -33,7 +33,7 @@ const char* unsupported(const Problem& problem, const DeviceInfo& device) {
 }
 
 Inputs::Inputs(const Problem& problem, ScratchCarver& carver)
-    : base_(problem, carver), aligned_(problem, needs_aligning(problem), carver) {
+    : prologue_(problem, {.copy = needs_aligning(problem), .base = true}, carver) {
   if (!problem.has_adapters()) return;
   shrunk_.slice_planes = ceil_div(problem.adapters.max_rank, kPlaneRanks);
   shrunk_.tokens = static_cast<int>(problem.tokens);
@@ -44,10 +44,6 @@ Inputs::Inputs(const Problem& problem, ScratchCarver& carver)
   shrunk_.spilled = carver.take<float>(values);
   shrunk_.spill_flags =
       carver.take<std::uint8_t>(std::int64_t{Windows(problem).count} * kSpillFlags);
-}
-
-Problem Inputs::prepare(const Problem& problem, Stream stream) const {
-  return base_.fill(aligned_.fill(problem, stream), stream);
 }
 
 }  // namespace linfuse::cuda::lora::segmented

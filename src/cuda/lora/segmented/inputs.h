@@ -1,9 +1,8 @@
-// The scratch of the GEMM or the expand: the copies of x that it needs, and the shrunk tokens.
+// The scratch of the GEMM or the expand: that of its prologue, and the shrunk tokens.
 #pragma once
 
 #include "core/scratch.h"
-#include "cuda/common/aligned_inputs.h"
-#include "cuda/formats/base_inputs.h"
+#include "cuda/common/prologue.h"
 #include "cuda/lora/segmented/shrunk.h"
 
 namespace linfuse::cuda::lora::segmented {
@@ -15,14 +14,11 @@ class Inputs {
  public:
   Inputs(const Problem& problem, ScratchCarver& carver);
 
-  /// Launches the copies, and returns the problem with x where the kernels read it.
-  [[nodiscard]] Problem prepare(const Problem& problem, Stream stream) const;
-
+  [[nodiscard]] const Prologue& prologue() const { return prologue_; }
   [[nodiscard]] const Shrunk& shrunk() const { return shrunk_; }
 
  private:
-  BaseInputScratch base_;
-  AlignedInputs aligned_;
+  Prologue prologue_;
   Shrunk shrunk_;
 };
 

@@ -7,8 +7,8 @@
 //   4. Send each tile's sums to one block of the team, which waits on `landed` and writes them.
 //
 // The cluster's barrier keeps step 4 from starting until every block has set `landed` up.
+#include "cuda/common/go_signal.cuh"
 #include "cuda/common/runtime.h"
-#include "cuda/lora/segmented/go_signal.cuh"
 #include "cuda/lora/segmented/shrink.cuh"
 #include "cuda/lora/table_copy.cuh"
 
@@ -32,23 +32,14 @@ __device__ __forceinline__ Division divide(const ShrinkParams& params, int group
   const int shift = params.cluster_shift - lane_index() / 4;
   const int item_units = lane_index() % 4 + 1;
   const int items = groups * ceil_div<unsigned>(units, item_units);
-  const bool possible = shift >= 0 && item_units <= kShape.units &&
+  // The size of a team sets the order of the sums.
+  const bool allowed = params.problem.batch_invariant ? shift == 0 : shift >= 0;
+  const bool possible = allowed && item_units <= kShape.units &&
                         2 * (2 * item_units + kShape.token_tiles()) <= params.slots;  // two steps
   const unsigned in_one_round = __ballot_sync(kAllLanes, possible && items <= gridDim.x >> shift);
   const unsigned all = __ballot_sync(kAllLanes, possible);
   const int best = in_one_round != 0 ? __ffs(in_one_round) - 1 : 31 - __clz(all);
   return {params.cluster_shift - best / 4, best % 4 + 1, __shfl_sync(kAllLanes, items, best)};
-}
-
-/// Waits for the kernel before, and lets the next one know when it may read the caller's tensors.
-__device__ __forceinline__ void hand_over(GoSignal go) {
-  const bool signals = go.word != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y) == 0;
-  if (signals) arm(go);
-  __syncwarp();
-  if (go.word != nullptr && threadIdx.x < 32) release_successor();
-  wait_for_predecessor();
-  if (signals) raise(go);
-  if (go.word == nullptr) release_successor();
 }
 
 template <class T, bool kCompact>
@@ -67,7 +58,8 @@ __global__ void __maxnreg__(shape_of(kCompact).registers)
     Barrier(header.landed).init(1);
   }
   cluster_arrive();
-  hand_over(params.go);
+  if (threadIdx.x < 32) hand_over(params.go, [] {});
+  wait_for_predecessor();
   if (kMaySpill<T>) clear_spill_flags(params.shrunk);
   const int id = id_of_thread(params.problem, params.windows);
   const AdapterData adapters = table.store(header.table);

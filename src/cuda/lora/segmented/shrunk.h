@@ -5,7 +5,7 @@
 
 #include "adapters/pool_table.h"
 #include "core/kernel.h"
-#include "cuda/lora/segmented/go_signal.h"
+#include "cuda/common/go_signal.h"
 
 namespace linfuse::cuda::lora::segmented {
 
@@ -89,7 +89,9 @@ inline ShrinkLaunch plan_shrink(const Problem& problem, const DeviceInfo& device
   if (place == ShrinkPlace::kBefore && problem.tokens <= kMaxCompactTokens) {
     return {place, processors, true, kMaxClusterShift, kHalfBytes};
   }
-  return {place, processors, false, 1, device.max_shared_bytes};
+  // It has the SM to itself, but for the prologue's blocks, which it must not wait for.
+  constexpr int kPrologueBytes = 6 << 10;
+  return {place, processors, false, 1, device.max_shared_bytes - kPrologueBytes};
 }
 
 /// x's rows must be aligned to 16 bytes, and padded with zeros to such a multiple. The next kernel

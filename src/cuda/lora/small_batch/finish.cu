@@ -4,16 +4,18 @@
 //   warps    role                                     waits for                    signals
 //   0 to 7   expand, add the splits, write            PDL, gathered, full[stage]   empty[stage]
 //   8 to 10  sum x · Aᵀ over its chunks, round it     PDL                          gathered
-//   11       groups the tokens, then copies B         empty[stage]                 full[stage]
+//   11       groups the tokens, then copies B         go, empty[stage]             full[stage]
 //
 // The whole block waits for the groups at its start. Named barrier 1 joins the output warps.
 #include <algorithm>
 
+#include "cuda/common/go_signal.cuh"
 #include "cuda/common/runtime.h"
 #include "cuda/lora/small_batch/finish.h"
 #include "cuda/lora/small_batch/finish_inputs.cuh"
 #include "cuda/lora/small_batch/finish_outputs.cuh"
 #include "cuda/lora/small_batch/routing.cuh"
+#include "cuda/lora/table_copy.cuh"
 
 namespace linfuse::cuda::lora::small_batch {
 namespace {
@@ -29,10 +31,20 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   const int first_thread = 32 * warp_index();
   const bool routes = first_thread == kOutputThreads + kGatherThreads;
   release_successor();
-  if (problem.adapters.staged) __threadfence();  // drops an earlier table at this address from L1
+  if (problem.adapters.staged) {
+    if (params.go.word != nullptr) wait_for(params.go);
+    __threadfence();  // drops an earlier table at this address from L1
+  }
   if (routes) {
-    touch_table(problem.adapters);
-    route(header.routing, problem, problem.adapters, first_token);
+    // The deltas have no use for their room yet.
+    static_assert(sizeof(header.deltas) >= 8 * kCopiedTableWords);
+    auto& table = reinterpret_cast<std::uint64_t(&)[kCopiedTableWords]>(header.deltas);
+    // The gate leaves no registers for the copy, and its product hides the table's latency.
+    const AdapterData adapters =
+        kGated ? problem.adapters : TableCopy<32>(problem.adapters).store(table);
+    __syncwarp();
+    if (params.go.word != nullptr) wait_for(params.go);
+    route(header.routing, problem, adapters, first_token);
     __syncwarp();
     assign_share(header, params);
   } else if (threadIdx.x == 32) {
@@ -65,6 +77,7 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   // A block without columns stays too, so that the next launch finds one free place on each
   // SM, and so that this grid never ends before its predecessor.
   wait_for_predecessor();
+  lower(params.go);
 }
 
 template <class T>
@@ -87,7 +100,7 @@ int finish_min_shared_bytes(const Problem& problem) {
 }
 
 void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
-                   const DeviceInfo& device, int shared_bytes, Stream stream) {
+                   GoSignal go, const DeviceInfo& device, int shared_bytes, Stream stream) {
   const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
   // A window has at most a group per token, and each group needs a block.
   const int blocks = std::max(ceil_div(device.processors, windows), kWindowTokens);
@@ -98,7 +111,7 @@ void launch_finish(const Problem& problem, const Products& products, const Shrun
   launch(problem.x.dtype == DType::kFloat16 ? kernel_for<Half>(problem)
                                             : kernel_for<BFloat16>(problem),
          {dim3(windows, blocks), kFinishThreads, shared_bytes, true},
-         FinishParams{problem, products, shrunk, shared_bytes, whole_quads}, stream);
+         FinishParams{problem, products, shrunk, go, shared_bytes, whole_quads}, stream);
 }
 
 }  // namespace linfuse::cuda::lora::small_batch

@@ -7,6 +7,7 @@
 #include "core/device.h"
 #include "core/problem.h"
 #include "core/scratch.h"
+#include "cuda/common/go_signal.h"
 #include "cuda/lora/small_batch/routing.h"
 
 namespace linfuse::cuda::lora::small_batch {
@@ -41,6 +42,7 @@ struct FinishParams {
   Problem problem;
   Products products;  ///< absent in `add_lora`
   Shrunk shrunk;
+  GoSignal go;
   int shared_bytes;
   /// Whether `out` and `residual` have the type of x, and rows aligned to four elements.
   bool whole_quads;
@@ -49,9 +51,9 @@ struct FinishParams {
 /// The least that a block needs, whichever adapters are loaded later.
 int finish_min_shared_bytes(const Problem& problem);
 
-/// With adapters, it must directly follow the stream kernel. It takes more than `shared_bytes` only
-/// if it must.
+/// With adapters, it must directly follow the stream kernel, which sends `go`. It takes more than
+/// `shared_bytes` only if it must.
 void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
-                   const DeviceInfo& device, int shared_bytes, Stream stream);
+                   GoSignal go, const DeviceInfo& device, int shared_bytes, Stream stream);
 
 }  // namespace linfuse::cuda::lora::small_batch

@@ -43,7 +43,7 @@ class Outputs {
   /// Starts the loads of the pass of `columns` that begins `first` columns into the strip.
   __device__ __forceinline__ void load(int first, int columns) {
     const Problem& problem = params_.problem;
-    // Only the stream kernel is known to release this one after its own wait.
+    // Only the stream kernel is known to tell this one when the caller's tensors may be read.
     if (params_.products.raw) wait_for_predecessor();
     column_ = first + offset_;
     count_ = columns - offset_;

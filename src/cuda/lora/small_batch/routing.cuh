@@ -3,18 +3,8 @@
 #include "cuda/common/load_id.cuh"
 #include "cuda/common/warp.cuh"
 #include "cuda/lora/small_batch/routing.h"
-#include "cuda/ptx/async_copy.cuh"
 
 namespace linfuse::cuda::lora::small_batch {
-
-/// Starts the table's first lines toward L1, so that the ids and the entries that they name take
-/// one trip to L2 between them.
-__device__ __forceinline__ void touch_table(const AdapterData& adapters) {
-  const std::size_t offset = 128 * lane_index();
-  if (adapters.table != nullptr && offset < table_bytes(adapters.slices, adapters.slots)) {
-    touch(static_cast<const std::byte*>(adapters.table) + offset);
-  }
-}
 
 /// The number of K chunks that lets the busiest block finish first; each lane rates one.
 __device__ __forceinline__ Chunks choose_chunks(int units, const Shrunk& shrunk) {

@@ -1,10 +1,10 @@
 #include <atomic>
 #include <map>
 
+#include "cuda/common/go_signal.h"
 #include "cuda/common/runtime.h"
-#include "cuda/lora/segmented/go_signal.h"
 
-namespace linfuse::cuda::lora::segmented {
+namespace linfuse::cuda {
 namespace {
 
 constexpr int kWords = 1024;
@@ -28,4 +28,4 @@ GoSignal GoSignal::make() {
   return {words_of_context() + call % kWords, 2 * call};
 }
 
-}  // namespace linfuse::cuda::lora::segmented
+}  // namespace linfuse::cuda

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 import linfuse
-from linfuse._bench.cases import LLAMA_3_8B, Layer
+from linfuse._bench.cases import LLAMA_3_8B, OPS, Layer
 from linfuse._bench.operands import Operands
 from linfuse._bench.recorded import recorded_peers
 from linfuse._bench.report import Row
@@ -45,7 +45,7 @@ def allspark_rows(timer: GraphTimer, layer: Layer) -> Iterator[Row]:
     stored = (codes.T.int() + 128).to(torch.uint8)
     packed, row, _ = allspark.allspark_repack_weight(stored, scales.T.bfloat16())
     copies = [(copy, row.clone()) for copy in operands.cold_copies(packed)]
-    weights = operands.weights("int8", None, None)
+    weights = operands.weights(OPS["w8a16"], None)
     for tokens in 1, 32, 256, 2048:
         x = operands.normal(tokens, layer.k)
 

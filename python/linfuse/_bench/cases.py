@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 BANDS = ("decode", "batch", "prefill")
 ROUTINGS = ("shuffled", "runs", "continuous", "none")
-INT4_GROUP = 128
+GROUP = 128
 
 _TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _LAUNCH_US = 1.8
@@ -29,6 +30,11 @@ class Op:
     """Whether it is `matmul` of an x that is already in the weight's format."""
     activations: str | None = None
     """What the layer itself quantises x to, as in `pack`."""
+    grouped: bool = False
+    """Whether each GROUP inputs have their own scale."""
+    between: bool = False
+    """Whether an ordinary kernel that writes x comes before each call."""
+    invariant: bool = False
 
     def in_type(self, dtype: torch.dtype) -> "Op":
         """This 16-bit op in fp16 or bf16. A name that states the type follows it."""
@@ -36,13 +42,19 @@ class Op:
         return replace(self, name=name, dtype=dtype)
 
 
+_layer = partial(Op, adapted=True, applies_gate=True)
 OPS = {
     op.name: op
     for op in (
-        Op("layer_w8a16", "int8", adapted=True, applies_gate=True),
-        Op("layer_bf16", "dense", adapted=True, applies_gate=True),
+        _layer("layer_w8a16", "int8"),
+        _layer("layer_w8a16_between", "int8", between=True),
+        _layer("layer_w8a16_invariant", "int8", invariant=True),
+        _layer("layer_w4a16", "int4", grouped=True),
+        _layer("layer_w8a8", "fp8", activations="fp8"),
+        _layer("layer_w8a8block", "fp8", activations="fp8", grouped=True),
+        _layer("layer_bf16", "dense"),
         Op("w8a16", "int8"),
-        Op("w4a16", "int4"),
+        Op("w4a16", "int4", grouped=True),
         Op("w8a8", "int8", activations="int8"),
         Op("fp8", "fp8", eight_bit=True),
         Op("int8", "int8", eight_bit=True),
@@ -50,10 +62,10 @@ OPS = {
         Op("dense_fp16", "dense", torch.float16),
         Op("gated_bf16", "dense", applies_gate=True),
         Op("lora", None, adapted=True),
-        Op("layer_w8a32", "int8", torch.float32, adapted=True, applies_gate=True),
-        Op("layer_fp32", "dense", torch.float32, adapted=True, applies_gate=True),
+        _layer("layer_w8a32", "int8", torch.float32),
+        _layer("layer_fp32", "dense", torch.float32),
         Op("w8a32", "int8", torch.float32),
-        Op("w4a32", "int4", torch.float32),
+        Op("w4a32", "int4", torch.float32, grouped=True),
         Op("dense_fp32", "dense", torch.float32),
     )
 }
@@ -134,7 +146,7 @@ class Case:
         size = self.op.dtype.itemsize
         weights = self.layer.n * self.layer.k if self.op.format else 0
         weight_bytes = {
-            "int4": weights // 2 + weights // INT4_GROUP * size,
+            "int4": weights // 2 + weights // GROUP * size,
             "int8": weights + self.layer.n * size,
             "fp8": weights + self.layer.n * size,
         }.get(self.op.format or "", weights * size)

@@ -27,6 +27,11 @@ _BAND_TITLES = {
 }
 _OP_TITLES = {
     "layer_w8a16": "int8 layer with adapters",
+    "layer_w8a16_between": "int8 layer after another kernel",
+    "layer_w8a16_invariant": "int8 layer, batch-invariant",
+    "layer_w4a16": "int4 layer with adapters",
+    "layer_w8a8": "fp8 W8A8 layer with adapters",
+    "layer_w8a8block": "block fp8 layer with adapters",
     "layer_bf16": "bf16 layer with adapters",
     "lora": "adapters alone",
     "w8a16": "int8 product alone",
@@ -78,8 +83,8 @@ def band_bars(bands: Sequence[Row]) -> Figure:
             ("raw", "linfuse", _OURS, -0.2),
             ("best_peer", "the best other library for each case (recorded)", _PEER, 0.2),
         ):
-            places = [ops.index(row["op"]) + shift for row in rows]
-            bars = axes.barh(places, [row[key] for row in rows], 0.38, color=color, label=label)
+            known = {ops.index(row["op"]) + shift: row[key] for row in rows if row[key]}
+            bars = axes.barh(list(known), list(known.values()), 0.38, color=color, label=label)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8, linestyle=":", zorder=0, label=_FLOOR)
         axes.set_title(_BAND_TITLES[band])

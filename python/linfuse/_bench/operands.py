@@ -1,19 +1,21 @@
 """One layer's random weights and adapters, in enough copies that no call finds them in a cache."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch.nn import functional
 
-from linfuse._bench.cases import INT4_GROUP, Layer
+from linfuse._bench.cases import GROUP, Layer, Op
 from linfuse._pool import AdapterPool
 from linfuse.weight import Arrays, Weight, pack, pack_quantized
 
 POOL_SLOTS = 32
 # Only a toy layer would need more to be cold, and millions would exhaust the memory.
 MOST_COPIES = 8192
+_LARGEST_CODES = {"int4": 7, "int8": 127, "fp8": 448}
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,14 @@ class Factors:
         return Factors(self.a[slots], [b[slots] for b in self.b])
 
 
-def quantize(matrix: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize(
+    matrix: torch.Tensor, format: str, grouped: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes and scales [rows, groups], made without linfuse so that they can check it."""
-    width = INT4_GROUP if format == "int4" else matrix.shape[1]
+    width = GROUP if grouped else matrix.shape[1]
     groups = functional.pad(matrix.float(), (0, -matrix.shape[1] % width)).unflatten(1, (-1, width))
-    scales = groups.abs().amax(dim=2) / {"int4": 7, "int8": 127, "fp8": 448}[format]
+    # A GPU would multiply by a number's reciprocal, and so round ties otherwise than the layer.
+    scales = groups.abs().amax(dim=2) / groups.new_tensor(_LARGEST_CODES[format])
     if format == "int4":
         scales = scales.to(matrix.dtype)
     steps = (groups / scales[..., None]).flatten(1)[:, : matrix.shape[1]].contiguous()
@@ -44,7 +49,7 @@ def quantize(matrix: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Ten
 
 def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     if scales.shape[1] > 1:
-        scales = scales.repeat_interleave(INT4_GROUP, dim=1)[:, : codes.shape[1]]
+        scales = scales.repeat_interleave(GROUP, dim=1)[:, : codes.shape[1]]
     return codes.float() * scales
 
 
@@ -59,8 +64,8 @@ class Operands:
         self.device = device
         self._cold_bytes = cold_bytes
         self._generator = torch.Generator(device).manual_seed(0)
-        self._quantized: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._weights: dict[tuple[str, str | None, str | None], list[Weight]] = {}
+        self._quantized: dict[tuple[str, bool], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._weights: dict[Hashable, list[Weight]] = {}
         self._factors: dict[tuple[int, int], list[Factors]] = {}
         self._pools: dict[tuple[int, int], list[AdapterPool]] = {}
 
@@ -76,34 +81,34 @@ class Operands:
     def matrices(self) -> list[torch.Tensor]:
         return self.cold_copies(self.normal(self.layer.n, self.layer.k, terms=self.layer.k))
 
-    def quantized(self, format: str) -> tuple[torch.Tensor, torch.Tensor]:
-        if format not in self._quantized:
-            self._quantized[format] = quantize(self.matrices[0], format)
-        return self._quantized[format]
+    def quantized(self, format: str, grouped: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        if (format, grouped) not in self._quantized:
+            self._quantized[format, grouped] = quantize(self.matrices[0], format, grouped)
+        return self._quantized[format, grouped]
 
     def cold_copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor, *(tensor.clone() for _ in range(self.copies_needed(tensor.nbytes) - 1))]
 
-    def exact_matrix(self, format: str) -> torch.Tensor:
+    def exact_matrix(self, format: str, grouped: bool) -> torch.Tensor:
         """In fp32, what the weights of `format` stand for."""
         if format == "dense":
             return self.matrices[0].float()
-        return dequantize(*self.quantized(format))
+        return dequantize(*self.quantized(format, grouped))
 
-    def weights(self, format: str, gate: str | None, activations: str | None) -> list[Weight]:
+    def weights(self, op: Op, gate: str | None) -> list[Weight]:
+        format = op.format or "dense"
         if format == "dense":
             return [pack(matrix, gate=gate) for matrix in self.matrices]
-        key = format, gate, activations
+        key = format, gate, op.activations, op.grouped
         if key not in self._weights:
             first = pack_quantized(
-                *self.quantized(format),
+                *self.quantized(format, op.grouped),
                 format=format,
-                group_size=INT4_GROUP if format == "int4" else None,
+                group_size=GROUP if op.grouped else None,
                 gate=gate,
-                activations=activations,
+                activations=op.activations,
                 dtype=self.dtype,
             )
-            # Packing runs on the host, so the other copies are made of its arrays on the device.
             self._weights[key] = [first] + [
                 Weight(
                     Arrays._make(a if a is None else a.clone() for a in first._arrays),

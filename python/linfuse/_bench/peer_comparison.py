@@ -57,6 +57,7 @@ def summarize(rows: dict[Case, Row], judge: bool) -> list[Row]:
         factor = geometric_mean(
             row["cublas_us"] / peers.cublas_us for row, peers in pairs if peers.cublas_us
         )
+        best = [peers.best_us / peers.floor_us for _, peers in pairs if peers.best_us]
         adjusted, target = raw / factor, targets()[op, band]
         verdict = (
             "goal" if adjusted <= target.goal else "met" if adjusted <= target.must else "MISSED"
@@ -69,7 +70,7 @@ def summarize(rows: dict[Case, Row], judge: bool) -> list[Row]:
                 "raw": raw,
                 "factor": factor,
                 "adjusted": adjusted,
-                "best_peer": geometric_mean(peers.best_us / peers.floor_us for _, peers in pairs),
+                "best_peer": geometric_mean(best) if best else None,
                 "must": target.must,
                 "goal": target.goal,
                 "verdict": (verdict if len(pairs) == len(whole) else "partial") if judge else None,

@@ -2,17 +2,22 @@
 
 import csv
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from linfuse._bench.cases import LLAMA_3_8B, OPS, Case, Layer
+
+# These take the cases of the int8 layer. Where only our own call differs, they take its peers too.
+_RECORDED_LAYER = "layer_w8a16"
+_SAME_PEERS = ("layer_w8a16_between", "layer_w8a16_invariant")
+_NO_PEERS = ("layer_w4a16", "layer_w8a8", "layer_w8a8block")
 
 
 @dataclass(frozen=True)
 class Peers:
     floor_us: float
-    best_us: float
-    best_name: str
+    best_us: float | None
+    best_name: str | None
     untuned_vllm_us: float | None
     cublas_us: float | None
     """The bf16 base product alone, on the card that made the recording."""
@@ -28,7 +33,7 @@ class Target:
 
 @functools.cache
 def recorded_peers() -> dict[Case, Peers]:
-    return {
+    recorded = {
         _case(row): Peers(
             float(row["floor_us"]),
             float(row["best_us"]),
@@ -38,6 +43,13 @@ def recorded_peers() -> dict[Case, Peers]:
         )
         for row in _rows("h100_peers.csv")
     }
+    for case, peers in list(recorded.items()):
+        for name in _SAME_PEERS + _NO_PEERS if case.op.name == _RECORDED_LAYER else ():
+            other = replace(case, op=OPS[name])
+            if (name, other.band) in targets():
+                alone = Peers(other.floor_us, None, None, None, peers.cublas_us)
+                recorded[other] = peers if name in _SAME_PEERS else alone
+    return recorded
 
 
 @functools.cache

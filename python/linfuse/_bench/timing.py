@@ -13,9 +13,6 @@ from linfuse._bench.workload import Rotation
 
 _REPLAYS = 15
 _IDLE_SECONDS = 0.25
-_SPACER_ELEMENTS = 1024
-# Enough that their graph takes the GPU longer than its launch takes the host.
-_SPACERS_ALONE = 200
 
 
 @dataclass(frozen=True)
@@ -76,28 +73,19 @@ class GraphTimer:
         return Timing.of([1e3 * a.elapsed_time(b) / calls for a, b in itertools.pairwise(events)])
 
 
-class SpacedTimer:
-    """Puts a small PyTorch kernel before each call, and takes its time off again.
+def time_spaced(timer: Timer, rotation: Rotation, spacer: Rotation, large: bool) -> Timing:
+    """Puts the spacer before each call, and takes its time off again.
 
-    Back to back, a linfuse kernel starts while the one before it ends. In a model, norms and
-    attention come between them and prevent that.
+    Back to back, a linfuse kernel starts while the one before it ends. In a model, attention and
+    other kernels come between them and prevent that.
     """
 
-    def __init__(self, timer: Timer, device: torch.device) -> None:
-        self._timer = timer
-        self._values = torch.zeros(_SPACER_ELEMENTS, device=device)
-        self.spacer_us = timer(Rotation(self._spacer, _SPACERS_ALONE), False).median_us
+    def call(index: int) -> torch.Tensor:
+        spacer.call(index)
+        return rotation.call(index)
 
-    def __call__(self, rotation: Rotation, large: bool) -> Timing:
-        def call(index: int) -> torch.Tensor:
-            self._spacer(index)
-            return rotation.call(index)
-
-        both = self._timer(Rotation(call, rotation.copies), large)
-        return Timing(*(us - self.spacer_us for us in astuple(both)))
-
-    def _spacer(self, index: int) -> torch.Tensor:
-        return self._values.add_(1)
+    alone = timer(spacer, False).median_us
+    return Timing(*(us - alone for us in astuple(timer(Rotation(call, rotation.copies), large))))
 
 
 class WallTimer:

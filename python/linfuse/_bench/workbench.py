@@ -9,7 +9,7 @@ from tqdm import tqdm
 from linfuse import _native
 from linfuse._bench.cases import Case
 from linfuse._bench.operands import Operands
-from linfuse._bench.timing import GraphTimer, SpacedTimer, Timer, Timing, WallTimer, least_calls
+from linfuse._bench.timing import GraphTimer, Timer, Timing, WallTimer, least_calls, time_spaced
 from linfuse._bench.workload import Rotation, Workload, WrongResult
 
 COLD_BYTES = 200 * 2**20
@@ -31,7 +31,7 @@ class KernelRefused(ValueError):
 class Workbench:
     """Keeps the operands of the last layer that it saw, so give it cases in order of layer.
 
-    With `between`, every timed call follows a small PyTorch kernel, whose time is taken off.
+    With `between`, each call follows a PyTorch kernel that writes x, whose time is taken off.
     """
 
     def __init__(
@@ -44,8 +44,7 @@ class Workbench:
         self.failures: dict[Case, str] = {}
         self.refusals: dict[Case, str] = {}
         self._cold_bytes = cold_bytes
-        timer: Timer = GraphTimer(self.device) if self.device.type == "cuda" else WallTimer()
-        self._timer = SpacedTimer(timer, self.device) if between else timer
+        self._timer: Timer = GraphTimer(self.device) if self.device.type == "cuda" else WallTimer()
         self._operands: dict[torch.dtype, Operands] = {}
         self._baselines: dict[Hashable, float] = {}
 
@@ -57,8 +56,11 @@ class Workbench:
             self._operands[dtype] = Operands(case.layer, dtype, self.device, self._cold_bytes)
         return Workload(case, self._operands[dtype], least_calls(case.is_large))
 
-    def time(self, rotation: Rotation, case: Case) -> Timing:
-        return self._timer(rotation, case.is_large)
+    def time(self, rotation: Rotation, workload: Workload, between: bool = False) -> Timing:
+        large = workload.case.is_large
+        if self.between or between:
+            return time_spaced(self._timer, rotation, workload.spacer(), large)
+        return self._timer(rotation, large)
 
     def measure(self, case: Case, kernel: str | None = None) -> Measurement:
         """Checks linfuse's result and then times it. Raises WrongResult or KernelRefused."""
@@ -73,7 +75,7 @@ class Workbench:
         workload.check(result)
         plan = workload.explain(kernel)
         name, tiling = (plan.kernel, plan.tiling) if plan else (kernel or "", "")
-        return Measurement(case, name, tiling, self.time(rotation, case))
+        return Measurement(case, name, tiling, self.time(rotation, workload, case.op.between))
 
     def measure_all(
         self, cases: Iterable[Case], kernel: str | None = None
@@ -108,5 +110,6 @@ class Workbench:
     ) -> float:
         key = (rotation_of, case.layer, case.tokens, case.op.dtype, form)
         if key not in self._baselines:
-            self._baselines[key] = self.time(rotation_of(self.workload(case)), case).median_us
+            workload = self.workload(case)
+            self._baselines[key] = self.time(rotation_of(workload), workload).median_us
         return self._baselines[key]

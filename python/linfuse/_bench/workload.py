@@ -17,6 +17,8 @@ from linfuse._pool import AdapterPool
 from linfuse.weight import Weight
 
 _STEEPEST_SILU = 1.1
+# Enough that their graph takes the GPU longer than its launch takes the host.
+_SPACERS_ALONE = 200
 _FP32_SUMMATION_ERROR = 1e-4
 
 
@@ -52,15 +54,13 @@ class Workload:
         if case.op.eight_bit:
             return self._eight_bit_product(case.op.format, out, kernel)
         weights = self._weights()
-        activation = "silu" if case.gate else None
+        options = self._options(kernel)
         choices = self._routes(self._layer_groups) if case.adapters else [(None, None)]
 
         def call(i: int) -> torch.Tensor:
             pool, ids = choices[i % len(choices)]
             w = weights[i % len(weights)]
-            return linear(
-                x, w, activation=activation, adapters=pool, adapter_ids=ids, out=out, kernel=kernel
-            )
+            return linear(x, w, adapters=pool, adapter_ids=ids, out=out, **options)
 
         beyond_least = len(choices) if len(choices) > self._least_calls else 0
         return Rotation(call, max(len(weights), beyond_least))
@@ -72,10 +72,11 @@ class Workload:
             return None
         pool, ids = self._routes(1)[0] if case.adapters else (None, None)
         w = self._weights()[0]
-        activation = "silu" if case.gate else None
-        return explain(
-            self.x, w, activation=activation, adapters=pool, adapter_ids=ids, kernel=kernel
-        )
+        return explain(self.x, w, adapters=pool, adapter_ids=ids, **self._options(kernel))
+
+    def spacer(self) -> Rotation:
+        """An ordinary kernel that writes x, and leaves its values as they are."""
+        return Rotation(lambda _: self.x.mul_(1), _SPACERS_ALONE)
 
     def base_product(self) -> Rotation:
         """PyTorch's unquantised product alone: cuBLAS, on a GPU."""
@@ -145,9 +146,16 @@ class Workload:
                 f"is {result[token, column]:.5g}, expected {expected[token, column]:.5g}"
             )
 
+    def _options(self, kernel: str | None) -> dict[str, Any]:
+        activation = "silu" if self.case.gate else None
+        return {
+            "activation": activation,
+            "kernel": kernel,
+            "batch_invariant": self.case.op.invariant,
+        }
+
     def _weights(self) -> list[Weight]:
-        op = self.case.op
-        return self.operands.weights(op.format or "dense", self.case.gate, op.activations)
+        return self.operands.weights(self.case.op, self.case.gate)
 
     def _eight_bit_product(self, format: str, out: torch.Tensor, kernel: str | None) -> Rotation:
         x, x_scales = quantize(self.x, format)
@@ -213,9 +221,10 @@ class Workload:
     def _sums_in_fp32(self) -> torch.Tensor:
         case, x = self.case, self.x.float()
         if case.op.format:
+            inputs = x
             if case.op.eight_bit or case.op.activations:
-                x = dequantize(*quantize(self.x, case.op.format))
-            sums = x @ self.operands.exact_matrix(case.op.format).T
+                inputs = dequantize(*quantize(self.x, case.op.format, case.op.grouped))
+            sums = inputs @ self.operands.exact_matrix(case.op.format, case.op.grouped).T
         else:
             sums = self._new_output().float()
         if case.adapters:

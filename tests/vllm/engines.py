@@ -38,6 +38,11 @@ def run(job):
     llm = LLM(**job["options"], skip_tokenizer_init=True, max_logprobs=-1)
     try:
         result = {"rows": generate(llm, job)}
+        if job.get("alone"):
+            llm.reset_prefix_cache()
+            each = zip(job["prompts"], job["names"], strict=True)
+            singles = (job | {"prompts": [prompt], "names": [name]} for prompt, name in each)
+            result["rows_alone"] = [generate(llm, single)[0] for single in singles]
         if target := job.get("save"):
             try:
                 llm.collective_rpc("save_sharded_state", kwargs={"path": target})

@@ -1,12 +1,16 @@
 """vLLM's torch.compile and its cache, and on a GPU its CUDA graphs."""
 
+import re
+
 from cases import ALL_DENSE, GRAPHS, Case, account, base_model
 from processes import run_engines
 
 
 def run(folder, switch, **cases):
     jobs = {name: case.job() for name, case in cases.items()}
-    results = run_engines(folder, jobs, LINFUSE_VLLM=switch, SHIM_COMPILE="1")
+    results = run_engines(
+        folder, jobs, LINFUSE_VLLM=switch, SHIM_COMPILE="1", VLLM_LOGGING_LEVEL="DEBUG"
+    )
     for name, case in cases.items():
         case.check(results[name])
     return results
@@ -14,6 +18,12 @@ def run(folder, switch, **cases):
 
 def is_cached(result):
     return "Directly load" in result["log"]
+
+
+def taken(result):
+    """How many norms and adds went into calls, in the model's two blocks."""
+    counts = re.findall(r"linfuse took (\d+) norms and (\d+) adds", result["log"])
+    return tuple(sum(int(each[i]) for each in counts) for i in (0, 1))
 
 
 def test_the_cache_follows_the_switch(tmp_path):
@@ -27,6 +37,14 @@ def test_the_cache_follows_the_switch(tmp_path):
     assert "linfuse, on the" not in stock["log"]
     assert not any(map(is_cached, [*first.values(), stock]))
     assert all(map(is_cached, again.values()))
+    assert taken(first["adapted"]) == (4, 3)
+
+
+def test_norms_move_into_the_calls_on_the_transformers_back_end(tmp_path):
+    families = "llama", "gemma"  # Gemma's weight is 1 + w, in float32
+    cases = {name: Case.dense(base_model(tmp_path / name, name), **GRAPHS) for name in families}
+    for name, result in run(tmp_path, "1", **cases).items():
+        assert taken(result) == (4, 3), name
 
 
 def test_adapters_beside_vllms_base_kernel(tmp_path):

@@ -21,9 +21,10 @@ W8A8 = {
     "fp8": (w8a8("fp8"), "fp8"),
     "fp8-static": (w8a8("fp8", static=True), "fp8"),
     "fp8-tensor": (fp8(), "fp8"),
+    "fp8-blocks": (fp8(128), "block fp8"),
 }
 # PEFT does not round the inputs. Steps of 1 / 127 and 1 / 8 move a log-probability this far.
-INPUT_ROUNDING = {"int8": 0.15, "fp8": 0.45}
+INPUT_ROUNDING = {"int8": 0.15, "fp8": 0.45, "block fp8": 0.45}
 # Llama, Qwen2 and Gemma run on vLLM's Transformers back end.
 FAMILIES = {
     "llama": ({}, "silu"),

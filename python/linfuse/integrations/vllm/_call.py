@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from vllm import envs
 from vllm.utils.torch_utils import direct_register_custom_op
 
 import linfuse
@@ -19,13 +21,14 @@ import linfuse
 class Routing:
     """The adapters of the batch that vLLM is about to run."""
 
-    ids: torch.Tensor  # a slot for each token, at a fixed address
+    ids: Tensor  # a slot for each token, at a fixed address
     has_adapters: bool = False
 
 
 class LayerCall:
     def __init__(self, layer: Any, activation: str | None) -> None:
         self.activation = activation
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.gate = "stacked" if activation else None
         self.columns = sum(layer.output_partition_sizes) // (2 if activation else 1)
         self.weight: linfuse.Weight | None = None  # or else the layer's own plain one
@@ -37,15 +40,15 @@ class LayerCall:
         # As a tensor it is an input of the graph, so all blocks share one compiled piece.
         self.handle = torch.tensor([number], device="cpu")
 
-    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        y: torch.Tensor = torch.ops.vllm.linfuse_linear(x, bias, self.handle, self.columns)
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y: Tensor = torch.ops.vllm.linfuse_linear(x, bias, self.handle, self.columns)
         return y
 
-    def add_lora(self, y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    def add_lora(self, y: Tensor, x: Tensor) -> Tensor:
         torch.ops.vllm.linfuse_add_lora(y, x, self.handle)
         return y
 
-    def ids_of(self, x: torch.Tensor) -> torch.Tensor | None:
+    def ids_of(self, x: Tensor) -> Tensor | None:
         """None if no token has an adapter."""
         if self.routing is None or not self.routing.has_adapters:
             return None
@@ -53,10 +56,10 @@ class LayerCall:
         ids = self.routing.ids[: tokens.numel()]
         return ids if len(tokens) == 1 else ids.view(tokens)
 
-    def current_weight(self) -> linfuse.Weight | torch.Tensor:
+    def current_weight(self) -> linfuse.Weight | Tensor:
         if self.weight is not None:
             return self.weight
-        plain: torch.Tensor = self._layer().weight  # type: ignore[union-attr]
+        plain: Tensor = self._layer().weight  # type: ignore[union-attr]
         return plain
 
 
@@ -64,9 +67,7 @@ _NUMBERS = itertools.count()
 _CALLS: weakref.WeakValueDictionary[float, LayerCall] = weakref.WeakValueDictionary()
 
 
-def _linear(
-    x: torch.Tensor, bias: torch.Tensor | None, handle: torch.Tensor, columns: int
-) -> torch.Tensor:
+def _run(handle: Tensor, x: Tensor, bias: Tensor | None, **norm: Any) -> Tensor:
     call = _CALLS[handle.item()]
     ids = call.ids_of(x)
     return linfuse.linear(
@@ -77,20 +78,52 @@ def _linear(
         gate=call.gate if call.weight is None else None,
         adapters=None if ids is None else call.pool,
         adapter_ids=ids,
+        batch_invariant=call.batch_invariant,
+        **norm,
     )
 
 
-def _empty_output(
-    x: torch.Tensor, bias: torch.Tensor | None, handle: torch.Tensor, columns: int
-) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], columns))
+def _linear(x: Tensor, bias: Tensor | None, handle: Tensor, columns: int) -> Tensor:
+    return _run(handle, x, bias)
 
 
-def _add_lora(y: torch.Tensor, x: torch.Tensor, handle: torch.Tensor) -> None:
+def _norm_linear(
+    x: Tensor, weight: Tensor, eps: float, bias: Tensor | None, handle: Tensor, columns: int
+) -> Tensor:
+    return _run(handle, x, bias, norm_weight=weight, norm_eps=eps)
+
+
+def _add_norm_linear(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    bias: Tensor | None,
+    handle: Tensor,
+    columns: int,
+) -> tuple[Tensor, Tensor]:
+    total = x.new_empty(x.shape)
+    norm = {"norm_weight": weight, "norm_eps": eps, "norm_residual": residual, "norm_sum": total}
+    return _run(handle, x, bias, **norm), total
+
+
+def _empty_output(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rest[-1]))
+
+
+def _empty_output_and_sum(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _empty_output(x, *rest), x.new_empty(x.shape)
+
+
+def _add_lora(y: Tensor, x: Tensor, handle: Tensor) -> None:
     call = _CALLS[handle.item()]
     if call.pool is not None and (ids := call.ids_of(x)) is not None:
         linfuse.add_lora(y, x, call.pool, ids)
 
 
 direct_register_custom_op("linfuse_linear", _linear, fake_impl=_empty_output)
+direct_register_custom_op("linfuse_norm_linear", _norm_linear, fake_impl=_empty_output)
+direct_register_custom_op(
+    "linfuse_add_norm_linear", _add_norm_linear, fake_impl=_empty_output_and_sum
+)
 direct_register_custom_op("linfuse_add_lora", _add_lora, ["y"], fake_impl=lambda *_: None)

@@ -22,6 +22,7 @@ import linfuse
 from linfuse.integrations.vllm._rounding import RoundingMethod
 
 _SMALLEST_GROUP = 32
+_BLOCK = 128
 
 Pack = Callable[[Any, str | None], linfuse.Weight]
 
@@ -56,7 +57,11 @@ def format_of(layer: Any) -> Format | str:
         case schemes.CompressedTensorsW8A8Int8:
             return _w8a8("int8") if method.input_symmetric else "inputs with zero points"
         case kind if kind in (Fp8LinearMethod, schemes.CompressedTensorsW8A8Fp8):
-            return _w8a8("fp8") if method.weight_block_size is None else "fp8 in blocks"
+            if (block := method.weight_block_size) is None:
+                return _w8a8("fp8")
+            if list(block) != [_BLOCK, _BLOCK]:
+                return f"fp8 in blocks of {list(block)}"
+            return Format("block fp8 W8A8", _block_fp8, quantizes_inputs=True)
     return f"a format that linfuse lacks, {type(method).__name__}"
 
 
@@ -104,6 +109,12 @@ def _unpacked(packed: torch.Tensor, rows: int, format: str, words: str) -> torch
     """Zero points lie in words just as codes do."""
     ones = torch.ones(rows, device=packed.device)
     return linfuse.pack_quantized(packed, ones, format=format, words=words).unpack()[0]
+
+
+def _block_fp8(layer: Any, gate: str | None) -> linfuse.Weight:
+    scales = layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
+    options: dict[str, Any] = {"format": "fp8", "group_size": _BLOCK, "activations": "fp8"}
+    return linfuse.pack_quantized(layer.weight, scales.float(), gate=gate, **options)
 
 
 def _w8a8(format: str) -> Format:

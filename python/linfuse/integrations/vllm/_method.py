@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 
 from linfuse.integrations.vllm._call import LayerCall
 from linfuse.integrations.vllm._formats import Pack
@@ -13,6 +13,8 @@ _PREFIX = "linfuse_"
 
 class FusedMethod(LinearMethodBase):  # type: ignore[misc]
     """Takes the place of the method that made the layer's parameters, before they are loaded."""
+
+    supports_pre_processed_weights = False
 
     def __init__(self, call: LayerCall, pack: Pack | None, stock: Any) -> None:
         self.call = call
@@ -42,3 +44,7 @@ class FusedMethod(LinearMethodBase):  # type: ignore[misc]
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         return self.call.linear(x, bias)
+
+
+class FusedDenseMethod(FusedMethod, UnquantizedLinearMethod):  # type: ignore[misc]
+    """vLLM asks by this class whether it may convert a layer's tensors as they load."""

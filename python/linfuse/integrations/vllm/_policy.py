@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 
 from linfuse.integrations.vllm._call import LayerCall
 from linfuse.integrations.vllm._formats import Format, format_of
-from linfuse.integrations.vllm._method import FusedMethod
+from linfuse.integrations.vllm._method import FusedDenseMethod, FusedMethod
 from linfuse.integrations.vllm._rounding import RoundingMethod
 from linfuse.integrations.vllm._targets import is_target, take_activation
 
@@ -50,7 +50,8 @@ def _take(parent: Any, name: str, layer: Any, config: Any, mode: str) -> str:
     if not (reason or must_fuse):
         reason = _why_slower(format, takes_adapters=bool(lora and not stock_adapters), mode=mode)
     if reason or isinstance(format, str):
-        if not lora or stock_adapters:
+        # add_lora's bits depend on the batch.
+        if not lora or stock_adapters or envs.VLLM_BATCH_INVARIANT:
             return f"stock ({stock_adapters or reason})"
         layer.linfuse_call, layer.linfuse_adapters = LayerCall(layer, None), True
         return f"with vLLM's base kernel and add_lora ({reason})"
@@ -59,7 +60,8 @@ def _take(parent: Any, name: str, layer: Any, config: Any, mode: str) -> str:
     has_gate = name == "gate_up_proj" and not stock_adapters
     activation = take_activation(parent) if has_gate else None
     layer.linfuse_call, layer.linfuse_adapters = LayerCall(layer, activation), not stock_adapters
-    layer.quant_method = FusedMethod(layer.linfuse_call, format.pack, layer.quant_method)
+    method = FusedMethod if format.pack else FusedDenseMethod
+    layer.quant_method = method(layer.linfuse_call, format.pack, layer.quant_method)
     layer.requires_unquantized_input = True
     outcome = f"fused in {format.name}" + (f" with the {activation} gate" if activation else "")
     return outcome + (f" beside vLLM's adapters ({stock_adapters})" if stock_adapters else "")
@@ -68,8 +70,6 @@ def _take(parent: Any, name: str, layer: Any, config: Any, mode: str) -> str:
 def _why_stock(model: Any, parent: Any, layer: Any, config: Any, is_draft: bool) -> str | None:
     if not isinstance(config.additional_config, dict):
         return "an additional_config that can't key the compile cache"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set"
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         return "neither CUDA nor a CPU"
     if not is_target(layer):
@@ -107,7 +107,7 @@ def _why_slower(format: Any, takes_adapters: bool, mode: str) -> str | None:
         return "LINFUSE_VLLM is lora" if mode == "lora" else None
     if current_platform.is_cuda() and not current_platform.is_device_capability(_HOPPER):
         return "not a Hopper card"
-    if takes_adapters:
+    if takes_adapters or envs.VLLM_BATCH_INVARIANT:
         return None
     if format.pack is None:
         return "dense, with no adapters to fuse"

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.lora import layers as lora_layers
@@ -19,6 +20,7 @@ import linfuse
 from linfuse.integrations.vllm._adapters import set_adapter
 from linfuse.integrations.vllm._call import Routing
 from linfuse.integrations.vllm._method import FusedMethod
+from linfuse.integrations.vllm._norms import NormFusion
 from linfuse.integrations.vllm._policy import needs_direct_reload, take_layers
 from linfuse.integrations.vllm._rounding import RoundingConfig
 
@@ -44,6 +46,7 @@ _SEAMS: list[tuple[Any, str, set[str]]] = [
     (PunicaWrapperBase, "_update_base_metadata", {"mapping", "_token_lora_indices"}),
     (direct, "direct_reload_enabled", {"direct_reload_refusal"}),
     (ShardedStateLoader, "save_model", {"model"}),
+    (PostGradPassManager, "configure", {"passes", "ir_lowering"}),
     (VllmConfig, "compile_factors", {"additional_config"}),
 ]
 
@@ -57,6 +60,7 @@ def install(mode: str) -> None:
     _take_new_models(mode)
     _add_lora_layers()
     _follow_the_routing()
+    _fuse_norms()
 
 
 def check_seams() -> None:
@@ -139,6 +143,17 @@ def _follow_the_routing() -> None:
             routing.ids[len(mapping.index_mapping) :].fill_(-1)
 
     PunicaWrapperBase._update_base_metadata = update_metadata
+
+
+def _fuse_norms() -> None:
+    """After vLLM's own fusions. Its hook for a pass holds only one, which stays the user's."""
+    configure = PostGradPassManager.configure
+
+    def configure_passes(self: Any, config: Any) -> None:
+        configure(self, config)
+        self.add(NormFusion())
+
+    PostGradPassManager.configure = configure_passes
 
 
 def _routing_of(wrapper: Any) -> Routing:

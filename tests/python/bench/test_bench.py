@@ -14,7 +14,7 @@ from linfuse._bench.cases import OPS, ROUTINGS, Case, Layer, decoder_layers
 from linfuse._bench.model_layers import layers_of
 from linfuse._bench.operands import MOST_COPIES
 from linfuse._bench.recorded import recorded_peers
-from linfuse._bench.timing import SpacedTimer, Timing
+from linfuse._bench.timing import Timing, time_spaced
 from linfuse._bench.workbench import Measurement, Workbench
 from linfuse._bench.workload import Rotation, WrongResult
 from linfuse._cli import bench as command
@@ -174,10 +174,10 @@ def test_a_spacer_goes_before_each_call_and_its_time_is_taken_off():
         timed.append((rotation.copies, large, [rotation.call(index) for index in range(3)]))
         return next(times)
 
-    timer = SpacedTimer(stand_in, torch.device("cpu"))
-    spacers = timed[0][2][0]  # each one adds 1 to it
-    rotation = Rotation(lambda index: (index, int(spacers[0])), copies=7)
-    assert timer(rotation, True) == Timing(8.5, 6.5, 11.5)
+    spacers = []
+    spacer = Rotation(spacers.append, copies=200)
+    rotation = Rotation(lambda index: (index, len(spacers)), copies=7)
+    assert time_spaced(stand_in, rotation, spacer, True) == Timing(8.5, 6.5, 11.5)
     assert timed[1] == (7, True, [(0, 4), (1, 5), (2, 6)])
 
 

@@ -7,17 +7,26 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
 
-from linfuse._hf.linear_layers import body_layers
+from linfuse._files.messages import abridged
+from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
+from linfuse._hf.linear_layers import body_layers, head_name
 from linfuse._hf.routed_model import RoutedModel
+from linfuse._hf.transformers_private import OUTPUT_HOOKS_MODULE
 from linfuse._native import FLOAT_DTYPES
+from linfuse._torch_private import forward_hooks
+
+# Those that route a call to its adapters, which an attribute of the same name would hide.
+_ROUTED_METHODS = ("forward", "generate")
 
 
 def copy_for_conversion(model: Any, dtype: torch.dtype | None) -> PreTrainedModel:
     """A frozen copy, which shares only the weights that converting it will copy anyway."""
     _check(model, dtype)
-    layers = (model.get_submodule(name) for name, *_ in body_layers(model))
-    shared = {id(layer.weight) for layer in layers}
+    layers = [name for name, *_ in body_layers(model)]
+    _check_nothing_is_lost(model, [*layers, *filter(None, [head_name(model)])])
+    shared = {id(model.get_submodule(name).weight) for name in layers}
     copies: dict[int, Any] = {
         id(each): torch.nn.Parameter(
             each.detach() if id(each) in shared else each.detach().clone(), requires_grad=False
@@ -26,6 +35,10 @@ def copy_for_conversion(model: Any, dtype: torch.dtype | None) -> PreTrainedMode
     }
     duplicate: PreTrainedModel = copy.deepcopy(model, copies)
     duplicate.eval()
+    for module in duplicate.modules():
+        for name in _ROUTED_METHODS:
+            vars(module).pop(name, None)
+    _keep_changed_blocks_unfused(duplicate, set(map(duplicate.get_submodule, layers)))
     return duplicate
 
 
@@ -51,3 +64,61 @@ def _check(model: Any, dtype: torch.dtype | None) -> None:
             f"its type is {model.dtype}, expected {dtype or FLOAT_DTYPES}; pass that as the dtype "
             "of from_pretrained"
         )
+
+
+def _check_nothing_is_lost(model: Any, layers: list[str]) -> None:
+    patched = [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name in _ROUTED_METHODS
+        if name in vars(module) and not _is_its_own_method(module, name)
+    ]
+    if patched:
+        raise ValueError(
+            f"something was assigned to {abridged(patched)}, and would bypass the adapters; delete "
+            "that attribute, or override the method in a subclass. For Accelerate's, call its "
+            "remove_hook_from_submodules"
+        )
+    if hooked := [name for name in layers if _has_hooks(model.get_submodule(name))]:
+        raise ValueError(
+            f"the hooks of {abridged(hooked)} would be lost, as linear layers are replaced; remove "
+            "them, and register them on the result"
+        )
+
+
+def _is_its_own_method(module: torch.nn.Module, name: str) -> bool:
+    """As a library leaves it that has undone its patch."""
+    own = getattr(type(module), name, None)
+    return own is not None and bool(vars(module)[name] == own.__get__(module))
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    functions = (getattr(hook, "func", hook) for hook in forward_hooks(module))
+    return any(getattr(each, "__module__", None) != OUTPUT_HOOKS_MODULE for each in functions)
+
+
+def _keep_changed_blocks_unfused(model: Any, layers: set[torch.nn.Module]) -> None:
+    """Fusing goes by a block's class name, and takes its arithmetic from the config."""
+    config = model.config.get_text_config()
+    for block in model.modules():
+        kind = type(block)
+        if kind.__name__ in QKV_ATTENTIONS:
+            projections = (m for name, m in block.named_children() if name.endswith("_proj"))
+            is_stock = layers.issuperset(projections)
+        elif kind.__name__ in GATED_MLPS | UNGATED_MLPS:
+            field = "hidden_act" if kind.__name__ in GATED_MLPS else "activation_function"
+            is_stock = _is_a_stock_mlp(block, layers, getattr(config, field, None))
+        else:
+            continue
+        # Custom code often starts as a copy of Transformers', and keeps its names.
+        if not is_stock or not kind.__module__.startswith("transformers."):
+            block.__class__ = type(f"Unfused{kind.__name__}", (kind,), {})
+
+
+def _is_a_stock_mlp(
+    mlp: torch.nn.Module, layers: set[torch.nn.Module], activation: str | None
+) -> bool:
+    if activation not in ACT2FN or any(map(_has_hooks, mlp.modules())):
+        return False
+    others = {type(child) for child in mlp.children() if child not in layers}
+    return others - {torch.nn.Dropout} == {type(ACT2FN[activation])}

@@ -23,7 +23,8 @@ def route_embedding_rows(embedding: torch.nn.Embedding, layer: Adaptable) -> Pla
         if call is None or call.selection is None or place not in call.selection.adapted_layers:
             return None
         tokens = call.tokens[place] = input_of(args, kwargs)
-        known = tokens.clamp(max=last)
+        # Only then has the call checked its tokens, which is otherwise left to the lookup.
+        known = tokens.clamp(max=last) if call.selection.vocabularies else tokens
         if args:
             return (known, *args[1:]), kwargs
         return args, {**kwargs, next(iter(kwargs)): known}

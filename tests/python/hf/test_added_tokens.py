@@ -180,3 +180,8 @@ def test_models_with_encoders(tmp_path, family, auto, device):
     model = linfuse.load_model(tmp_path / "base", adapters={"a": tmp_path / "a"}, device=device)
     logits = model(**as_batch(rows, device), adapter_names=["a", BASE]).logits
     assert_rows_match(logits, [judge, plain], rows)
+
+
+def test_training_a_token_lets_no_unknown_one_in(tied):
+    with pytest.raises(IndexError):
+        tied.load(["trained"])(torch.tensor([[5, VOCABULARY]]), adapter_names="trained")

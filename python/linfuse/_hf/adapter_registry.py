@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ from linfuse._hf.routing import (
 )
 from linfuse._peft.folder import Adapter
 from linfuse._serving.adapter_cache import AdapterCache, Entry, slot_of
+
+# The model that the running pass belongs to. A hook or a logits processor may call another.
+calling: ContextVar[AdapterRegistry | None] = ContextVar("linfuse_calling", default=None)
 
 
 def check_adapter_name(name: object) -> None:
@@ -98,6 +102,10 @@ class AdapterRegistry:
                 "present weights; unload those adapters first, and load them again afterwards"
             )
 
+    def running_pass(self) -> ForwardPass | None:
+        """This thread's, unless that is another model's."""
+        return running.get() if calling.get() is self else None
+
     @contextmanager
     def running_active(self) -> Iterator[Selection | None]:
         """For a part of the model that is called outside any call of the whole."""
@@ -106,6 +114,7 @@ class AdapterRegistry:
             return
         with (
             self.select(name, 1) as selection,
+            holding(calling, self),
             holding(running, ForwardPass(selection, 1, 1, by_rows=False)),
         ):
             yield selection

@@ -12,7 +12,7 @@ from linfuse._hf.adapter_registry import AdapterRegistry
 from linfuse._hf.batches import batch_of, by_name
 from linfuse._hf.ignored_inputs import known_inputs, refuse_unknown_inputs, refuse_unknown_tokens
 from linfuse._hf.model_class import Forward, extend_class
-from linfuse._hf.routing import ForwardPass, running
+from linfuse._hf.routing import ForwardPass
 from linfuse._hf.separate_runs import run_encoder
 from linfuse._hf.towers import route_towers
 
@@ -46,15 +46,15 @@ def _part_forward(original: Any) -> Forward:
                 "for hidden states, pass output_hidden_states=True, or call set_adapter first"
             )
         run = functools.partial(original.forward, self, *args, **kwargs)
-        call, registry = running.get(), self._adapter_registry
-        if call is None:
+        registry = self._adapter_registry
+        if (call := registry.running_pass()) is None:
             refuse_unknown_inputs(original.__name__, self._known_inputs, kwargs)
             with registry.running_active() as selection:
                 inputs = by_name(original.forward, args, kwargs)
                 refuse_unknown_tokens(getattr(self, "config", None), selection, inputs)
                 return run()
         selection = call.selection
-        if self._encoder_path is None or selection is None or selection.registry is not registry:
+        if self._encoder_path is None or selection is None:
             return run()
         batch = batch_of(by_name(original.forward, args, kwargs))
         return run_encoder(

@@ -13,7 +13,7 @@ import torch
 
 from linfuse._files.hub import HubOptions
 from linfuse._files.messages import naming_adapter
-from linfuse._hf.adapter_registry import AdapterRegistry, check_adapter_name
+from linfuse._hf.adapter_registry import AdapterRegistry, calling, check_adapter_name
 from linfuse._hf.batches import batch_of, by_name
 from linfuse._hf.classification import classify
 from linfuse._hf.ignored_inputs import (
@@ -178,7 +178,7 @@ class RoutedModel(torch.nn.Module):
                 if names is not None:  # The active adapter serves a caller's own encoding too.
                     refuse_bypassed_encoders(self, selection, inputs)
             call = ForwardPass(selection, *batch, by_rows=by_rows)
-            with holding(running, call):
+            with holding(calling, registry), holding(running, call):
                 yield call
 
 

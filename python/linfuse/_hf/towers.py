@@ -45,11 +45,11 @@ def _routed(
         if kwargs.get("adapter_names") is not None:
             raise TypeError(f"adapter_names goes to forward or generate, not to {name}")
         encode = functools.partial(method, reference(), *args, **kwargs)
-        call = running.get()
+        call = registry.running_pass()
         if call is None:
             with registry.running_active():
                 return encode()
-        if call.selection is None or call.selection.registry is not registry:
+        if call.selection is None:
             return encode()
         selection, input_ids = call.selection, call.input_ids
         if not selection.is_uniform and input_ids is not None and token is not None:

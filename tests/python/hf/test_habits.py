@@ -83,6 +83,18 @@ def test_a_part_gets_the_active_adapter_or_raises(model, llama):
     assert_logits_close(mlp(x), judge(llama, BASE).model.layers[0].mlp(x))
 
 
+@pytest.mark.parametrize("outer", [None, "narrow"])
+def test_a_part_gets_the_active_adapter_within_another_models_call(model, llama, outer):
+    def embed(_, scores):
+        states.append(model.model(tokens)[0])
+        return scores
+
+    states, tokens = [], random_tokens()
+    model.set_adapter("wide")
+    llama.load().generate(tokens, adapter_names=outer, max_new_tokens=1, logits_processor=[embed])
+    assert_logits_close(states[0], judge(llama, "wide").model.model(tokens)[0])
+
+
 def test_listing_and_deleting(model, llama):
     assert {name: config.r for name, config in model.peft_config.items()} == {
         "narrow": 3,

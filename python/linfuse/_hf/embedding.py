@@ -19,7 +19,7 @@ from linfuse._slices import SliceFactors
 
 
 def adaptable_embeddings(model: Any) -> list[str]:
-    """The input embedding, and then the others of its weight, as an encoder and a decoder have."""
+    """The input embedding, and then those that share its weight or the head's, as decoders do."""
     try:
         first = model.get_input_embeddings()
     except NotImplementedError:  # It takes no tokens.
@@ -27,7 +27,8 @@ def adaptable_embeddings(model: Any) -> list[str]:
     plain = {name: module for name, module in model.named_modules() if _only_looks_up(module)}
     if first not in plain.values():
         return []
-    names = [name for name, module in plain.items() if module.weight is first.weight]
+    ends = {id(first.weight), id(getattr(model.get_output_embeddings(), "weight", None))}
+    names = [name for name, module in plain.items() if id(module.weight) in ends]
     return sorted(names, key=lambda name: plain[name] is not first)
 
 

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from family_models import as_batch, tiny_model, translation_rows
+from family_table import family
 from tiny_models import VOCABULARY, assert_logits_close, base_model, random_tokens, save_model
 from trained import assert_rows_match, trained
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
@@ -165,10 +166,10 @@ def test_a_table_that_is_not_the_bases_is_used_as_peft_uses_it(tied, tmp_path, d
 
 
 @pytest.mark.parametrize(
-    ("family", "auto"), [("t5", AutoModelForSeq2SeqLM), ("bert", AutoModelForMaskedLM)]
+    ("name", "auto"), [("t5", AutoModelForSeq2SeqLM), ("bert", AutoModelForMaskedLM)]
 )
-def test_models_with_encoders(tmp_path, family, auto, device):
-    plain = tiny_model(family, auto.__name__.removeprefix("AutoModel"))
+def test_models_with_encoders(tmp_path, name, auto, device):
+    plain = tiny_model(name, auto.__name__.removeprefix("AutoModel"))
     plain.save_pretrained(tmp_path / "base")
     base = auto.from_pretrained(tmp_path / "base")
     base.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
@@ -176,7 +177,7 @@ def test_models_with_encoders(tmp_path, family, auto, device):
     rows = translation_rows(plain, 2)
     for tokens in rows[0].values():
         tokens[0, :3] = torch.tensor([5, *ADDED])
-    rows = rows if family == "t5" else [{"input_ids": row["input_ids"]} for row in rows]
+    rows = rows if name == "t5" else [{"input_ids": row["input_ids"]} for row in rows]
     model = linfuse.load_model(tmp_path / "base", adapters={"a": tmp_path / "a"}, device=device)
     logits = model(**as_batch(rows, device), adapter_names=["a", BASE]).logits
     assert_rows_match(logits, [judge, plain], rows)
@@ -185,3 +186,37 @@ def test_models_with_encoders(tmp_path, family, auto, device):
 def test_training_a_token_lets_no_unknown_one_in(tied):
     with pytest.raises(IndexError):
         tied.load(["trained"])(torch.tensor([[5, VOCABULARY]]), adapter_names="trained")
+
+
+def resized_judge(name, folder, added):
+    base = family(name).model()
+    base.save_pretrained(folder / "base")
+    base.resize_token_embeddings(VOCABULARY + added, mean_resizing=False)
+    return trained(base, folder / "a", save=True, target_modules=["gate_proj", "fc1"])
+
+
+@pytest.mark.parametrize("added", [2, -3])
+@pytest.mark.parametrize("name", ["t5gemma"])
+def test_a_decoder_reads_and_writes_its_own_tokens(tmp_path, name, added, device):
+    judges = [resized_judge(name, tmp_path, added), family(name).model()]
+    model = linfuse.load_model(tmp_path / "base", adapters={"a": tmp_path / "a"}, device=device)
+    tokens, names = random_tokens(2) % 90, ["a", BASE]
+    tokens[0, 2] = VOCABULARY + added - 1
+    rows = [{"input_ids": row, "decoder_input_ids": row} for row in tokens.split(1)]
+    assert_rows_match(model(**as_batch(rows, device), adapter_names=names).logits, judges, rows)
+
+    first = {"input_ids": tokens[:1], "labels": tokens[:1]}
+    loss = model(**as_batch([first], device), adapter_names="a").loss
+    assert_logits_close(loss.cpu(), judges[0](**first).loss)
+
+    options = {"num_beams": 2, "min_new_tokens": 4, "max_new_tokens": 4}
+    pairs = zip(judges, tokens.split(1), strict=True)
+    expected = torch.cat([judge.generate(input_ids=row, **options) for judge, row in pairs])
+    actual = model.generate(tokens.to(device), adapter_names=names, **options)
+    assert torch.equal(actual.cpu(), expected)
+
+
+def test_a_second_table_of_tokens_that_the_file_lacks(tmp_path):
+    resized_judge("gemma4_text", tmp_path, 2)
+    with pytest.raises(ValueError, match=r"looks them up in model\.embed_tokens_per_layer too"):
+        linfuse.load_model(tmp_path / "base", adapters={"a": tmp_path / "a"})

@@ -37,6 +37,7 @@ def fit_ends(adapter: Adapter, outline: Outline) -> dict[str, EndChange]:
     for name, change in changes.items():
         if cut and change.table is None and change.factors is None:
             changes[name] = replace(change, size=min(cut))
+    _check_other_tables(outline, changes)
     if outline.head:
         _check_head(adapter, outline, outline.head, changes)
     return {
@@ -124,6 +125,20 @@ def _tied(outline: Outline, name: str) -> list[str]:
     return [
         each for each in outline.ends if each != name and outline.modules[each].weight is weight
     ]
+
+
+def _check_other_tables(outline: Outline, changes: dict[str, EndChange]) -> None:
+    """An added token would be looked up beyond such a table, which on a GPU ends the process."""
+    grown = {
+        size for end in outline.embeddings if (size := base_size(outline, end)) < changes[end].size
+    }
+    for name, module in outline.modules.items() if grown else ():
+        is_table = isinstance(module, torch.nn.Embedding) and "embed_tokens" in name
+        if is_table and name not in outline.ends and module.num_embeddings in grown:
+            raise ValueError(
+                f"it adds tokens, but {outline.kind} looks them up in {name} too, which an adapter "
+                f"can't extend; {MERGE_REMEDY}"
+            )
 
 
 def _check_head(

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.functional import pad
 
 from linfuse._files.hub import HubOptions
 from linfuse._files.messages import naming_adapter
@@ -40,6 +41,8 @@ class RoutedModel(torch.nn.Module):
 
     config = ForTheBatch(with_vocabulary)
     vocab_size = ForTheBatch(lambda _, size: size)
+    # BART and its like add it to their logits. Resizing gives the added tokens zeros.
+    final_logits_bias = ForTheBatch(lambda bias, size: pad(bias, (0, size - bias.shape[-1])))
     device: torch.device
     _adapter_registry: AdapterRegistry
     _known_inputs: frozenset[str]

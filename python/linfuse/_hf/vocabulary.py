@@ -26,9 +26,8 @@ class ForTheBatch:
     def __get__(self, model: Any, _: type | None = None) -> Any:
         if model is None:
             return self
-        if self._name not in vars(model):
-            raise AttributeError(self._name)
-        value, call = vars(model)[self._name], running.get()
+        name, call = self._name, running.get()
+        value = vars(model)[name] if name in vars(model) else model.__getattr__(name)
         selection = None if call is None else call.selection
         if selection and selection.logit_width and selection.registry is model._adapter_registry:
             return self._resized(value, selection.logit_width)
@@ -46,6 +45,8 @@ def with_vocabulary(config: Any, size: int) -> Any:
     # Not through setattr, whose checks are foreign code to a step that is to be replayed.
     name = text.attribute_map.get("vocab_size", "vocab_size")
     vars(resized if holder is None else vars(resized)[holder])[name] = size
+    if "decoder_vocab_size" in vars(resized):  # Marian's
+        vars(resized)["decoder_vocab_size"] = size
     return resized
 
 

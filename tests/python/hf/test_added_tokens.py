@@ -188,17 +188,24 @@ def test_training_a_token_lets_no_unknown_one_in(tied):
         tied.load(["trained"])(torch.tensor([[5, VOCABULARY]]), adapter_names="trained")
 
 
+def original(name):
+    model = family(name).model()
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_()
+    return model
+
+
 def resized_judge(name, folder, added):
-    base = family(name).model()
+    base = original(name)
     base.save_pretrained(folder / "base")
     base.resize_token_embeddings(VOCABULARY + added, mean_resizing=False)
     return trained(base, folder / "a", save=True, target_modules=["gate_proj", "fc1"])
 
 
 @pytest.mark.parametrize("added", [2, -3])
-@pytest.mark.parametrize("name", ["t5gemma"])
+@pytest.mark.parametrize("name", ["t5gemma", "bart", "marian"])
 def test_a_decoder_reads_and_writes_its_own_tokens(tmp_path, name, added, device):
-    judges = [resized_judge(name, tmp_path, added), family(name).model()]
+    judges = [resized_judge(name, tmp_path, added), original(name)]
     model = linfuse.load_model(tmp_path / "base", adapters={"a": tmp_path / "a"}, device=device)
     tokens, names = random_tokens(2) % 90, ["a", BASE]
     tokens[0, 2] = VOCABULARY + added - 1

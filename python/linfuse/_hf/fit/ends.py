@@ -150,11 +150,6 @@ def _check_head(
             f"{head} has {size} tokens in the model and {own.size} in the adapter, whose file "
             f"lacks the embeddings of the added ones; {_SAVE_THEM}"
         )
-    if own.size != size and hasattr(outline.model, "final_logits_bias"):
-        raise ValueError(
-            f"{head} has {size} tokens in the model and {own.size} in the adapter, but "
-            f"{outline.kind} adds a vector of {size} to its logits; resize it, {MERGE_REMEDY}"
-        )
     # PEFT ties an adapter only to an embedding of this name, and then saves both halves.
     for name in _tied(outline, head):
         is_changed = changes[name].factors is not None or changes[name].is_saved

@@ -48,6 +48,7 @@ class AdapterRegistry:
         lacking: Collection[str],
     ) -> None:
         self._store = store
+        self.labels = store.labels
         self._cache: AdapterCache[PreparedAdapter] = AdapterCache(store, head_slots)
         self._takes_heads = head_slots > 0
         self._model_names = model_names
@@ -79,11 +80,11 @@ class AdapterRegistry:
             self._check_brings_the_lacking(prepared.replaced)
             warn_of_another_base(name, adapter, self._model_names)
             self._cache.add(name, prepared, has_head=bool(prepared.saved))
-        self._note_active_layers()
+        self._note_active_adapter()
 
     def unload(self, names: Sequence[str]) -> None:
         self._cache.remove(names)
-        self._note_active_layers()
+        self._note_active_adapter()
 
     def activate(self, name: str | None) -> None:
         if name is not None:
@@ -93,7 +94,7 @@ class AdapterRegistry:
 
     def enable(self, is_enabled: bool) -> None:
         self._is_enabled = is_enabled
-        self._note_active_layers()
+        self._note_active_adapter()
 
     def check_base_may_change(self) -> None:
         if names := [repr(name) for name, each in self._cache.adapters().items() if each.is_dora]:
@@ -164,13 +165,14 @@ class AdapterRegistry:
                 "an adapter that has them in modules_to_save"
             )
 
-    def _note_active_layers(self) -> None:
+    def _note_active_adapter(self) -> None:
         with self._choosing:
             adapter = self._cache.adapters().get(self.active or BASE_NAME)
             layers: set[Routed] = {*adapter.layers, *adapter.own} if adapter else set()
             awaiting_a_call.difference_update(self._awaiting - layers)
             awaiting_a_call.update(layers)
             self._awaiting = layers
+            self.labels.show(adapter)
 
 
 def _for_each_row(names: object, rows: int) -> Sequence[str]:

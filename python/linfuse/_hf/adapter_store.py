@@ -12,6 +12,7 @@ from linfuse._hf.fit.ends import base_size
 from linfuse._hf.fit.names import with_the_models_names
 from linfuse._hf.fit.outline import Outline
 from linfuse._hf.fit.whole_adapter import FittedAdapter, fit_adapter
+from linfuse._hf.labels import Labels
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.module_places import ModulePlaces, WeightStamp
 from linfuse._hf.own_tensors import place_of
@@ -60,6 +61,7 @@ class AdapterStore:
             self._token_places[outline.head] = route_head_rows(head)
         self._sizes = {name: base_size(outline, name) for name in outline.ends}
         self.vocabulary = self._vocabulary(self._sizes)
+        self.labels = Labels(outline)
         self._classifiers: dict[int, SavedModule] = {}
         self._own: dict[int, Mapping[Place, Tensors]] = {}
         self._placing = threading.Lock()

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
-from torch.nn.functional import pad
 
 from linfuse._files.hub import HubOptions
 from linfuse._files.messages import naming_adapter
 from linfuse._hf.adapter_registry import AdapterRegistry, calling, check_adapter_name
+from linfuse._hf.batch_widths import BatchWidths
 from linfuse._hf.batches import batch_of, by_name
 from linfuse._hf.classification import classify
 from linfuse._hf.ignored_inputs import (
@@ -29,20 +29,16 @@ from linfuse._hf.replay.generation import replaying_forward
 from linfuse._hf.routing import BASE_NAME, ForwardPass, generating, holding, running
 from linfuse._hf.separate_runs import run_encoder
 from linfuse._hf.sharding import check_ranks_agree
-from linfuse._hf.vocabulary import ForTheBatch, close_vocabularies, with_vocabulary
+from linfuse._hf.vocabulary import close_vocabularies
 from linfuse._peft.folder import read_adapter
 from linfuse.weight import Weight
 
 Names = str | Sequence[str] | None
 
 
-class RoutedModel(torch.nn.Module):
+class RoutedModel(BatchWidths, torch.nn.Module):
     """Comes before the Transformers class in the bases of a model from `load_model`."""
 
-    config = ForTheBatch(with_vocabulary)
-    vocab_size = ForTheBatch(lambda _, size: size)
-    # BART and its like add it to their logits. Resizing gives the added tokens zeros.
-    final_logits_bias = ForTheBatch(lambda bias, size: pad(bias, (0, size - bias.shape[-1])))
     device: torch.device
     _adapter_registry: AdapterRegistry
     _known_inputs: frozenset[str]

@@ -3,38 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from linfuse._hf.routing import running
-
-
-class ForTheBatch:
-    """An attribute that tells the size of the vocabulary, by which losses and `generate` reshape.
-
-    During such a call it tells the width of the batch's logits. Other threads see the base's.
-    """
-
-    def __init__(self, resized: Callable[[Any, int], Any]) -> None:
-        self._resized = resized
-
-    def __set_name__(self, _: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, model: Any, _: type | None = None) -> Any:
-        if model is None:
-            return self
-        name, call = self._name, running.get()
-        value = vars(model)[name] if name in vars(model) else model.__getattr__(name)
-        selection = None if call is None else call.selection
-        if selection and selection.logit_width and selection.registry is model._adapter_registry:
-            return self._resized(value, selection.logit_width)
-        return value
-
-    def __set__(self, model: Any, value: Any) -> None:
-        vars(model)[self._name] = value
 
 
 def with_vocabulary(config: Any, size: int) -> Any:

@@ -4,12 +4,13 @@ import pytest
 import torch
 from family_models import as_batch, text_rows, tiny_model
 from family_table import family
-from tiny_models import base_model, random_tokens, save_model
+from tiny_models import base_model, random_tokens, save_model, word_tokenizer
 from trained import assert_rows_match, trained
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
+    pipeline,
 )
 
 import linfuse
@@ -142,3 +143,33 @@ def test_a_pooler_that_the_checkpoint_lacks_gives_nothing(tmp_path):
     expected = AutoModel.from_pretrained(tmp_path)(random_tokens()).last_hidden_state
     torch.testing.assert_close(output.last_hidden_state, expected)
     assert output.pooler_output is None
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_pipelines_and_losses_count_an_adapters_own_labels(tmp_path, name):
+    auto, names = AutoModelForSequenceClassification, {0: "no", 1: "yes"}
+    tiny_model(name, "ForSequenceClassification", id2label=names, pad_token_id=0).save_pretrained(
+        tmp_path / "base"
+    )
+    judges = {BASE: auto.from_pretrained(tmp_path / "base")}
+    for adapter, labels in ("one", 1), ("three", 3):
+        base = auto.from_pretrained(
+            tmp_path / "base", num_labels=labels, ignore_mismatched_sizes=True
+        )
+        judges[adapter] = trained(base, tmp_path / adapter, task_type="SEQ_CLS")
+    model = check(tmp_path, judges, text_rows(None, 3))
+
+    def classify(each):
+        run = pipeline("text-classification", each, tokenizer=word_tokenizer(), device="cpu")
+        return {result["label"]: result["score"] for result in run("w5 w6", top_k=None)}
+
+    for adapter in "one", "three", BASE:
+        model.set_adapter(adapter)
+        assert classify(model) == pytest.approx(classify(judges[adapter]), abs=1e-4)
+    model.set_adapter("three")
+    for adapter, labels in ("one", [0.5, 2.0]), ("three", [2, 0]), (BASE, [1, 0]):
+        batch = {"input_ids": random_tokens(2), "labels": torch.tensor(labels)}
+        loss = model(**batch, adapter_names=adapter).loss
+        torch.testing.assert_close(loss, judges[adapter](**batch).loss)
+    model.delete_adapter("three")
+    assert model.config.id2label == names

@@ -14,7 +14,7 @@ from linfuse._hf.ignored_inputs import known_inputs, refuse_unknown_inputs, refu
 from linfuse._hf.model_class import Forward, extend_class
 from linfuse._hf.routing import ForwardPass
 from linfuse._hf.separate_runs import run_encoder
-from linfuse._hf.towers import route_towers
+from linfuse._hf.towers import route_clips, route_towers
 
 
 class _Part(torch.nn.Module):
@@ -35,6 +35,7 @@ def route_parts(model: Any, registry: AdapterRegistry) -> None:
                 part._known_inputs = known_inputs(part)
                 part._encoder_path = f"{path}." if part is encoder else None
                 extend_class(part, _Part, _part_forward)
+    route_clips(model.base_model, model.config, registry)
 
 
 def _part_forward(original: Any) -> Forward:

@@ -19,6 +19,7 @@ from linfuse._hf.adapter_registry import AdapterRegistry
 from linfuse._hf.routing import ForwardPass, Selection, Visits, holding, running
 
 _MODALITIES = ("image", "video", "audio", "text")
+_AUDIO_HALVES = ("audio_tower", "multi_modal_projector")
 # What a tower returns for inspection only. It has no one value if adapters differ.
 _INNER_STATES = ("last_hidden_state", "hidden_states", "attentions")
 
@@ -30,6 +31,16 @@ def route_towers(owner: Any, config: Any, registry: AdapterRegistry) -> None:
         if hasattr(type(owner), name):
             token = getattr(config, f"{modality}_token_id", None)
             setattr(owner, name, _routed(owner, name, token, registry))
+
+
+def route_clips(owner: Any, config: Any, registry: AdapterRegistry) -> None:
+    """Qwen2-Audio has no method for its tower, and calls the two halves of it in `forward`."""
+    halves = [module for name, module in owner.named_children() if name in _AUDIO_HALVES]
+    if len(halves) == len(_AUDIO_HALVES) and not hasattr(type(owner), "get_audio_features"):
+        for half in halves:
+            half.forward = _routed(
+                half, "forward", getattr(config, "audio_token_id", None), registry
+            )
 
 
 def _routed(
@@ -86,20 +97,25 @@ def _encode_for_rows(
 
 def _merged(name: str, output: Any, own: Any, places: torch.Tensor, chosen: torch.Tensor) -> Any:
     """`output`, with the results of `own` for the placeholders that are `chosen`."""
+
+    def matched(field: str, old: Any, new: Any) -> Any:
+        if (result := _by_placeholder(old, new, places, chosen)) is None:
+            raise RuntimeError(
+                f"the {field} of {name} can't be matched with the prompts' {int(places.sum())} "
+                "placeholder tokens, so their adapters are unknown; make one call for each adapter"
+            )
+        return result
+
+    if isinstance(own, torch.Tensor):
+        return matched("output", output, own)
     # Some towers add their results as an attribute, which is no item of the output.
     fields = {field: value for field, value in vars(own).items() if value is not None}
     key = "pooler_output" if "pooler_output" in fields else "last_hidden_state"
     merged = type(own)()
     for field, value in fields.items():
-        if field != key and (field in _INNER_STATES or _is_a_mask(value)):
-            result = None if field in _INNER_STATES else value
-        elif (result := _by_placeholder(getattr(output, field), value, places, chosen)) is None:
-            raise RuntimeError(
-                f"the {field} of {name} can't be matched with the prompts' {int(places.sum())} "
-                "placeholder tokens, so their adapters are unknown; make one call for each adapter"
-            )
-        if result is not None:
-            merged[field] = result
+        if field == key or field not in _INNER_STATES:
+            is_shared = field != key and _is_a_mask(value)
+            merged[field] = value if is_shared else matched(field, getattr(output, field), value)
     return merged
 
 

@@ -1,11 +1,13 @@
 """Adapters that add, remove or train single tokens, beside others that don't."""
 
 import functools
+import json
 
 import pytest
 import torch
 from family_models import as_batch, tiny_model, translation_rows
 from family_table import family
+from safetensors.torch import load_file, save_file
 from tiny_models import VOCABULARY, assert_logits_close, base_model, random_tokens, save_model
 from trained import assert_rows_match, trained
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
@@ -181,6 +183,22 @@ def test_models_with_encoders(tmp_path, name, auto, device):
     model = linfuse.load_model(tmp_path / "base", adapters={"a": tmp_path / "a"}, device=device)
     logits = model(**as_batch(rows, device), adapter_names=["a", BASE]).logits
     assert_rows_match(logits, [judge, plain], rows)
+
+
+def test_trained_tokens_reach_a_tied_head_that_is_stored_quantised(tmp_path):
+    base = base_model(save_model(tmp_path / "dense", "llama"))
+    codes = (64 * base.lm_head.weight.data).to(torch.float8_e4m3fn)
+    base.lm_head.weight.data.copy_(codes.float() / 64)
+    base.save_pretrained(folder := tmp_path / "fp8")
+    head = {"lm_head.weight": codes, "lm_head.weight_scale": torch.tensor(1 / 64)}
+    save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
+    settings = {"quantization": {"quant_algo": "W8A16_FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+
+    judge = trained(base, tmp_path / "a", trainable_token_indices=[4, 9], target_modules=SOME)
+    model, row = linfuse.load_model(folder, adapters={"a": tmp_path / "a"}), random_tokens(1)
+    assert model.lm_head.weight.format == "fp8"
+    assert_logits_close(model(row, adapter_names="a").logits, judge(row).logits)
 
 
 def test_training_a_token_lets_no_unknown_one_in(tied):

@@ -115,6 +115,9 @@ class Checkpoint:
             )
         model, report = loaded
         refuse_missing(model, sorted(report["missing_keys"]))
+        if self.head in self.layers:
+            # Adapters were trained with the tie that a quantised head has lost.
+            model.head_was_tied = f"{self.head}.weight" in self.skeleton.all_tied_weights_keys
         if self.missing.has_no_pooler:
             model.pooler = None
         model.name_or_path = model.config.name_or_path = self.source.name

@@ -121,10 +121,11 @@ def _own_size(
 
 
 def _tied(outline: Outline, name: str) -> list[str]:
-    weight = outline.modules[name].weight
-    return [
-        each for each in outline.ends if each != name and outline.modules[each].weight is weight
-    ]
+    def table(end: str) -> object:
+        was_tied = end == outline.head and getattr(outline.model, "head_was_tied", False)
+        return outline.modules[next(iter(outline.embeddings), end) if was_tied else end].weight
+
+    return [each for each in outline.ends if each != name and table(each) is table(name)]
 
 
 def _check_other_tables(outline: Outline, changes: dict[str, EndChange]) -> None:

@@ -9,6 +9,7 @@ import torch
 from transformers import MaxTimeCriteria
 
 from linfuse._hf.generate_arguments import GenerateArguments
+from linfuse._hf.own_vocabularies import OwnVocabularies
 from linfuse._hf.replay.generation import ReplayingModel
 from linfuse._hf.routed_model import Names, RoutedModel
 from linfuse._hf.routing import ForwardPass, Generation, generating, holding, running
@@ -17,7 +18,7 @@ from linfuse._hf.sharding import share_random_state
 _ROW_COPIES = ("num_beams", "num_return_sequences")
 
 
-class AdaptedModel(RoutedModel, ReplayingModel):
+class AdaptedModel(RoutedModel, OwnVocabularies, ReplayingModel):
     """For the Transformers classes that generate."""
 
     def generate(self, *args: Any, adapter_names: Names = None, **kwargs: Any) -> Any:

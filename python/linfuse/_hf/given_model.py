@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.activations import ACT2FN
 
 from linfuse._files.messages import abridged
 from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
 from linfuse._hf.linear_layers import body_layers, head_name
 from linfuse._hf.routed_model import RoutedModel
-from linfuse._hf.transformers_private import OUTPUT_HOOKS_MODULE
+from linfuse._hf.transformers_private import OUTPUT_HOOKS_MODULE, activation_class
 from linfuse._native import FLOAT_DTYPES
 from linfuse._torch_private import forward_hooks
 
@@ -118,7 +117,7 @@ def _keep_changed_blocks_unfused(model: Any, layers: set[torch.nn.Module]) -> No
 def _is_a_stock_mlp(
     mlp: torch.nn.Module, layers: set[torch.nn.Module], activation: str | None
 ) -> bool:
-    if activation not in ACT2FN or any(map(_has_hooks, mlp.modules())):
+    if any(map(_has_hooks, mlp.modules())):
         return False
     others = {type(child) for child in mlp.children() if child not in layers}
-    return others - {torch.nn.Dropout} == {type(ACT2FN[activation])}
+    return others - {torch.nn.Dropout} == {activation_class(activation)}

@@ -10,7 +10,7 @@ from family_table import family
 from safetensors.torch import load_file, save_file
 from tiny_models import VOCABULARY, assert_logits_close, base_model, random_tokens, save_model
 from trained import assert_rows_match, trained
-from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, WatermarkingConfig
 
 import linfuse
 
@@ -99,7 +99,9 @@ def test_every_kind_follows_every_other_in_one_slot(tied, device):
             check(model, tied, [BASE, second])
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 3}], ids=["greedy", "beams"])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3}, {"guidance_scale": 1.5}], ids=["greedy", "beams", "guidance"]
+)
 def test_generate(served, options, device):
     names = ["chat", BASE, "fewer", "trained_added", "lora"]
     rows = served.rows(names)
@@ -111,6 +113,24 @@ def test_generate(served, options, device):
     ]
     assert torch.equal(actual.cpu(), torch.cat(expected))
     assert model.config.vocab_size == VOCABULARY
+
+
+@pytest.mark.parametrize("kind", ["chat", "fewer"])
+def test_transition_scores(tied, kind):
+    model, tokens = tied.load([kind]), random_tokens() % 90
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_scores": True}
+    output = model.generate(tokens, adapter_names=kind, **options)
+    chosen = torch.stack(output.scores, 1).gather(2, output.sequences[:, -3:, None])[..., 0]
+    assert torch.equal(model.compute_transition_scores(output.sequences, output.scores), chosen)
+
+
+def test_a_watermark_needs_one_vocabulary(tied):
+    model, tokens = tied.load(["chat"]), random_tokens(2)
+    options = {"watermarking_config": WatermarkingConfig(), "max_new_tokens": 4}
+    expected = tied.judge("chat").generate(input_ids=tokens, **options)
+    assert torch.equal(model.generate(tokens, adapter_names="chat", **options), expected)
+    with pytest.raises(ValueError, match="a watermark depends on the size of the vocabulary"):
+        model.generate(tokens, adapter_names=["chat", BASE], **options)
 
 
 @pytest.mark.parametrize("kind", ["chat", "fewer"])

@@ -46,7 +46,10 @@ _SPARES = ("spare", "other spare")
 
 def compare(source: str | None, rows: int, device: torch.device) -> tuple[Tables, list[Row]]:
     """The tables, and the results that are wrong. Of `source`, only the config is read."""
-    config = llama_3_8b() if source is None else read_skeleton("bench", source).config
+    if source is None:
+        config = llama_3_8b()
+    else:
+        config = read_skeleton("bench", source, AutoModelForCausalLM).config
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     torch.manual_seed(0)
     tokens = torch.randint(config.vocab_size, (rows, PROMPT_TOKENS + NEW_TOKENS)).to(device)

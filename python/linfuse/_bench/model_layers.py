@@ -1,5 +1,7 @@
 """The shapes of a model's layers, from its config alone."""
 
+from transformers import AutoModelForCausalLM
+
 from linfuse._bench.cases import Layer
 from linfuse._hf.checkpoint.skeleton import read_skeleton
 from linfuse._hf.linear_layers import body_layers, matrix_shape
@@ -9,7 +11,7 @@ _FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"
 
 def layers_of(name_or_folder: str) -> list[Layer]:
     """Each distinct call of the model's body, with q, k and v as one, and gate and up."""
-    model = read_skeleton("bench", name_or_folder)
+    model = read_skeleton("bench", name_or_folder, AutoModelForCausalLM)
     calls: dict[tuple[str, str, int], list[int]] = {}
     for path, *_ in body_layers(model):
         parent, _, name = path.rpartition(".")

@@ -34,7 +34,7 @@ class _ForceNext:
 
 def time_steps(model: Any, tokens: torch.Tensor, prompt: int, **options: Any) -> Steps:
     """`model` must continue the first `prompt` of `tokens` with the rest, so logits compare."""
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     starts: list[float] = []
     ends: list[float] = []
     eager_steps: list[None] = []

@@ -33,6 +33,8 @@ class Linear(torch.nn.Module):
 
     weight: torch.nn.Parameter | Weight
     bias: torch.nn.Parameter | None
+    # For pickles from before the option.
+    batch_invariant = False
 
     def __init__(
         self,
@@ -41,6 +43,7 @@ class Linear(torch.nn.Module):
         *,
         activation: str | None = None,
         adapters: AdapterPool | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(weight, Weight):
@@ -53,6 +56,7 @@ class Linear(torch.nn.Module):
         self.register_parameter("bias", None if bias is None else _frozen("bias", bias))
         self.activation = activation
         self.adapters = adapters
+        self.batch_invariant = batch_invariant
 
         if len(weight.shape) != 2:
             raise ValueError(f"Linear: weight has shape {tuple(weight.shape)}, expected [N, K]")
@@ -74,6 +78,7 @@ class Linear(torch.nn.Module):
         gate: str | None = None,
         activation: str | None = None,
         adapters: AdapterPool | None = None,
+        batch_invariant: bool = False,
     ) -> Linear:
         """Convert a `torch.nn.Linear`, which is left as it was. Packing is as in `pack`."""
         if not isinstance(module, torch.nn.Linear):
@@ -89,7 +94,13 @@ class Linear(torch.nn.Module):
             activations=activations,
             gate=gate,
         )
-        return cls(weight, module.bias, activation=activation, adapters=adapters)
+        return cls(
+            weight,
+            module.bias,
+            activation=activation,
+            adapters=adapters,
+            batch_invariant=batch_invariant,
+        )
 
     def forward(
         self,
@@ -108,6 +119,7 @@ class Linear(torch.nn.Module):
             "format": self.weight.format if isinstance(self.weight, Weight) else "dense",
             "gate": self.gate,
             "activation": self.activation,
+            "batch_invariant": self.batch_invariant or None,
         }
         return ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
 
@@ -128,6 +140,7 @@ class Linear(torch.nn.Module):
             adapter_ids=adapter_ids,
             residual=residual,
             gate=None if isinstance(weight, Weight) else self.gate,
+            batch_invariant=self.batch_invariant,
         )
 
     def _no_tokens(self) -> torch.Tensor:

@@ -45,6 +45,7 @@ class LayerOptions:
     slots: int
     max_rank: int
     device: torch.device
+    batch_invariant: bool = False
 
     def pool(self, k: int, widths: list[int], dtype: torch.dtype) -> AdapterPool:
         return AdapterPool(
@@ -121,7 +122,14 @@ class _Converter:
         """The head keeps its own parameter: unquantised, and still tied to the embedding."""
         head: Any = self._model.get_submodule(name)
         pool = self._options.pool(head.in_features, [head.out_features], head.weight.dtype)
-        layer = RoutedLinear(head.weight, head.bias, activation=None, pool=pool, sources=[name])
+        layer = RoutedLinear(
+            head.weight,
+            head.bias,
+            activation=None,
+            pool=pool,
+            sources=[name],
+            batch_invariant=self._options.batch_invariant,
+        )
         self._model.set_submodule(name, layer)
 
     def _fuse_qkv(self, name: str) -> None:
@@ -169,7 +177,14 @@ class _Converter:
         pool = self._options.pool(weight.shape[1], widths, weight.dtype)
         self._progress.update(len(names))
         kind = WideLinear if weight.dtype == torch.float32 != self._dtype else RoutedLinear
-        layer = kind(weight, bias, activation=activation, pool=pool, sources=names)
+        layer = kind(
+            weight,
+            bias,
+            activation=activation,
+            pool=pool,
+            sources=names,
+            batch_invariant=self._options.batch_invariant,
+        )
         layer.was_conv1d = isinstance(modules[0], Conv1D)
         return layer
 

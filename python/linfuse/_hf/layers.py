@@ -68,8 +68,11 @@ class RoutedLinear(Linear, Adaptable):
         activation: str | None,
         pool: AdapterPool,
         sources: list[str],
+        batch_invariant: bool,
     ) -> None:
-        super().__init__(weight, bias, activation=activation, adapters=pool)
+        super().__init__(
+            weight, bias, activation=activation, adapters=pool, batch_invariant=batch_invariant
+        )
         self.pool = pool
         self.sources = sources
 

@@ -47,6 +47,7 @@ def load_model(
     slots: int = 16,
     max_rank: int = 256,
     head_slots: int = 4,
+    batch_invariant: bool = False,
     tp_group: torch.distributed.ProcessGroup | None = None,
     model_class: type | None = None,
     attn_implementation: str | None = None,
@@ -76,6 +77,7 @@ def load_model(
         slots: How many adapters are on the device at once. Any number may be loaded.
         max_rank: The highest rank that an adapter may have.
         head_slots: How many saved heads are on the device at once.
+        batch_invariant: As in `linear`, for every linear layer. Attention stays PyTorch's.
         tp_group: Shard the model over these ranks, which must then all make the same calls.
         model_class: A class of Transformers, auto or not, in place of the checkpoint's own.
         attn_implementation, revision, subfolder: As in `from_pretrained`.
@@ -91,9 +93,8 @@ def load_model(
         device = getattr(name_or_folder, "device", torch.get_default_device())
     target = resolve_device("load_model", device)
     # A model that needs several devices is whole only on the host.
-    options = LayerOptions(
-        scheme, slots, max_rank, target if tp_group is None else torch.device("cpu")
-    )
+    first_device = target if tp_group is None else torch.device("cpu")
+    options = LayerOptions(scheme, slots, max_rank, first_device, batch_invariant)
     # Whatever can fail without the model does so first: a checkpoint may take minutes.
     dtype = _checked_dtype(dtype)
     _check_options(options, head_slots)
@@ -155,6 +156,10 @@ def _checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 def _check_options(options: LayerOptions, head_slots: object) -> None:
     if type(head_slots) is not int or head_slots < 0:
         raise ValueError(f"load_model: head_slots is {head_slots!r}, expected an integer from 0 up")
+    if not isinstance(options.batch_invariant, bool):
+        raise TypeError(
+            f"load_model: batch_invariant is {options.batch_invariant!r}, expected True or False"
+        )
     try:
         options.scheme.check()
         options.pool(1, [1], torch.float16)

@@ -159,6 +159,7 @@ def _shard_children(
             max_rank=layer.pool.max_rank,
             group=group,
             device=device,
+            batch_invariant=layer.batch_invariant,
         )
         sharded.sources = layer.sources
         sharded.whole_bias = None if layer.bias is None else layer.bias.detach()

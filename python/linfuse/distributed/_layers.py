@@ -48,6 +48,7 @@ class _ParallelLinear(torch.nn.Module, ABC):
         max_rank: int = 64,
         group: dist.ProcessGroup | None = None,
         device: DeviceLike | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         """Takes this rank's part of the layer, and does not communicate.
 
@@ -58,6 +59,8 @@ class _ParallelLinear(torch.nn.Module, ABC):
             head_size: split between whole heads of this size.
             group: by default, all processes.
             device: where the part lives; by default, with `weight`.
+            batch_invariant: as in `linear`, for this rank's product. An all-reduce over more than
+                two ranks may still add in an order that depends on the batch.
         """
         super().__init__()
         name = type(self).__name__
@@ -71,6 +74,7 @@ class _ParallelLinear(torch.nn.Module, ABC):
         _native.enum_value(name, "activation", activation, _native.ACTIVATIONS)
         self.widths = _checked_widths(name, widths, weight)
         self.group = group
+        self._batch_invariant = batch_invariant
         split = Split(name, *_place_in(name, group), head_size)
         device = _native.resolve_device(name, weight.device if device is None else device)
         make_pool = partial(
@@ -146,6 +150,7 @@ class ColumnParallelLinear(_ParallelLinear):
             None if bias is None else bias[self.rows].to(self.pool.device),
             activation=activation,
             adapters=self.pool,
+            batch_invariant=self._batch_invariant,
         )
 
     def _own_part(self, index: int, whole: SliceFactors) -> SliceFactors:
@@ -175,6 +180,7 @@ class RowParallelLinear(_ParallelLinear):
             adapter_ids=adapter_ids,
             # A rank's share may pass fp16's range where the sum does not.
             out_dtype=torch.float32 if half else None,
+            batch_invariant=self.local.batch_invariant,
         )
         if residual is not None:
             self._check_residual(residual, x)
@@ -203,7 +209,9 @@ class RowParallelLinear(_ParallelLinear):
         self.out_features = weight.out_features
         self.pool = make_pool(len(self.columns), self.widths)
         self.local = Linear(
-            take_columns(weight, self.columns, self.pool.device), adapters=self.pool
+            take_columns(weight, self.columns, self.pool.device),
+            adapters=self.pool,
+            batch_invariant=self._batch_invariant,
         )
         self.bias = (
             None

@@ -129,6 +129,8 @@ class Linear(torch.nn.Module):
         adapters: AdapterPool | None,
         adapter_ids: torch.Tensor | None,
         residual: torch.Tensor | None = None,
+        norm_weight: torch.Tensor | None = None,
+        norm_eps: float = 0.0,
     ) -> torch.Tensor:
         weight = self.weight
         return linear(
@@ -140,6 +142,8 @@ class Linear(torch.nn.Module):
             adapter_ids=adapter_ids,
             residual=residual,
             gate=None if isinstance(weight, Weight) else self.gate,
+            norm_weight=norm_weight,
+            norm_eps=norm_eps,
             batch_invariant=self.batch_invariant,
         )
 

@@ -19,22 +19,31 @@ from linfuse._checkpoint.stored_layers import (
     StoredLayer,
     pack_stacked,
 )
-from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
+from linfuse._hf.blocks.block import fuse_norms_and_residuals
+from linfuse._hf.families import GATED_MLPS, QKV, QKV_ATTENTIONS, UNGATED_MLPS, UngatedMLP
 from linfuse._hf.layers import FusedActivation, GatedMLP, OutputSlice, RoutedLinear, WideLinear
-from linfuse._hf.linear_layers import as_matrix, body_layers, head_name, matrix_shape, task_layers
+from linfuse._hf.linear_layers import (
+    as_matrix,
+    body_layers,
+    head_name,
+    is_plain_linear,
+    matrix_shape,
+    task_layers,
+)
+from linfuse._hf.stacked_state import accept_siblings_apart
 from linfuse._pool import AdapterPool
 from linfuse.weight import Weight
 
-_QKV = ("q_proj", "k_proj", "v_proj")
+_GATE_UP = ("gate_proj", "up_proj")
 
-# Transformers' names for the activations that the epilogue has.
+# Transformers' classes for the activations that the epilogue has.
 _ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "ReLU": "relu",
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
 }
 
 
@@ -67,9 +76,10 @@ def convert_model(
         # The largest go first, while there is most room for their unpacked copies.
         if head is not None and head in stored:
             converter.replace([head])
-        converter.fuse_blocks()
+        converter.fuse_layers()
         for names in body_layers(model):
             converter.replace(names)
+    fuse_norms_and_residuals(model, options.batch_invariant)
     torch.nn.Module.to(model, options.device)
     if head is not None and head not in stored:
         converter.wrap_dense_head(head)
@@ -80,6 +90,12 @@ def adaptable_layers(model: PreTrainedModel) -> dict[str, tuple[int, int]]:
     """The inputs and outputs of each layer that `convert_model` would let adapters change."""
     names = [*(aliases[0] for aliases in body_layers(model)), head_name(model)]
     return {name: matrix_shape(model.get_submodule(name))[::-1] for name in names if name}
+
+
+def _epilogue_for(activation: object) -> str | None:
+    kind = type(activation)
+    is_stock = kind.__module__.startswith(("torch.", "transformers."))
+    return _ACTIVATIONS.get(kind.__name__) if is_stock else None
 
 
 class _Converter:
@@ -100,18 +116,15 @@ class _Converter:
         # They are as sensitive as a language model's head, and far smaller.
         self._dense = task_layers(model, adaptable_layers(model))
 
-    def fuse_blocks(self) -> None:
-        config = self._model.config
+    def fuse_layers(self) -> None:
         kinds = [(name, type(module).__name__) for name, module in self._model.named_modules()]
         for name, kind in kinds:
             if kind in QKV_ATTENTIONS:
                 self._fuse_qkv(name)
-            elif kind in GATED_MLPS and config.get_text_config().hidden_act in _ACTIVATIONS:
-                self._fuse_gated_mlp(name, _ACTIVATIONS[config.get_text_config().hidden_act])
-            elif (
-                kind in UNGATED_MLPS and getattr(config, "activation_function", "") in _ACTIVATIONS
-            ):
-                self._fuse_ungated_mlp(name, _ACTIVATIONS[config.activation_function])
+            elif kind in GATED_MLPS:
+                self._fuse_gated_mlp(name)
+            elif kind in UNGATED_MLPS:
+                self._fuse_ungated_mlp(name, UNGATED_MLPS[kind])
 
     def replace(self, aliases: list[str]) -> None:
         layer = self._stack(aliases[:1])
@@ -133,31 +146,41 @@ class _Converter:
         self._model.set_submodule(name, layer)
 
     def _fuse_qkv(self, name: str) -> None:
-        siblings = [f"{name}.{projection}" for projection in _QKV]
-        if not self._can_stack(siblings):
-            return
         attention = self._model.get_submodule(name)
-        attention.add_module("qkv_proj", self._stack(siblings))
-        for index, projection in enumerate(_QKV):
-            attention.add_module(projection, OutputSlice(attention, index))
-
-    def _fuse_gated_mlp(self, name: str, activation: str) -> None:
-        siblings = [f"{name}.gate_proj", f"{name}.up_proj"]
-        if not self._can_stack(siblings):
+        siblings = [f"{name}.{projection}" for projection in QKV]
+        if hasattr(attention, "qkv_proj") or not self._can_stack(siblings):
             return
-        gate_up = self._stack(siblings, activation, "stacked")
-        down = self._model.get_submodule(f"{name}.down_proj")
-        self._model.set_submodule(name, GatedMLP(gate_up, down))
+        attention.add_module("qkv_proj", self._stack(siblings))
+        for index, projection in enumerate(QKV):
+            attention.add_module(projection, OutputSlice(attention, index))
+        accept_siblings_apart(attention, "qkv_proj", QKV)
 
-    def _fuse_ungated_mlp(self, name: str, activation: str) -> None:
-        self._model.set_submodule(f"{name}.c_fc", self._stack([f"{name}.c_fc"], activation))
-        self._model.set_submodule(f"{name}.act", FusedActivation(self._model.get_submodule(name)))
+    def _fuse_gated_mlp(self, name: str) -> None:
+        mlp: Any = self._model.get_submodule(name)
+        is_stacked = hasattr(mlp, "gate_up_proj")
+        siblings = [f"{name}.{each}" for each in (["gate_up_proj"] if is_stacked else _GATE_UP)]
+        activation = _epilogue_for(mlp.activation_fn if is_stacked else mlp.act_fn)
+        if activation is None or not self._can_stack(siblings):
+            return
+        fused = GatedMLP(self._stack(siblings, activation, "stacked"), mlp.down_proj)
+        self._model.set_submodule(name, fused)
+        accept_siblings_apart(fused, "gate_up_proj", _GATE_UP)
+
+    def _fuse_ungated_mlp(self, name: str, kind: UngatedMLP) -> None:
+        mlp, layers = self._model.get_submodule(name), [f"{name}.{kind.layer}"]
+        original = mlp.get_submodule(kind.activation)
+        if (activation := _epilogue_for(original)) and self._can_stack(layers):
+            mlp.add_module(kind.layer, self._stack(layers, activation))
+            mlp.add_module(kind.activation, FusedActivation(mlp, kind.layer, original))
 
     def _quantized(self, names: list[str]) -> list[QuantizedLayer]:
         layers = map(self._stored.get, names)
         return [layer for layer in layers if isinstance(layer, QuantizedLayer)]
 
     def _can_stack(self, names: list[str]) -> bool:
+        modules = [self._model.get_submodule(name) for name in names]
+        if not all(map(is_plain_linear, modules)) or len({m.bias is None for m in modules}) > 1:
+            return False
         quantized = self._quantized(names)
         agree = all(layer.can_stack_on(quantized[0]) for layer in quantized)
         return agree and len(quantized) in (0, len(names))
@@ -170,7 +193,6 @@ class _Converter:
             weight = self._pack(names, modules, gate)
         except ValueError as error:
             raise ValueError(f"{', '.join(names)}: {error}") from error
-        # The siblings of the fused families all have a bias, or none has.
         biases = [module.bias for module in modules if module.bias is not None]
         bias = torch.cat(biases).to(self._options.device) if biases else None
         widths = [matrix_shape(module)[0] for module in modules]

@@ -85,6 +85,18 @@ class RoutedLinear(Linear, Adaptable):
         ids = running_ids(self, x) if adapter_ids is None else adapter_ids
         return super().forward(x, ids, residual)
 
+    def fused(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor | None,
+        norm_weight: torch.Tensor | None = None,
+        norm_eps: float = 0.0,
+    ) -> torch.Tensor:
+        """With an RMSNorm in front. It is no call of the module, and runs no hooks."""
+        ids = running_ids(self, x)
+        adapters = None if ids is None else self.adapters
+        return self._run(x, adapters, ids, residual, norm_weight, norm_eps)
+
     def base_weight(self) -> Weight | torch.Tensor:
         return self.weight
 
@@ -132,6 +144,10 @@ class OutputSlice(torch.nn.Module):
             unclaimed[fused] = (x, slices)
         return output
 
+    def stands_for(self, attention: torch.nn.Module, index: int) -> bool:
+        reference, own_index, _ = self._source
+        return reference() is attention and own_index == index
+
     def extra_repr(self) -> str:
         _, index, widths = self._source
         return f"start={sum(widths[:index])}, width={widths[index]}"
@@ -150,21 +166,21 @@ class GatedMLP(torch.nn.Module):
         return output
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("gate_proj", "up_proj", "act_fn"):
+        if name in ("gate_proj", "up_proj", "act_fn", "activation_fn"):
             raise AttributeError(f"{name} is fused into gate_up_proj, so a new one would never run")
         super().__setattr__(name, value)
 
 
 class FusedActivation(torch.nn.Module):
-    """Stands in for GPT-2's activation, which `c_fc` applies unless a user has replaced that."""
+    """Stands in for an activation, which the layer before applies unless a user replaced that."""
 
-    def __init__(self, mlp: Any) -> None:
+    def __init__(self, mlp: Any, layer: str, original: torch.nn.Module) -> None:
         super().__init__()
-        self.original = mlp.act
-        self._source = weakref.ref(mlp), weakref.ref(mlp.c_fc)
+        self.original = original
+        self._source = weakref.ref(mlp), weakref.ref(getattr(mlp, layer)), layer
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        mlp: Any = self._source[0]()
-        fused = self._source[1]()
-        output: torch.Tensor = x if fused in mlp.c_fc.modules() else self.original(x)
+        mlp, fused, layer = self._source
+        is_applied = fused() in getattr(mlp(), layer).modules()
+        output: torch.Tensor = x if is_applied else self.original(x)
         return output

@@ -18,14 +18,14 @@ def body_layers(model: PreTrainedModel) -> list[list[str]]:
     head = model.get_output_embeddings()
     aliases: defaultdict[int, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if _is_plain_linear(module) and module is not head and not _is_bypassed(model, name):
+        if is_plain_linear(module) and module is not head and not _is_bypassed(model, name):
             aliases[id(module)].append(name)
     return list(aliases.values())
 
 
 def head_name(model: PreTrainedModel) -> str | None:
     head = model.get_output_embeddings()
-    if not isinstance(head, torch.nn.Linear) or not _is_plain_linear(head):
+    if not isinstance(head, torch.nn.Linear) or not is_plain_linear(head):
         return None
     return next(str(name) for name, module in model.named_modules() if module is head)
 
@@ -53,6 +53,6 @@ def _is_bypassed(model: torch.nn.Module, name: str) -> bool:
     return reads_weight_itself(type(model.get_submodule(parent)).__name__, attribute)
 
 
-def _is_plain_linear(module: torch.nn.Module) -> bool:
+def is_plain_linear(module: torch.nn.Module) -> bool:
     kind = type(module)
     return kind in (torch.nn.Linear, Conv1D) or kind.__name__ in PLAIN_LINEARS

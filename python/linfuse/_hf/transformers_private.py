@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     rename_source_key,
 )
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
@@ -95,6 +96,11 @@ def is_swapped_for_quantization(class_name: str, method: str) -> bool:
 def attention_name(config: PreTrainedConfig) -> str | None:
     name: str | None = config._attn_implementation
     return name
+
+
+def uses_stock_sdpa(config: PreTrainedConfig) -> bool:
+    is_stock = ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+    return is_stock and config._attn_implementation == "sdpa"
 
 
 def attention_functions(name: str) -> tuple[Any, Any]:

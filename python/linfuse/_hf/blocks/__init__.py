@@ -1,0 +1,1 @@
+"""Decoder blocks whose norms and residuals join their linear layers."""

@@ -9,7 +9,7 @@ import torch
 from linfuse._checkpoint import inert_fields
 from linfuse._checkpoint.bit_fields import unpack_words, word_count
 from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY, Settings
-from linfuse._checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
+from linfuse._checkpoint.stored_layers import INPUT_GROUP, LayerTensors, PackScheme, QuantizedLayer
 from linfuse._formats import FORMATS
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -120,6 +120,13 @@ class _Group:
         weights = PackScheme(self._format, self._group_size, not self._is_symmetric)
         if weights == PackScheme(format) and is_symmetric and not is_grouped:
             self._activations, self._is_static = format, not is_dynamic
+        elif (
+            (format, weights) == ("fp8", PackScheme("fp8", INPUT_GROUP))
+            and (is_symmetric and is_grouped and not self._is_reordered)
+            and inputs.fields.get("group_size") == INPUT_GROUP
+            and "e8m0" not in str(inputs.fields.get("scale_dtype"))
+        ):
+            self._activations = format
         # Block fp8 always has such activations, so a warning would tell nobody anything.
         elif not (is_grouped and format == self._format == "fp8" and self._rows != 1):
             traits = ["asymmetric"] * (not is_symmetric) + ["grouped"] * is_grouped
@@ -135,15 +142,18 @@ class _Group:
             layer.remaining.pop("input_scale", None)
             layer.remaining.pop("input_zero_point", None)
         _drop_null_zero_point(layer, "input_zero_point")
+        g_idx = (
+            layer.take_g_idx("weight_g_idx", group_size, may_be_unset=True) if has_g_idx else None
+        )
+        # Groups of inputs must be the weight's.
+        activations = self._activations if g_idx is None else None
         return QuantizedLayer(
-            PackScheme(self._format, group_size, not self._is_symmetric, self._activations),
+            PackScheme(self._format, group_size, not self._is_symmetric, activations),
             (layer.n, layer.k),
             self._take_codes(layer),
             read_scales,
             self._take_zeros(layer, groups),
-            g_idx=layer.take_g_idx("weight_g_idx", group_size, may_be_unset=True)
-            if has_g_idx
-            else None,
+            g_idx=g_idx,
             activation_scale=layer.take_activation_scale() if self._is_static else None,
             skipped_activations=self._skipped_activations,
         )

@@ -11,7 +11,13 @@ from linfuse._checkpoint import inert_fields
 from linfuse._checkpoint.gptq_family import LayerRules
 from linfuse._checkpoint.settings import Settings
 from linfuse._checkpoint.skip_lists import SkipList
-from linfuse._checkpoint.stored_layers import LayerTensors, Method, PackScheme, QuantizedLayer
+from linfuse._checkpoint.stored_layers import (
+    INPUT_GROUP,
+    LayerTensors,
+    Method,
+    PackScheme,
+    QuantizedLayer,
+)
 
 _E4M3 = ("e4m3", "float8_e4m3fn", "float8_e4m3")
 _SKIP_LISTS = ("ignored_layers", "modules_to_not_convert")
@@ -30,7 +36,7 @@ class _NativeFp8:
     def __init__(self, settings: Settings) -> None:
         settings.choice("fmt", _E4M3, "e4m3")
         # The stored scales are rounded to powers of two already.
-        settings.choice("scale_fmt", ["float", "ue8m0"], "float")
+        self._rounds_scales = settings.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
         for key in "store_dtype", "expert_dtype":
             settings.choice(key, ["fp8"], "fp8")
         settings.refuse_unknown(
@@ -58,9 +64,11 @@ class _NativeFp8:
         codes = layer.take("weight", [torch.float8_e4m3fn], (layer.n, layer.k))
         input_name = "activation_scale" if "activation_scale" in layer else "input_scale"
         input_scale = layer.take_activation_scale(input_name) if self._is_static else None
+        # Beside blocks, activations have a scale for each group of a block's width.
+        has_kernel_groups = columns == INPUT_GROUP and not (self._is_static or self._rounds_scales)
+        activations = "fp8" if block is None or has_kernel_groups else None
         return QuantizedLayer(
-            # Beside blocks, activations have a scale for each group, which the kernels lack.
-            PackScheme("fp8", group_size, activations=None if block else "fp8"),
+            PackScheme("fp8", group_size, activations=activations),
             (layer.n, layer.k),
             codes.copy_to,
             read_scales,

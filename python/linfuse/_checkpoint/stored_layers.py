@@ -15,6 +15,8 @@ from linfuse._formats import FORMATS
 from linfuse._native import FLOAT_DTYPES
 from linfuse.weight import Weight, pack, pack_quantized
 
+# The only size of group in which the kernels quantise activations, to fp8.
+INPUT_GROUP = 128
 _SCALE_TYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
 _SAMPLE_WIDTH = 128
 _ONE_VALUE = [(1,), (), (1, 1)]

@@ -31,6 +31,8 @@ def take_columns(weight: Weight, columns: range, device: torch.device) -> Weight
     if weight.group_size is not None:
         size, g_idx, parents = _regroup(weight, weight.group_size, columns)
         contents |= {"group_size": size, "g_idx": g_idx}
+        if size != weight.group_size or g_idx is not None:
+            contents["activations"] = None  # no rank sees the whole of a group of x that is cut
         for name in "scales", "zeros":
             if contents[name] is not None:
                 contents[name] = contents[name][:, parents]

@@ -102,7 +102,7 @@ def test_compressed_tensors_w8a8(grouped, tmp_path, numbers, format, top, inputs
 REAL = {
     "pack-quantized": compressed(scheme(INT4 | {"group_size": 64} | ZEROS)),
     "int-quantized": compressed(scheme(INT8 | CHANNEL), layout="int-quantized"),
-    "float-quantized": compressed(scheme(FP8 | BLOCKS, FP8 | {"group_size": 128, "dynamic": True})),
+    "float-quantized": compressed(scheme(FP8 | BLOCKS)),
     "naive-quantized": compressed(scheme(FP8 | TENSOR)),
     "gptq-4-v1": partial(write_gptq, bits=4, group_size=128, sym=False, desc_act=True),
     "gptq-8-v2": partial(write_gptq, bits=8, group_size=32, desc_act=False, format="gptq_v2"),

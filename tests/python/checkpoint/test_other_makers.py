@@ -61,7 +61,6 @@ WEIGHT_ONLY = {
     "auto-round gptq": auto_round("auto_round:auto_gptq", gptq()),
     "auto-round own": auto_round("auto_round", gptq(8, version=2, zeros=True)),
     "auto-round awq": auto_round("auto_round:auto_awq", awq(), sym=False),
-    "fp8 of the default blocks": ({"quant_method": "fp8"}, fp8(128)[1]),
     "fbgemm": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, unpacked("fp8", 1)),
 }
 
@@ -124,7 +123,7 @@ def test_auto_rounds_changes_for_single_layers(stored, key):
     checkpoint.assert_logits_match(checkpoint.load())
 
 
-@pytest.mark.parametrize("method", [compressed(), fp8(128), WEIGHT_ONLY["modelopt int8"]])
+@pytest.mark.parametrize("method", [compressed(), fp8(64), WEIGHT_ONLY["modelopt int8"]])
 def test_the_scales_of_a_kv_cache_are_passed_over(stored, method):
     checkpoint = stored(method)
     checkpoint.settings["kv_cache_scheme"] = CACHE

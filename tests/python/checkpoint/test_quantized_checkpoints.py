@@ -41,7 +41,7 @@ WEIGHT_ONLY = {
     "packed 4": compressed(),
     "packed 4 zeros": compressed(group=32, zeros=True),
     "packed 8 channel zeros": compressed(8, group=None, zeros=True),
-    "fp8 blocks": fp8(block=128),
+    "fp8 blocks of 64": fp8(block=64),
 }
 
 
@@ -140,7 +140,7 @@ def test_block_scales_follow_their_rows_into_a_stack(stored):
     # q ends, and k starts, in the middle of a block of the stack.
     expected = [q[0].expand(128, 2), q[1].expand(64, 2), k.expand(96, 2), v.expand(96, 2)]
     assert torch.equal(weight.unpack()[1], torch.cat(expected))
-    assert (weight.group_size, weight.activations) == (128, None)
+    assert (weight.group_size, weight.activations) == (128, "fp8")
 
 
 def test_block_scales_may_be_powers_of_two(stored):
@@ -168,8 +168,8 @@ def test_siblings_with_different_static_scales_run_apart(stored, device):
     [
         (compressed(), "ignore", ["lm_head", V]),
         (compressed(), "ignore", ["re:lm_", r"re:.*\.0\..*v_proj"]),
-        (fp8(128), "ignored_layers", [V]),
-        (fp8(128), "modules_to_not_convert", ["*layers.0.*.v_proj", "mlp.gate"]),
+        (fp8(64), "ignored_layers", [V]),
+        (fp8(64), "modules_to_not_convert", ["*layers.0.*.v_proj", "mlp.gate"]),
         (awq(), "modules_to_not_convert", ["0.self_attn.v_proj"]),
         (gptq(), "dynamic", {r"-:.*\.0\..*v_proj": {}}),
     ],
@@ -205,7 +205,7 @@ def test_gptq_rules_change_a_layers_format(stored, device):
     checkpoint.assert_logits_match(model)
 
 
-@pytest.mark.parametrize("method", [gptq(zeros=True), compressed(8, zeros=True), fp8(128)])
+@pytest.mark.parametrize("method", [gptq(zeros=True), compressed(8, zeros=True), fp8(64)])
 @pytest.mark.parametrize("says_tied", [False, True])
 def test_a_quantised_head(stored, method, says_tied, device):
     checkpoint = stored(method, layers=".*_proj|lm_head")

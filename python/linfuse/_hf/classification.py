@@ -33,7 +33,9 @@ def classify(
     by_slot = {
         slot: output.logits[:, 0]
         if classifier is None
-        else linear(forward_pass.last_states, classifier.weight, classifier.bias)
+        else linear(
+            forward_pass.last_states, classifier.weight, classifier.bias, batch_invariant=True
+        )
         for slot, classifier in selection.classifiers.items()
     }
     width = max(each.shape[1] for each in by_slot.values())

@@ -46,7 +46,7 @@ def _replacing_forward(original: Any) -> Forward:
     def run_with(module: Any, own: Mapping[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
         if isinstance(module, RoutedLinear):
             x = input_of(args, kwargs).to(own["weight"].dtype)
-            return linear(x, own["weight"], own.get("bias"))
+            return linear(x, own["weight"], own.get("bias"), batch_invariant=module.batch_invariant)
         # An attribute hides the parameter of its name.
         double = object.__new__(type(module))
         vars(double).update(vars(module), **own)

@@ -35,6 +35,7 @@ class SavedCopies(ABC):
     def __init__(self, module: torch.nn.Module, layer: Adaptable) -> None:
         # Not the layer, which may be the module whose hook holds this object.
         self.sources, self._layout = layer.sources, layer.layout
+        self._batch_invariant = getattr(module, "batch_invariant", False)
         self._copies: dict[int, _Copy] = {}
         # The head slot of each adapter slot. Rows without an adapter index the extra entry.
         with torch.inference_mode(False):
@@ -87,7 +88,7 @@ class SavedCopies(ABC):
 
 class SavedHeads(SavedCopies):
     def _apply(self, copy: _Copy, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, copy.weight, copy.bias)
+        return linear(x, copy.weight, copy.bias, batch_invariant=self._batch_invariant)
 
 
 class SavedEmbeddings(SavedCopies):

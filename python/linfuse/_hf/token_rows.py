@@ -58,7 +58,12 @@ def route_head_rows(head: Any) -> Place:
             output = pad(output, (0, width - output.shape[-1]), value=-torch.inf)
         for slot, own in selection.own_tensors(place).items():
             if len(indices := own["indices"]):
-                logits = linear(input_of(args, kwargs), own["weight"], own.get("bias"))
+                logits = linear(
+                    input_of(args, kwargs),
+                    own["weight"],
+                    own.get("bias"),
+                    batch_invariant=head.batch_invariant,
+                )
                 others = output.index_select(-1, indices)
                 output.index_copy_(-1, indices, torch.where(slots == slot, logits, others))
         selection.close_vocabularies(output, slots)

@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache, DynamicCache
 from linfuse._hf.replay.model_snapshot import ModelSnapshot
 from linfuse._hf.replay.static_cache import FixedCache, can_fix
 from linfuse._hf.replay.step_capture import Recorder, Step
-from linfuse._hf.replay.stock_code import Namespaces, are_stock, looks_stock, watching
+from linfuse._hf.replay.stock_code import COLLECTOR, Namespaces, are_stock, looks_stock, watching
 from linfuse._hf.routing import ForwardPass, Selection, holding, running
 
 # With fewer replays ahead, a capture costs more than they save.
@@ -145,7 +145,8 @@ class _Graph:
                 logits: torch.Tensor = forward(**inputs).logits
                 return logits
 
-        self._replay = self._recording.enter_context(recorder(step))
+        with COLLECTOR.paused():  # a capture begins before its step, and ends after it
+            self._replay = self._recording.enter_context(recorder(step))
         if not are_stock(namespaces):  # a masked step takes branches that the watched one may not
             self.close()
         return are_stock(namespaces)

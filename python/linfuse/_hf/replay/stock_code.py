@@ -75,7 +75,7 @@ def watching(namespaces: Namespaces) -> Iterator[None]:
             sealed = None
 
     before = sys.getprofile()
-    with _COLLECTOR.paused():
+    with COLLECTOR.paused():
         sys.setprofile(note)
         try:
             yield
@@ -114,4 +114,4 @@ class _Collector:
                     gc.enable()
 
 
-_COLLECTOR = _Collector()
+COLLECTOR = _Collector()

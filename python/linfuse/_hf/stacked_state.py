@@ -19,7 +19,6 @@ def accept_siblings_apart(parent: torch.nn.Module, fused: str, siblings: Sequenc
 def _stack(
     fused: str, siblings: Sequence[str], parent: Any, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
-
     if any(key.startswith(f"{prefix}{fused}.") for key in state):
         return
     parts = {

@@ -8,7 +8,17 @@ from unittest import mock
 import pytest
 import torch
 from family_models import tiny_config
-from tiny_models import MIXED, assert_logits_close, left_padded_batch, random_tokens
+from recorders import REPLAYS, Counted, scored
+from tiny_models import (
+    MIXED,
+    assert_logits_close,
+    base_model,
+    left_padded_batch,
+    peft_alone,
+    random_tokens,
+    save_adapter,
+)
+from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache
@@ -18,6 +28,7 @@ import linfuse
 from linfuse._hf import conversion, transformers_private
 from linfuse._hf.blocks import block
 from linfuse._hf.families import FAMILIES
+from linfuse._hf.replay import stock_code
 
 FUSED = [name for name, family in FAMILIES.items() if family.attention_class]
 SETTINGS = {
@@ -131,6 +142,41 @@ def test_what_a_block_adds_to_a_padded_step():
         return seen.names
 
     assert kernels(3) - kernels(2) == {"_eager_linear": 4, "bmm": 1, "cat": 2, "attention": 1}
+
+
+def test_a_replayed_step_repeats_no_keys(llama, monkeypatch, device):
+    recorder, model = Counted(monkeypatch), llama.load(device=device)
+    seen = []
+
+    def note(*args, **kwargs):
+        seen.append(args[1].shape[1:3])
+        return sdpa(*args, **kwargs)
+
+    sdpa = functional.scaled_dot_product_attention
+    monkeypatch.setattr(stock_code, "_STOCK_PACKAGES", {*stock_code._STOCK_PACKAGES, __name__})
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", note)
+    scored(model)
+    assert recorder.replays == REPLAYS
+    assert seen[-2:] == [(2, 64)] * 2  # the fixed cache's heads and length, in both blocks
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma3_text"])
+def test_dora_and_trained_norms_in_a_mixed_batch(family, tmp_path, device):
+    base = tmp_path / "base"
+    original_model(family).save_pretrained(base)
+    kinds = {
+        "dora": {"use_dora": True},
+        "norms": {"modules_to_save": ["input_layernorm", "post_attention_layernorm", "q_norm"]},
+    }
+    adapters = {
+        name: save_adapter(base, tmp_path / name, target_modules="all-linear", **fields)
+        for name, fields in kinds.items()
+    }
+    names = ["dora", "__base__", "norms", "dora"]
+    actual = steps(linfuse.load_model(base, None, adapters, device=device), adapter_names=names)
+    for row, name in enumerate(names[:3]):
+        expected = steps(peft_alone(base_model(base), adapters.get(name)).to(device))
+        assert_logits_close(actual[:, row], expected[:, row])
 
 
 def test_hidden_states_and_attentions(device):

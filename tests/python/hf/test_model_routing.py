@@ -108,14 +108,15 @@ def test_paths_that_would_ignore_the_names_refuse_them(model, tokens):
 
 def test_threads_do_not_share_routing(model, tokens):
     choices = [MIXED, MIXED[::-1], None]
-    expected = [model(tokens, adapter_names=names).logits for names in choices]
+    k_proj = model.model.layers[0].self_attn.k_proj
+    with k_proj.register_forward_pre_hook(lambda *_: None):  # a hook keeps the norm apart
+        expected = [model(tokens, adapter_names=names).logits for names in choices]
     # Every thread stops between its q and its k until all have got there.
     barrier = threading.Barrier(len(choices), timeout=PATIENCE_SECONDS)
 
     def meet(*_):
         barrier.wait()
 
-    k_proj = model.model.layers[0].self_attn.k_proj
     with k_proj.register_forward_pre_hook(meet), ThreadPoolExecutor(len(choices)) as threads:
         results = list(threads.map(lambda n: model(tokens, adapter_names=n).logits, choices))
     for result, logits in zip(results, expected, strict=True):
@@ -124,9 +125,9 @@ def test_threads_do_not_share_routing(model, tokens):
 
 def test_a_layer_handed_to_another_thread_keeps_its_adapters_or_raises(llama):
     model, tokens = llama.load(), random_tokens()
-    expected = model(tokens, adapter_names=MIXED).logits
     mlp = model.model.layers[0].mlp
-    forward = mlp.forward
+    forward = mlp.forward = mlp.forward  # its own forward keeps the norm apart
+    expected = model(tokens, adapter_names=MIXED).logits
     with ThreadPoolExecutor(1) as threads:
         mlp.forward = lambda x: threads.submit(copy_context().run, forward, x).result()
         assert torch.equal(model(tokens, adapter_names=MIXED).logits, expected)

@@ -24,7 +24,8 @@ Shared = dict[int, tuple[object, torch.Tensor | None]]
 # Any other keyword may mean something to the cache or to the attention function.
 _PLAIN_KEYWORDS = {
     *("attention_mask", "position_embeddings", "position_ids", "cache", "past_key_values"),
-    *("use_cache", "output_hidden_states", "output_router_logits"),
+    *("use_cache", "output_hidden_states", "output_router_logits", "return_dict"),
+    *("token_type_ids", "special_tokens_mask", "num_items_in_batch"),
 }
 # Their `update` needs no more than keys, values and a layer's index.
 _PLAIN_CACHES = (type(None), Cache, DynamicCache, StaticCache)

@@ -36,6 +36,7 @@ replayed: as a CUDA graph. The batch's rows take {ADAPTERS} adapters of rank {RA
 adapted_speed: linfuse's speed with adapters, over that of this line.
 logit_error: the largest difference from Transformers' or PEFT's last logits, over their range.
 delay_ms: the longest step while another thread keeps bringing in adapters, less the usual step.
+Transformers and PEFT keep their own norms, RoPE and attention, so not all of a gap is from int8.
 PEFT is left out if it is not installed."""
 
 _PLAIN, _PEFT = "Transformers", "PEFT, mixed batch"

@@ -16,19 +16,17 @@ def run_layer(
     layer: Any, x: torch.Tensor, norm: Any = None, residual: torch.Tensor | None = None
 ) -> torch.Tensor:
     """layer(norm(x)) + residual"""
-    y: torch.Tensor
     if untouched_class(layer) != RoutedLinear.__name__:
-        y = layer(run_norm(norm, x))
+        y: torch.Tensor = layer(run_norm(norm, x))
         return y if residual is None else residual + y
+    routed: RoutedLinear = layer
     kind = None if norm is None else untouched_class(norm)
     if kind in RMS_NORMS:
-        y = layer.fused(x, residual, norm.weight, norm.variance_epsilon)
-    elif kind in OFFSET_RMS_NORMS:
+        return routed.fused(x, residual, norm.weight, norm.variance_epsilon)
+    if kind in OFFSET_RMS_NORMS:
         # Never kept, as a write through `.data` or between two replays would go unnoticed.
-        y = layer.fused(x, residual, norm.weight.float() + 1, norm.eps)
-    else:
-        y = layer.fused(x if norm is None else norm(x), residual)
-    return y
+        return routed.fused(x, residual, norm.weight.float() + 1, norm.eps)
+    return routed.fused(x if norm is None else norm(x), residual)
 
 
 def run_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:

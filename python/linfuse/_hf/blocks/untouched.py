@@ -29,7 +29,7 @@ def untouched_class(module: torch.nn.Module, *, may_be_recorded: bool = False) -
         return None
     if module.training or "forward" in vars(module):
         return None
-    kind = type(module)
+    kind: Any = type(module)
     return stock_class(kind, kind.forward)
 
 

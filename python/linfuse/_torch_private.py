@@ -20,6 +20,8 @@ bare_op: Callable[[Any], Any] = attrgetter("_op")
 forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
 # Without the detour through Module.__getattr__.
 submodules: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+# A fused block asks each of its modules for these at every call.
+hook_tables: Callable[[torch.nn.Module], Any] = attrgetter("_forward_pre_hooks", "_forward_hooks")
 
 # As the nodes of Dynamo's graphs spell them.
 FUNCTION_MODULES = (

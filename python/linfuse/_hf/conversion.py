@@ -117,7 +117,12 @@ class _Converter:
         self._dense = task_layers(model, adaptable_layers(model))
 
     def fuse_layers(self) -> None:
-        kinds = [(name, type(module).__name__) for name, module in self._model.named_modules()]
+        kinds = [
+            (name, type(module).__name__)
+            for name, module in self._model.named_modules()
+            # Custom code reuses these names for other arithmetic.
+            if type(module).__module__.startswith("transformers.models.")
+        ]
         for name, kind in kinds:
             if kind in QKV_ATTENTIONS:
                 self._fuse_qkv(name)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -169,8 +169,8 @@ class ForwardPass:
         self._ids: dict[tuple[torch.Size, RowLayout | None], torch.Tensor] = {}
         # For a fused layer: its input, and the slices of its output that nobody has taken yet.
         self.unclaimed: dict[torch.nn.Module, tuple[torch.Tensor, dict[int, torch.Tensor]]] = {}
-        # What fused blocks derive from the mask and the angles, if those are known not to change.
-        self.shared: dict[int, tuple[object, torch.Tensor | None]] | None = {} if by_rows else None
+        # What fused blocks derive from the mask, the angles and the config, while those are fixed.
+        self.shared: dict[int, tuple[object, Any]] | None = {} if by_rows else None
         # What an embedding was asked for, while it looks up the tokens that the base has.
         self.tokens: dict[Place, torch.Tensor] = {}
         # In a batch with classifiers: the token of each row that goes to the head, and its state.

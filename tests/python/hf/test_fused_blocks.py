@@ -264,14 +264,25 @@ def test_a_patch_of_transformers_acts(patch):
         assert_logits_close(steps(model), steps(original))
 
 
-def test_a_hook_may_write_to_the_mask():
+def test_custom_code_with_a_familys_class_name_is_not_fused():
+    class LlamaMLP(modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return bent(super().forward(x))
+
+    original = original_model("llama")
+    original.model.layers[0].mlp.__class__ = LlamaMLP
+    assert_logits_close(steps(linfuse.load_model(original)), steps(original))
+
+
+@pytest.mark.parametrize("name", ["model.layers.1", "model.layers.1.self_attn"])
+def test_a_hook_may_write_to_the_mask(name):
     def hide(_, args, kwargs):
         kwargs["attention_mask"][0, ..., :3] = False
 
-    original = original_model("llama")
+    original = original_model("llama", num_hidden_layers=3)
     model = linfuse.load_model(original)
     for each in model, original:
-        each.model.layers[1].register_forward_pre_hook(hide, with_kwargs=True)
+        each.get_submodule(name).register_forward_pre_hook(hide, with_kwargs=True)
     assert_logits_close(steps(model), steps(original))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from linfuse._hf.families import QKV, Attention
 from linfuse._hf.layers import OutputSlice
 from linfuse._torch_private import submodules
 
-# What the blocks of one forward pass share, by the id of the tensor that each entry is made from.
-# An entry holds that tensor too, so that the id stays its own.
-Shared = dict[int, tuple[object, torch.Tensor | None]]
+# What the blocks of one forward pass share, by the id of the object that each entry is made from.
+# An entry holds that object too, so that the id stays its own.
+Shared = dict[int, tuple[object, Any]]
 
 # Any other keyword may mean something to the cache or to the attention function.
 _PLAIN_KEYWORDS = {
@@ -33,12 +33,14 @@ _PLAIN_CACHES = (type(None), Cache, DynamicCache, StaticCache)
 _MOST_ROTATION_ELEMENTS = 1 << 20
 
 
-def can_attend(module: Any, kind: Attention, keywords: Mapping[str, Any]) -> bool:
+def can_attend(
+    module: Any, kind: Attention, keywords: Mapping[str, Any], shared: Shared | None
+) -> bool:
     """Whether `attend` computes what the module would, given that it is untouched."""
     children = submodules(module)
     return (
         keywords.keys() <= _PLAIN_KEYWORDS
-        and transformers_private.uses_stock_sdpa(module.config)
+        and _once(shared, transformers_private.uses_stock_sdpa, module.config)
         and type(_cache_among(keywords)) in _PLAIN_CACHES
         and not (kind.unless and kind.unless(module))
         and (
@@ -73,9 +75,7 @@ def attend(
     angles, mask = keywords["position_embeddings"], keywords["attention_mask"]
     rotation = None
     if tokens == 1 and shared is not None and not batch_invariant:
-        if id(angles) not in shared:
-            shared[id(angles)] = angles, _rotation(module, qk, *angles)
-        rotation = shared[id(angles)][1]
+        rotation = _once(shared, _rotation, angles, module, qk)
     if rotation is None:
         q, k = qk.unflatten(0, (rows, tokens)).transpose(1, 2).tensor_split((q_heads,), 1)
         q, k = _source_of(module).apply_rotary_pos_emb(q, k, *angles)
@@ -87,10 +87,8 @@ def attend(
         k, v = cache.update(k, v, module.layer_idx)
 
     if tokens == 1 and (mask is None or (mask.dim() == 4 and mask.shape[1:3] == (1, 1))):
-        if mask is not None and shared is not None:
-            if id(mask) not in shared:
-                shared[id(mask)] = mask, _additive(mask, group, q.dtype)
-            mask = shared[id(mask)][1]
+        if mask is not None:
+            mask = _once(shared, _additive, mask, group, q.dtype)
         # The heads of a group pass for several queries of one head, so no key is repeated.
         q = q.reshape(rows, kv_heads, group, size)
         y = functional.scaled_dot_product_attention(q, k, v, mask, scale=module.scaling)
@@ -98,6 +96,15 @@ def attend(
         sdpa, _ = transformers_private.attention_functions("sdpa")
         y, _ = sdpa(module, q.view(rows, q_heads, tokens, size), k, v, mask, scaling=module.scaling)
     return y.reshape(rows, tokens, q_heads * size)
+
+
+def _once(shared: Shared | None, derive: Callable[..., Any], source: Any, *rest: Any) -> Any:
+    """derive(source, *rest), for all the blocks that get this source."""
+    if shared is None:
+        return derive(source, *rest)
+    if (entry := shared.get(id(source))) is None:
+        entry = shared[id(source)] = source, derive(source, *rest)
+    return entry[1]
 
 
 def _cache_among(keywords: Mapping[str, Any]) -> Any:
@@ -130,13 +137,13 @@ def _source_of(module: Any) -> Any:
 
 
 def _rotation(
-    module: Any, qk: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    angles: tuple[torch.Tensor, torch.Tensor], module: Any, qk: torch.Tensor
 ) -> torch.Tensor | None:
     """RoPE as a matrix for each row, which makes its ten kernels one. None if that won't do.
 
     It is linear, so whatever a family's variant does to the identity is its matrix.
     """
-    rows, _, size = qk.shape
+    (cos, sin), (rows, _, size) = angles, qk.shape
     source = _source_of(module)
     if not (
         rows * size * size <= _MOST_ROTATION_ELEMENTS

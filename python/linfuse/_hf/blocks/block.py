@@ -13,7 +13,7 @@ from linfuse._hf.families import BLOCKS, Block, Family
 from linfuse._hf.layers import GatedMLP
 from linfuse._hf.model_class import Forward, extend_class
 from linfuse._hf.routing import running
-from linfuse._torch_private import forward_hooks, global_forward_hooks, submodules
+from linfuse._torch_private import global_forward_hooks, hook_tables, submodules
 
 
 class _FusedBlock(torch.nn.Module):
@@ -39,6 +39,8 @@ def _fusing_forward(original: Any) -> Forward:
             and stock_class(original, original.forward)
             and _is_untouched(self, family, layout, args[0])
         ):
+            if shared := _shared_with(self):
+                shared.clear()  # whatever was put into its attention may write to the mask
             return original.forward(self, *args, **kwargs)
         return _mlp_half(self, layout, _attention_half(self, family, layout, args[0], kwargs))
 
@@ -65,10 +67,11 @@ def _attention_half(
     module, kind = children["self_attn"], family.attention
     before, after = layout.attention_norms
     norm = before and children[before]
-    if kind is None or not can_attend(module, kind, keywords):
+    shared = _shared_with(block)
+    if kind is None or not can_attend(module, kind, keywords, shared):
         y, _ = module(hidden_states=run_norm(norm, x), **keywords)
         return _added(block, layout, x, y, after)
-    y = attend(module, kind, x, norm, keywords, _shared_with(block), block._batch_invariant)
+    y = attend(module, kind, x, norm, keywords, shared, block._batch_invariant)
     return _projected(block, layout, x, submodules(module)["o_proj"], y, after)
 
 
@@ -108,6 +111,6 @@ def _shared_with(block: _FusedBlock) -> Shared | None:
     forward_pass = running.get()
     if forward_pass is None or forward_pass.shared is None:
         return None
-    if forward_hooks(block) and has_users_hooks(block):
-        forward_pass.shared = None  # they may write to the mask or the angles
+    if any(hook_tables(block)) and has_users_hooks(block):
+        forward_pass.shared = None  # they may write to the mask, the angles or the config
     return forward_pass.shared

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from linfuse._hf.transformers_private import OUTPUT_HOOKS_MODULE
-from linfuse._torch_private import forward_hooks
+from linfuse._torch_private import forward_hooks, hook_tables
 
 # Transformers calls some of its functions through `kernels`.
 _PACKAGES = ("linfuse.", "torch.", "transformers.", "kernels.")
@@ -25,7 +25,7 @@ def untouched_class(module: torch.nn.Module, *, may_be_recorded: bool = False) -
 
     With `may_be_recorded`, the hooks by which Transformers collects outputs don't count.
     """
-    if forward_hooks(module) and (not may_be_recorded or has_users_hooks(module)):
+    if any(hook_tables(module)) and (not may_be_recorded or has_users_hooks(module)):
         return None
     if module.training or "forward" in vars(module):
         return None

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
+#include "cuda/formats/tuned.h"
 #include "cuda/lora/small_batch/routing.h"
 
 namespace linfuse::cuda::stream {
@@ -51,9 +52,11 @@ inline constexpr int kDeepRows = 32;
 /// It can save a round.
 inline constexpr int kTallRows = 48;
 
-/// Above 8 tokens, converting groups leaves no registers for tall tiles.
-constexpr int most_deep_rows(std::int64_t tokens, bool converts_groups) {
-  return converts_groups && tokens > 8 ? kDeepRows : kTallRows;
+/// Converting groups leaves no registers for tall tiles above 8 tokens, and short ones leave none
+/// at all.
+constexpr int most_deep_rows(std::int64_t tokens, bool converts_groups, Variant variant) {
+  const bool is_tight = tokens > 8 || variant == Variant::kInt4ShortGroups;
+  return converts_groups && is_tight ? kDeepRows : kTallRows;
 }
 
 /// Few rows and a long stretch of K, so that a block can own all of K and still fill the card.

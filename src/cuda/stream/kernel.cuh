@@ -61,14 +61,16 @@ __global__ void __launch_bounds__(kThreads, kLaunchesOverlap ? 2 : 1)
   }
 }
 
-template <class F>
+template <Variant kVariant, class F>
 void launch_as(const StreamParams& params, Geometry geometry, dim3 grid, Stream stream) {
-  constexpr int kTall = most_deep_rows(16, kIsGrouped<F> && !kIsEightBit<F>);
+  constexpr bool kConvertsGroups = kIsGrouped<F> && !kIsEightBit<F>;
+  constexpr int kTall8 = most_deep_rows(8, kConvertsGroups, kVariant);
+  constexpr int kTall16 = most_deep_rows(16, kConvertsGroups, kVariant);
   const auto kernel = geometry == deep(8, kDeepRows)    ? stream_kernel<F, 8, kDeepRows>
                       : geometry == deep(16, kDeepRows) ? stream_kernel<F, 16, kDeepRows>
-                      : geometry == deep(8, kTallRows)  ? stream_kernel<F, 8, kTallRows>
-                      : geometry == deep(16, kTall)
-                          ? stream_kernel<F, 16, kTall>
+                      : geometry == deep(8, kTall8)     ? stream_kernel<F, 8, kTall8>
+                      : geometry == deep(16, kTall16)
+                          ? stream_kernel<F, 16, kTall16>
                           : stream_kernel<F, kWide.tokens(), kWide.rows()>;
   launch(kernel, {grid, kThreads, params.shared.bytes(), true}, params, stream);
 }

@@ -140,7 +140,8 @@ Estimate best_deep_tiling(const Problem& problem, const DeviceInfo& device,
                           std::vector<Estimate>* all = nullptr) {
   const Estimate usual = best_tiling(problem, device, deep(problem.tokens, kDeepRows), all);
   const bool converts_groups = problem.weight.grouped() && !problem.weight.quantizes_inputs;
-  if (most_deep_rows(problem.tokens, converts_groups) == kDeepRows) return usual;
+  if (most_deep_rows(problem.tokens, converts_groups, variant_of(problem).value()) == kDeepRows)
+    return usual;
   const Estimate tall = best_tiling(problem, device, deep(problem.tokens, kTallRows), all);
   return tall.microseconds < usual.microseconds ? tall : usual;
 }

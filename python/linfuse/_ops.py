@@ -277,7 +277,9 @@ def _operands(
     pool = _NO_POOL if adapters is None else adapters._operands
     kernel = _calls.kernel_name("linear", kernel)
     _calls.check_out("linear", None, out_dtype)
-    if not isinstance(norm_eps, float | int):
+    if norm_weight is None:
+        norm_eps = 0.0  # or dynamic shapes would trace the default as a symbol, and start again
+    elif not isinstance(norm_eps, float | int):
         raise TypeError(f"linear: norm_eps is {norm_eps!r}, expected a number")
     if not isinstance(batch_invariant, bool):
         raise TypeError(f"linear: batch_invariant is {batch_invariant!r}, expected True or False")

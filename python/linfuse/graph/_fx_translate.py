@@ -234,5 +234,6 @@ class Translation:
 
 
 def _is_symbol(number: Any) -> bool:
+    """A guard leaves one as a plain number, still of the symbolic type."""
     is_float = isinstance(number, torch.SymFloat)
-    return is_float and bool(number.node.expr.is_Symbol and number.node.has_hint())
+    return is_float and bool(number.node.expr.is_Atom and number.node.has_hint())

@@ -41,7 +41,9 @@ def test_siblings_take_the_norm_unless_it_is_read_elsewhere(device, dtype, k, sh
     program = Program(graph, device=device)
     assert [each.pattern for each in program.partitions] == ["sibling_layers"]
     assert program.leftovers == ((norm,) if shown else ())
-    assert [each.reason for each in program.refusals] == [f"{norm} (rms_norm) is used elsewhere"] * shown
+    assert [each.reason for each in program.refusals] == [
+        f"{norm} (rms_norm) is used elsewhere"
+    ] * shown
     for result, wanted in zip(Executor(program)(x), expected, strict=True):
         assert_close(result, wanted)
 

@@ -72,6 +72,16 @@ def test_it_stores_what_quantising_on_load_gives(quantize, grouped, tmp_path, op
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+def test_fp8_in_groups_keeps_the_groups_of_its_inputs(quantize, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    folder = save_model(tmp_path / "base", "llama", **sizes)
+    assert quantize("fp8 --activations fp8 --group-size 128", folder)[0] == 0
+    model = linfuse.load_model(tmp_path / "out")
+    on_load = linfuse.load_model(folder, "fp8", activations="fp8", group_size=128)
+    assert torch.equal(model(random_tokens()).logits, on_load(random_tokens()).logits)
+    assert_transformers_agrees(tmp_path / "out", model)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_tied_and_renamed_weights_and_odd_widths(quantize, tiny, tmp_path, family):
     assert quantize("int4 --group-size channel --zero-point", tiny[family].folder)[0] == 0

@@ -216,12 +216,14 @@ def _config(scheme: PackScheme, ignored: list[str]) -> dict[str, Any]:
         "group_size": scheme.group_size,
         "dynamic": False,
     }
-    per_token = {**numbers, "symmetric": True, "strategy": "token", "dynamic": True}
+    inputs = {**numbers, "symmetric": True, "strategy": "token", "dynamic": True}
+    if scheme.group_size:
+        inputs |= {"strategy": "group", "group_size": scheme.group_size}
     group = {
         "targets": ["Linear"],
         "format": _layout(scheme),
         "weights": weights,
-        "input_activations": per_token if scheme.activations else None,
+        "input_activations": inputs if scheme.activations else None,
     }
     return {
         "quant_method": "compressed-tensors",

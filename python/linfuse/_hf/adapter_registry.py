@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,15 +21,13 @@ from linfuse._hf.routing import (
     Routed,
     Selection,
     awaiting_a_call,
+    calling,
     holding,
     refusing_lost_context,
     running,
 )
 from linfuse._peft.folder import Adapter
 from linfuse._serving.adapter_cache import AdapterCache, Entry, slot_of
-
-# The model that the running pass belongs to. A hook or a logits processor may call another.
-calling: ContextVar[AdapterRegistry | None] = ContextVar("linfuse_calling", default=None)
 
 
 def check_adapter_name(name: object) -> None:
@@ -169,8 +167,9 @@ class AdapterRegistry:
         with self._choosing:
             adapter = self._cache.adapters().get(self.active or BASE_NAME)
             layers: set[Routed] = {*adapter.layers, *adapter.own} if adapter else set()
-            awaiting_a_call.difference_update(self._awaiting - layers)
-            awaiting_a_call.update(layers)
+            for layer in self._awaiting - layers:
+                del awaiting_a_call[layer]
+            awaiting_a_call.update(dict.fromkeys(layers, weakref.ref(self)))
             self._awaiting = layers
             self.labels.show(adapter)
 

@@ -12,9 +12,11 @@ from linfuse._files.messages import abridged
 from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
 from linfuse._hf.linear_layers import body_layers, head_name
 from linfuse._hf.routed_model import RoutedModel
-from linfuse._hf.transformers_private import OUTPUT_HOOKS_MODULE, activation_class
+from linfuse._hf.transformers_private import OUTPUT_HOOKS_MODULE
 from linfuse._native import FLOAT_DTYPES
 from linfuse._torch_private import forward_hooks
+
+_PROJECTIONS = ("_proj", *(mlp.layer for mlp in UNGATED_MLPS.values()))
 
 # Those that route a call to its adapters, which an attribute of the same name would hide.
 _ROUTED_METHODS = ("forward", "generate")
@@ -97,27 +99,15 @@ def _has_hooks(module: torch.nn.Module) -> bool:
 
 
 def _keep_changed_blocks_unfused(model: Any, layers: set[torch.nn.Module]) -> None:
-    """Fusing goes by a block's class name, and takes its arithmetic from the config."""
-    config = model.config.get_text_config()
+    """Fusing goes by a block's class, and so would pass by its hooks and replaced projections."""
     for block in model.modules():
         kind = type(block)
+        projections = (m for name, m in block.named_children() if name.endswith(_PROJECTIONS))
         if kind.__name__ in QKV_ATTENTIONS:
-            projections = (m for name, m in block.named_children() if name.endswith("_proj"))
             is_stock = layers.issuperset(projections)
-        elif kind.__name__ in GATED_MLPS | UNGATED_MLPS:
-            field = "hidden_act" if kind.__name__ in GATED_MLPS else "activation_function"
-            is_stock = _is_a_stock_mlp(block, layers, getattr(config, field, None))
+        elif kind.__name__ in GATED_MLPS or kind.__name__ in UNGATED_MLPS:
+            is_stock = layers.issuperset(projections) and not any(map(_has_hooks, block.modules()))
         else:
             continue
-        # Custom code often starts as a copy of Transformers', and keeps its names.
-        if not is_stock or not kind.__module__.startswith("transformers."):
+        if not is_stock:
             block.__class__ = type(f"Unfused{kind.__name__}", (kind,), {})
-
-
-def _is_a_stock_mlp(
-    mlp: torch.nn.Module, layers: set[torch.nn.Module], activation: str | None
-) -> bool:
-    if any(map(_has_hooks, mlp.modules())):
-        return False
-    others = {type(child) for child in mlp.children() if child not in layers}
-    return others - {torch.nn.Dropout} == {activation_class(activation)}

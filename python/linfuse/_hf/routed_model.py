@@ -13,7 +13,7 @@ import torch
 
 from linfuse._files.hub import HubOptions
 from linfuse._files.messages import naming_adapter
-from linfuse._hf.adapter_registry import AdapterRegistry, calling, check_adapter_name
+from linfuse._hf.adapter_registry import AdapterRegistry, check_adapter_name
 from linfuse._hf.batch_widths import BatchWidths
 from linfuse._hf.batches import batch_of, by_name
 from linfuse._hf.classification import classify
@@ -26,7 +26,7 @@ from linfuse._hf.ignored_inputs import (
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.model_class import Forward
 from linfuse._hf.replay.generation import replaying_forward
-from linfuse._hf.routing import BASE_NAME, ForwardPass, generating, holding, running
+from linfuse._hf.routing import BASE_NAME, ForwardPass, calling, generating, holding, running
 from linfuse._hf.separate_runs import run_encoder
 from linfuse._hf.sharding import check_ranks_agree
 from linfuse._hf.vocabulary import close_vocabularies

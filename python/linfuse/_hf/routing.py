@@ -217,17 +217,21 @@ class Generation(NamedTuple):
 
 generating: ContextVar[Generation | None] = ContextVar("linfuse_generating", default=None)
 running: ContextVar[ForwardPass | None] = ContextVar("linfuse_running", default=None)
-# The layers that an active adapter changes. Outside a call, they would serve the base instead.
-awaiting_a_call: weakref.WeakSet[Routed] = weakref.WeakSet()
+# The running pass's registry. A hook or a logits processor may call another model.
+calling: ContextVar[object] = ContextVar("linfuse_calling", default=None)
+# The layers that an active adapter changes, with their registry. Outside a call of their own model,
+# they would serve the base instead.
+awaiting_a_call: weakref.WeakKeyDictionary[Routed, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 _open_calls: set[Visits] = set()
 
 
 def running_ids(layer: Routed, x: torch.Tensor) -> torch.Tensor | None:
     """`ForwardPass.adapter_ids` of this thread's forward pass, if it is in one."""
     forward_pass = running.get()
-    if forward_pass is not None:
+    owner = awaiting_a_call.get(layer)
+    if forward_pass is not None and (owner is None or calling.get() in (None, owner())):
         return forward_pass.adapter_ids(layer, x)
-    if layer in awaiting_a_call:
+    if owner is not None:
         raise RuntimeError(
             f"{abridged(layer.sources)} ran outside a call of the model, where the adapter of "
             "set_adapter can't reach it; call the model or its backbone, or disable_adapters first"

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.activations import ACT2FN
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -49,11 +48,6 @@ class KeyRules:
     def apply(self, key: str, state: dict[str, Any]) -> tuple[str, str | None]:
         """The name in the model, and the pattern of the conversion if there is one."""
         return rename_source_key(key, self._renamings, self._converters, self._prefix, state)
-
-
-def activation_class(name: str | None) -> type | None:
-    """Of the module that a config gets for this name."""
-    return type(ACT2FN[name]) if name in ACT2FN else None
 
 
 def classes_of(auto_class: Any) -> Container[type]:

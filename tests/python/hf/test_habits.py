@@ -95,6 +95,15 @@ def test_a_part_gets_the_active_adapter_within_another_models_call(model, llama,
     assert_logits_close(states[0], judge(llama, "wide").model.model(tokens)[0])
 
 
+def test_a_layer_with_an_active_adapter_raises_within_another_models_call(model, llama):
+    def call_a_layer(_, scores):
+        return model.model.layers[0].mlp(torch.ones(1, model.config.hidden_size))
+
+    model.set_adapter("wide")
+    with pytest.raises(RuntimeError, match="ran outside a call of the model"):
+        llama.load().generate(random_tokens(), max_new_tokens=1, logits_processor=[call_a_layer])
+
+
 def test_listing_and_deleting(model, llama):
     assert {name: config.r for name, config in model.peft_config.items()} == {
         "narrow": 3,

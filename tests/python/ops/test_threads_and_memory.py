@@ -118,6 +118,7 @@ def test_a_hundred_thousand_calls_leak_nothing(device):
                 linfuse.pack(a, "int8")
                 with pytest.raises(ValueError, match="x has shape"):
                     layer.call(y, ids)
+        gc.collect()  # earlier tests' tensors may still be waiting
         on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
         return on_gpu, heap_bytes(), sys.getallocatedblocks()
 

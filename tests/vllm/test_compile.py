@@ -2,8 +2,9 @@
 
 import re
 
-from cases import ALL_DENSE, GRAPHS, Case, account, base_model
-from processes import run_engines
+import transformers
+from cases import ALL_DENSE, GRAPHS, SIZES, Case, account, base_model
+from processes import HERE, run_engines, run_python
 
 
 def run(folder, switch, **cases):
@@ -38,6 +39,17 @@ def test_the_cache_follows_the_switch(tmp_path):
     assert not any(map(is_cached, [*first.values(), stock]))
     assert all(map(is_cached, again.values()))
     assert taken(first["adapted"]) == (4, 3)
+
+
+def test_the_key_reaches_the_language_model_of_a_multimodal_one(tmp_path):
+    transformers.LlavaConfig(
+        text_config=transformers.Qwen3Config(**SIZES, num_hidden_layers=2, num_attention_heads=4),
+        vision_config=transformers.CLIPVisionConfig(num_hidden_layers=2, hidden_act="relu"),
+        projector_hidden_act="relu",  # the CPU's shim has no GELU
+        architectures=["LlavaForConditionalGeneration"],
+    ).save_pretrained(tmp_path)
+    log = run_python(tmp_path, HERE / "create_model.py", tmp_path, LINFUSE_VLLM="all").stdout
+    assert re.search("KEY language_model.model .*fused in dense", log), log[-6000:]
 
 
 def test_norms_move_into_the_calls_on_the_transformers_back_end(tmp_path):

@@ -110,12 +110,18 @@ def _take_new_models(mode: str) -> None:
         is_draft = model_config is not vllm_config.model_config
         account = take_layers(model, vllm_config, is_draft, mode)
         _LOGGER.info("%s", account)
-        if isinstance(vllm_config.additional_config, dict):  # it is in the compile cache's key
-            key = {f"linfuse {linfuse.__version__} {type(model).__name__}": account}
-            vllm_config.additional_config = vllm_config.additional_config | key
+        _key_the_compile_cache(model, vllm_config, account)
         return model
 
     BaseModelLoader.create_model = create_model
+
+
+def _key_the_compile_cache(model: Any, config: Any, account: str) -> None:
+    """A multimodal model compiles its language model under a copy of the config."""
+    key = {f"linfuse {linfuse.__version__} {type(model).__name__}": account}
+    for each in config, *(getattr(module, "vllm_config", None) for module in model.modules()):
+        if isinstance(each, VllmConfig) and isinstance(each.additional_config, dict):
+            each.additional_config = each.additional_config | key
 
 
 def _add_lora_layers() -> None:

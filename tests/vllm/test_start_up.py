@@ -1,7 +1,9 @@
 """What the plugin checks before it serves."""
 
 import pytest
-from processes import run_python
+import transformers
+from cases import SIZES
+from processes import HERE, run_python
 
 REGISTER = "from linfuse.integrations.vllm import register; register()"
 
@@ -76,3 +78,14 @@ def test_the_gate_is_taken_only_from_an_mlp_that_does_nothing_else(tmp_path):
     results = [line for line in done.stdout.splitlines() if line.startswith("RESULT")]
     expected = ["RESULT silu Mer Row Alr", *["RESULT None Mer Row Sil"] * 6]
     assert results == expected, done.stdout
+
+
+def test_fp8_blocks_that_span_two_projections_are_not_fused(tmp_path):
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    transformers.Qwen3Config(
+        **SIZES | {"num_key_value_heads": 3, "num_attention_heads": 9, "num_hidden_layers": 1},
+        quantization_config=blocks | {"weight_block_size": [128, 128]},
+        architectures=["Qwen3ForCausalLM"],
+    ).save_pretrained(tmp_path)
+    log = run_python(tmp_path, HERE / "create_model.py", tmp_path, LINFUSE_VLLM="all").stdout
+    assert "with the silu gate; 1 stock (fp8 blocks that span two" in log, log[-6000:]

@@ -61,6 +61,9 @@ def format_of(layer: Any) -> Format | str:
                 return _w8a8("fp8")
             if list(block) != [_BLOCK, _BLOCK]:
                 return f"fp8 in blocks of {list(block)}"
+            # vLLM then loads one part's scales over another's, unless they are stored as one.
+            if any(rows % _BLOCK for rows in layer.output_partition_sizes[:-1]):
+                return "fp8 blocks that span two projections, whose scales vLLM may mix up"
             return Format("block fp8 W8A8", _block_fp8, quantizes_inputs=True)
     return f"a format that linfuse lacks, {type(method).__name__}"
 

@@ -111,5 +111,5 @@ def _why_slower(format: Any, takes_adapters: bool, mode: str) -> str | None:
         return None
     if format.pack is None:
         return "dense, with no adapters to fuse"
-    # On an H100, fp8's step is then up to 6% slower. With adapters it is 3 to 10% quicker.
+    # On an H100, fp8's step is then up to 3% slower, at batch 128.
     return "W8A8, with no adapters to fuse" if format.quantizes_inputs else None

@@ -176,6 +176,7 @@ TEST_P(CpuTargets, Int8InputsBesideEveryStepAndBlock) {
     for (const int tokens : {1, 2, 3, 4, 5, 7, 13, 61}) {
       Case c = suite.draw(Batch::kFew, Form::kW8A8);
       c.format = Format::kInt8;
+      c.group_size = 0;
       c.tokens = tokens;
       c.k = k;
       c.columns = suite.random().pick({1, 3, 5, 17, 97});

@@ -295,20 +295,20 @@ def test_a_toy_layer_is_not_copied_millions_of_times():
 
 
 def test_the_floor_formula_gives_the_recorded_floors():
-    assert len(recorded_peers()) == 376
+    assert len(recorded_peers()) == 696
     for case, peers in recorded_peers().items():
         assert case.floor_us == pytest.approx(peers.floor_us, abs=0.1), case
 
 
 def test_a_band_is_judged_after_dividing_by_the_cublas_factor():
     rows = {
-        case: {"us": 1.4 * peers.floor_us, "cublas_us": 1.1 * peers.cublas_us}
+        case: {"us": 1.3 * peers.floor_us, "cublas_us": 1.1 * peers.cublas_us}
         for case, peers in recorded_peers().items()
         if case.op.name == "layer_w8a16" and case.tokens < 4096
     }
     decode, batch, prefill = peer_comparison.summarize(rows, judge=True)
     figures = [decode[name] for name in ("raw", "factor", "adjusted", "best_peer", "must")]
-    assert figures == pytest.approx([1.4, 1.1, 1.4 / 1.1, 1.79, 1.35], abs=0.005)
+    assert figures == pytest.approx([1.3, 1.1, 1.3 / 1.1, 1.79, 1.29], abs=0.005)
     assert [band["verdict"] for band in (decode, batch, prefill)] == ["met", "goal", "partial"]
     for row in rows.values():
         row["us"] *= 1.1

@@ -97,9 +97,10 @@ def segformer():
 
 # A tiny model of the family that each was trained on, or of one with the same names.
 PUBLISHED = {
-    **dict.fromkeys(["01", "08", "09", "16", "17", "26"], lambda: tiny_model("llama")),
+    **dict.fromkeys(["01", "09", "16", "17", "26"], lambda: tiny_model("llama")),
     **dict.fromkeys(["04", "05", "07"], lambda: tiny_model("gpt2")),
     "06": segformer,
+    "08": lambda: tiny_model("gpt_neox"),
     "10": lambda: tiny_model("distilbert", "ForSequenceClassification", n_layers=6),
     "11": lambda: tiny_model("qwen3_moe"),
     "12": family("qwen3_5").model,

@@ -209,7 +209,7 @@ def test_the_op_passes_opcheck(device, options):
         ({"format": "dense", "group_size": 32}, "expected none for a dense weight"),
         ({"activations": "int8"}, "activations is int8 beside int4 weights"),
         ({"format": "int8", "activations": "fp8"}, "expected one format for both: int8 or fp8"),
-        ({"format": "int8", "activations": "int8", "group_size": 32}, "beside a group_size"),
+        ({"format": "int8", "activations": "int8", "group_size": 32}, "beside int8 in groups"),
         ({"format": "int8", "activations": "int8", "zero_point": True}, "beside zero points"),
     ],
 )

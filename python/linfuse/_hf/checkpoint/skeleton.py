@@ -44,6 +44,8 @@ def build_skeleton(config: Any, dtype: torch.dtype, model_class: Any = None) -> 
     else:
         own = config if type(config) in classes_of(kind) else None
     if own is None:
+        if kind.__name__ in (getattr(config, "auto_map", None) or ()):
+            raise own_code_refusal(config.model_type)
         raise ValueError(f"it is a {config.model_type} model, which {kind.__name__} can't open")
     with blaming_config(), torch.device("meta"):
         return build_model(kind, own, dtype)

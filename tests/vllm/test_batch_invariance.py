@@ -4,11 +4,13 @@ import pytest
 from cases import ALL_DENSE, GRAPHS, Case, account, base_model
 from processes import ON_GPU, run_engines
 
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="vLLM refuses batch invariance on a CPU")
+
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
     base = base_model(tmp_path_factory.mktemp("model"), "qwen3")
-    return Case(base, base, GRAPHS if ON_GPU else {}, {"alone": True})
+    return Case(base, base, GRAPHS, {"alone": True})
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +25,5 @@ def test_it_is_fused_and_right(case, result):
     case.check(result, rows="rows_alone")
 
 
-@pytest.mark.skipif(not ON_GPU, reason="the rest of vLLM is invariant only on a GPU")
 def test_a_request_has_the_same_bits_alone(result):
     assert result["rows_alone"] == result["rows"]

@@ -92,7 +92,7 @@ Matrix GuardedMatrix::values(const Image& image) const {
 #pragma omp parallel for if (rows_ * columns_ > kWorthThreads)
   for (std::int64_t row = 0; row < rows_; ++row) {
     const std::uint16_t* source = &image[word_of(row, 0)];
-    if (dtype_ == DType::kFloat32) {
+    if (dtype_ == DType::kFloat32 && columns_ > 0) {
       std::memcpy(matrix[row], source, columns_ * sizeof(float));
       continue;
     }

@@ -9,12 +9,11 @@ import torch
 from transformers import PreTrainedModel
 
 from linfuse._files.messages import abridged
+from linfuse._hf.blocks.untouched import has_users_hooks
 from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
 from linfuse._hf.linear_layers import body_layers, head_name
 from linfuse._hf.routed_model import RoutedModel
-from linfuse._hf.transformers_private import OUTPUT_HOOKS_MODULE
 from linfuse._native import FLOAT_DTYPES
-from linfuse._torch_private import forward_hooks
 
 _PROJECTIONS = ("_proj", *(mlp.layer for mlp in UNGATED_MLPS.values()))
 
@@ -80,7 +79,7 @@ def _check_nothing_is_lost(model: Any, layers: list[str]) -> None:
             "that attribute, or override the method in a subclass. For Accelerate's, call its "
             "remove_hook_from_submodules"
         )
-    if hooked := [name for name in layers if _has_hooks(model.get_submodule(name))]:
+    if hooked := [name for name in layers if has_users_hooks(model.get_submodule(name))]:
         raise ValueError(
             f"the hooks of {abridged(hooked)} would be lost, as linear layers are replaced; remove "
             "them, and register them on the result"
@@ -93,11 +92,6 @@ def _is_its_own_method(module: torch.nn.Module, name: str) -> bool:
     return own is not None and bool(vars(module)[name] == own.__get__(module))
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
-    functions = (getattr(hook, "func", hook) for hook in forward_hooks(module))
-    return any(getattr(each, "__module__", None) != OUTPUT_HOOKS_MODULE for each in functions)
-
-
 def _keep_changed_blocks_unfused(model: Any, layers: set[torch.nn.Module]) -> None:
     """Fusing goes by a block's class, and so would pass by its hooks and replaced projections."""
     for block in model.modules():
@@ -106,7 +100,9 @@ def _keep_changed_blocks_unfused(model: Any, layers: set[torch.nn.Module]) -> No
         if kind.__name__ in QKV_ATTENTIONS:
             is_stock = layers.issuperset(projections)
         elif kind.__name__ in GATED_MLPS or kind.__name__ in UNGATED_MLPS:
-            is_stock = layers.issuperset(projections) and not any(map(_has_hooks, block.modules()))
+            is_stock = layers.issuperset(projections) and not any(
+                map(has_users_hooks, block.modules())
+            )
         else:
             continue
         if not is_stock:

@@ -48,11 +48,17 @@ def run_engines(folder, jobs, **variables):
 @contextmanager
 def serving(folder, *arguments, **variables):
     """`vllm serve`. Gives an OpenAI client, and the path of the log."""
+    # Held throughout, or another socket could get the port while vLLM imports. vLLM can still bind
+    # it, as both sockets have SO_REUSEADDR and this one never listens.
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield from _serve(folder, reservation.getsockname()[1], arguments, variables)
+
+
+def _serve(folder, port, arguments, variables):
     import openai
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     command = [Path(os.environ["VLLM_PYTHON"]).with_name("vllm"), "serve", *arguments]
     command += ["--host=127.0.0.1", f"--port={port}"]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)

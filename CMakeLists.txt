@@ -45,7 +45,7 @@ function(linfuse_sources result)
 endfunction()
 
 # What the shared library, the PyTorch ops and the tests are all made from.
-linfuse_sources(portable core formats adapters strided dispatch dispatch/matmul ops graph)
+linfuse_sources(portable core formats adapters strided dispatch dispatch/matmul dispatch/moe ops graph)
 list(FILTER portable EXCLUDE REGEX backend_without_cuda)
 add_library(linfuse_core STATIC ${portable})
 target_include_directories(linfuse_core PUBLIC include PRIVATE src)

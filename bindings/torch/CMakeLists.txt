@@ -7,8 +7,8 @@ execute_process(
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(linfuse_torch MODULE
-  compat_ops.cpp convert.cpp graph_ops.cpp info_ops.cpp linear_ops.cpp matmul_ops.cpp operands.cpp
-  pool_ops.cpp program_ops.cpp streams.cpp weight_ops.cpp)
+  compat_ops.cpp convert.cpp graph_ops.cpp info_ops.cpp linear_ops.cpp matmul_ops.cpp moe_ops.cpp
+  operands.cpp pool_ops.cpp program_ops.cpp streams.cpp weight_ops.cpp)
 target_include_directories(linfuse_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(linfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020A000000000000)
 target_link_libraries(linfuse_torch PRIVATE

@@ -25,15 +25,17 @@ Strings build_info_op() {
 }
 
 /// The names, and each of the other fields of FormatDescription as a list.
-std::tuple<Strings, Ints, Ints, Ints, Ints> formats_op() {
-  std::tuple<Strings, Ints, Ints, Ints, Ints> table;
-  auto& [names, bits, code_dtypes, zero_points, quantizes_inputs] = table;
+std::tuple<Strings, Ints, Ints, Ints, Ints, Ints, Ints> formats_op() {
+  std::tuple<Strings, Ints, Ints, Ints, Ints, Ints, Ints> table;
+  auto& [names, bits, code_dtypes, zero_points, quantizes_inputs, group_sizes, scales] = table;
   for (const FormatDescription& format : formats()) {
     names.emplace_back(format.name);
     bits.push_back(format.bits);
     code_dtypes.push_back(static_cast<int>(format.code_dtype));
     zero_points.push_back(format.zero_points ? 1 : 0);
     quantizes_inputs.push_back(format.quantizes_inputs ? 1 : 0);
+    group_sizes.push_back(format.group_size);
+    scales.push_back(static_cast<int>(format.scales));
   }
   return table;
 }
@@ -43,7 +45,7 @@ std::tuple<Strings, Ints, Ints, Ints, Ints> formats_op() {
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def("kernel_names() -> str[]");
   m.def("build_info() -> str[]");
-  m.def("formats() -> (str[], int[], int[], int[], int[])");
+  m.def("formats() -> (str[], int[], int[], int[], int[], int[], int[])");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(linfuse, CompositeExplicitAutograd, m) {

@@ -31,7 +31,7 @@ namespace {
 #define LINFUSE_EAGER_SCHEMA                                                              \
   LINFUSE_LEAN_SCHEMA                                                                     \
   ", Tensor? bias=None, Tensor? residual=None, Tensor? zeros=None, Tensor? places=None, " \
-  "Tensor? norm_weight=None"
+  "Tensor? norm_weight=None, Tensor? global_scales=None"
 
 std::optional<InputNorm> norm_of(Arguments& arguments, const Optional& weight, double eps) {
   if (!weight) return std::nullopt;
@@ -65,9 +65,9 @@ struct LayerOperands {
     LayerOperands given{stack.take<Tensor>()};
     auto* const text = stack.take<StringHandle>();
     given.weight.matrices.push_back(stack.take<Tensor>());
-    for (Optional* operand :
-         {&given.weight.scales, &given.pool.table, &given.ids, &given.bias, &given.residual,
-          &given.weight.zeros, &given.weight.places, &given.norm_weight}) {
+    for (Optional* operand : {&given.weight.scales, &given.pool.table, &given.ids, &given.bias,
+                              &given.residual, &given.weight.zeros, &given.weight.places,
+                              &given.norm_weight, &given.weight.global_scales}) {
       *operand = stack.take_if_any();
     }
     Spec spec(text);
@@ -233,16 +233,9 @@ void add_embedding_lora_op(StableIValue* values, std::uint64_t inputs, std::uint
   output.write_back();
 }
 
-/// The kernel, its tiling and its scratch bytes, then a name and a reason for each other kernel.
 void explain_op(StableIValue* values, std::uint64_t inputs, std::uint64_t /*outputs*/) {
   Stack stack(values, inputs);
-  const Explanation explanation = explain(WritingCall(stack).args());
-  std::vector<std::string> fields{explanation.kernel, explanation.tiling,
-                                  std::to_string(explanation.scratch_bytes)};
-  for (const auto& [name, reason] : explanation.rejected) {
-    fields.insert(fields.end(), {name, reason});
-  }
-  stack.give(fields);
+  stack.give(fields_of(explain(WritingCall(stack).args())));
 }
 
 }  // namespace

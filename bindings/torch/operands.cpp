@@ -31,8 +31,12 @@ std::optional<ActivationQuantization> Scheme::quantization() const {
 }
 
 WeightOperands WeightOperands::take(Stack& stack) {
-  return {stack.take<std::vector<Tensor>>(), stack.take<Optional>(), stack.take<Optional>(),
-          stack.take<Optional>(), Scheme::take(stack)};
+  return {stack.take<std::vector<Tensor>>(),
+          stack.take<Optional>(),
+          stack.take<Optional>(),
+          stack.take<Optional>(),
+          stack.take<Optional>(),
+          Scheme::take(stack)};
 }
 
 WeightView WeightOperands::view(Arguments& arguments) const {
@@ -48,13 +52,14 @@ WeightView WeightOperands::view(Arguments& arguments) const {
     weight.parts[weight.part_count++] = arguments.row_major("weight", matrix);
   }
   if (scheme.format == Format::kDense) {
-    weight.k = weight.parts[0].sizes[1];
+    weight.k = WeightView::dense(weight.parts[0]).k;
     return weight;
   }
   weight.k = scheme.k;
   weight.scales = arguments.view("scales", scales);
   weight.zeros = arguments.view("zeros", zeros);
   weight.places = arguments.view("places", places);
+  weight.global_scales = arguments.view("global_scales", global_scales);
   weight.group_size = scheme.group_size;
   weight.activations = scheme.quantization();
   weight.seal = {weight, {.fits_float16 = scheme.fits_float16, .settled = true}};
@@ -68,13 +73,14 @@ PoolOperands PoolOperands::take(Stack& stack) {
 }
 
 Ints PoolOperands::fields_of(const PoolView& pool) {
-  return {pool.k, pool.n, pool.slices, pool.slots, pool.max_rank, static_cast<int>(pool.dtype)};
+  return {pool.k,      pool.n, pool.slices, pool.slots, pool.max_rank, static_cast<int>(pool.dtype),
+          pool.experts};
 }
 
 std::optional<PoolView> PoolOperands::view(const Arguments& arguments) const {
   if (!table) return std::nullopt;
   const TensorView memory = arguments.view("adapters", *table);
-  const auto [k, n, slices, slots, max_rank, dtype] = fields;
+  const auto [k, n, slices, slots, max_rank, dtype, experts] = fields;
   return PoolView{.table = memory.data,
                   .k = k,
                   .n = n,
@@ -82,7 +88,17 @@ std::optional<PoolView> PoolOperands::view(const Arguments& arguments) const {
                   .slots = static_cast<int>(slots),
                   .max_rank = static_cast<int>(max_rank),
                   .dtype = static_cast<DType>(dtype),
-                  .device = memory.device};
+                  .device = memory.device,
+                  .experts = static_cast<int>(experts)};
+}
+
+std::vector<std::string> fields_of(const Explanation& explanation) {
+  std::vector<std::string> fields{explanation.kernel, explanation.tiling,
+                                  std::to_string(explanation.scratch_bytes)};
+  for (const auto& [name, reason] : explanation.rejected) {
+    fields.insert(fields.end(), {name, reason});
+  }
+  return fields;
 }
 
 }  // namespace linfuse::binding

@@ -35,9 +35,11 @@ class Stack {
 };
 
 // Enums go as their values. `activations` is a format, or the dense one for none.
-#define LINFUSE_SCHEME_SCHEMA                                                                    \
-  "int format, int gate, int k, int group_size, int activations, float? activation_scale, bool " \
-  "fits_float16"
+// `p` starts each name, for an op with two weights.
+#define LINFUSE_SCHEME_SCHEMA LINFUSE_SCHEME_SCHEMA_OF("")
+#define LINFUSE_SCHEME_SCHEMA_OF(p)                                         \
+  "int " p "format, int " p "gate, int " p "k, int " p "group_size, int " p \
+  "activations, float? " p "activation_scale, bool " p "fits_float16"
 
 struct Scheme {
   Format format = Format::kDense;
@@ -57,14 +59,17 @@ struct Scheme {
 };
 
 // `weight` is a dense weight's parts, or the codes.
-#define LINFUSE_WEIGHT_SCHEMA \
-  "Tensor[] weight, Tensor? scales, Tensor? zeros, Tensor? places, " LINFUSE_SCHEME_SCHEMA
+#define LINFUSE_WEIGHT_SCHEMA LINFUSE_WEIGHT_SCHEMA_OF("")
+#define LINFUSE_WEIGHT_SCHEMA_OF(p)                                                                \
+  "Tensor[] " p "weight, Tensor? " p "scales, Tensor? " p "zeros, Tensor? " p "places, Tensor? " p \
+  "global_scales, " LINFUSE_SCHEME_SCHEMA_OF(p)
 
 struct WeightOperands {
   std::vector<Tensor> matrices;
   Optional scales;
   Optional zeros;
   Optional places;
+  Optional global_scales;
   Scheme scheme;
 
   static WeightOperands take(Stack& stack);
@@ -72,11 +77,13 @@ struct WeightOperands {
   [[nodiscard]] WeightView view(Arguments& arguments) const;
 };
 
-#define LINFUSE_POOL_SCHEMA \
-  "Tensor? table, int pool_k, int pool_n, int slices, int slots, int max_rank, int pool_dtype"
+#define LINFUSE_POOL_SCHEMA LINFUSE_POOL_SCHEMA_OF("")
+#define LINFUSE_POOL_SCHEMA_OF(p)                                                                 \
+  "Tensor? " p "table, int " p "pool_k, int " p "pool_n, int " p "slices, int " p "slots, int " p \
+  "max_rank, int " p "pool_dtype, int " p "experts"
 
 struct PoolOperands {
-  static constexpr std::size_t kFields = 6;
+  static constexpr std::size_t kFields = 7;
 
   Optional table;
   std::array<std::int64_t, kFields> fields{};
@@ -87,5 +94,8 @@ struct PoolOperands {
   /// Nothing without a table.
   [[nodiscard]] std::optional<PoolView> view(const Arguments& arguments) const;
 };
+
+/// The kernel, its tiling and its scratch bytes, then a name and a reason for each other kernel.
+std::vector<std::string> fields_of(const Explanation& explanation);
 
 }  // namespace linfuse::binding

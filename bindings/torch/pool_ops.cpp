@@ -18,7 +18,8 @@ using PreparedAdapters = Handles<PreparedAdapter>;
 /// Returns the handle, and the table and fields of LINFUSE_POOL_SCHEMA.
 std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints& widths,
                                                       std::int64_t slots, std::int64_t max_rank,
-                                                      bool reserve, const Tensor& like) {
+                                                      bool reserve, std::int64_t experts,
+                                                      const Tensor& like) {
   const TensorView example = Arguments("AdapterPool").view("dtype", like);
   // A pool's first allocation is its table.
   const auto table = std::make_shared<Buffer>();
@@ -37,7 +38,8 @@ std::tuple<std::int64_t, Tensor, Ints> pool_create_op(std::int64_t k, const Ints
                                                       if (!*table) *table = buffer;
                                                       return buffer;
                                                     },
-                                                .reserve = reserve});
+                                                .reserve = reserve,
+                                                .experts = experts});
   Ints spec = PoolOperands::fields_of(pool->view());
   return {Pools::add(std::move(pool)), tensor_of(*table), std::move(spec)};
 }
@@ -103,8 +105,8 @@ void pool_destroy_op(std::int64_t handle) { Pools::remove(handle); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def(
-      "pool_create(int k, int[] widths, int slots, int max_rank, bool reserve, Tensor like) -> "
-      "(int, Tensor, int[])");
+      "pool_create(int k, int[] widths, int slots, int max_rank, bool reserve, int experts, "
+      "Tensor like) -> (int, Tensor, int[])");
   m.def(
       "pool_prepare(int pool, int[] given, Tensor[] tensors, float[] scales, bool pinned) -> int");
   m.def("pool_load(int pool, int slot, int adapter) -> ()");

@@ -9,8 +9,9 @@
 namespace linfuse::binding {
 namespace {
 
-#define LINFUSE_PACKED_SCHEMA \
-  "(Tensor? codes, Tensor? scales, Tensor? zeros, Tensor? places, bool fits_float16)"
+#define LINFUSE_PACKED_SCHEMA                                                                   \
+  "(Tensor? codes, Tensor? scales, Tensor? zeros, Tensor? places, Tensor? global_scales, bool " \
+  "fits_float16)"
 
 /// Packs on a GPU what goes from it to it, and the rest on the host. A dense `source` is only
 /// checked, as Python has put it in place.
@@ -35,7 +36,7 @@ void give_arrays(const Stack& stack, const Weight& packed, Device device) {
   };
   const WeightView& view = packed.view();
   const std::array arrays{copy_of(view.parts[0]), copy_of(view.scales), copy_of(view.zeros),
-                          copy_of(view.places)};
+                          copy_of(view.places), copy_of(view.global_scales)};
   int index = 0;
   for (const Optional& array : arrays) stack.give(array, index++);
   stack.give(view.seal.facts(view).value_or(Seal::Facts{}).fits_float16, index);
@@ -59,6 +60,8 @@ void pack_quantized_op(StableIValue* values, std::uint64_t inputs, std::uint64_t
   const auto scales = stack.take<Tensor>();
   const auto zeros = stack.take<Optional>();
   const auto g_idx = stack.take<Optional>();
+  const auto global_scale = stack.take<Optional>();
+  const auto global_divisor = stack.take<Optional>();
   const auto words = static_cast<Words>(stack.take<std::int64_t>());
   const Device device = device_of(stack.take<Tensor>());
   const Scheme scheme = Scheme::take(stack);
@@ -68,6 +71,8 @@ void pack_quantized_op(StableIValue* values, std::uint64_t inputs, std::uint64_t
   options.words = words;
   options.k = scheme.k;
   options.g_idx = arguments.view("g_idx", g_idx);
+  options.global_scale = arguments.view("global_scale", global_scale);
+  options.global_divisor = arguments.view("global_divisor", global_divisor);
   give_arrays(stack,
               pack_quantized(source, arguments.view("scales", scales),
                              arguments.view("zeros", zeros), options),
@@ -99,8 +104,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(linfuse, m) {
   m.def("pack(Tensor weight, bool zero_point, Tensor destination, " LINFUSE_SCHEME_SCHEMA
         ") -> " LINFUSE_PACKED_SCHEMA);
   m.def(
-      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, int words, "
-      "Tensor destination, " LINFUSE_SCHEME_SCHEMA ") -> " LINFUSE_PACKED_SCHEMA);
+      "pack_quantized(Tensor codes, Tensor scales, Tensor? zeros, Tensor? g_idx, "
+      "Tensor? global_scale, Tensor? global_divisor, int words, Tensor "
+      "destination, " LINFUSE_SCHEME_SCHEMA ") -> " LINFUSE_PACKED_SCHEMA);
   m.def("dequantize(Tensor(a!) out, " LINFUSE_WEIGHT_SCHEMA ") -> ()");
   m.def("unpack_codes(Tensor(a!) out, " LINFUSE_WEIGHT_SCHEMA ") -> ()");
 }

@@ -29,6 +29,8 @@ struct PoolOptions {
   Allocator allocator = allocate;
   /// Takes every slot's memory at once, for `max_rank`. `set` needs that.
   bool reserve = false;
+  /// For `moe`: each adapter then has factors for each of these. 0 for a plain layer.
+  std::int64_t experts = 0;
 };
 
 /// What a call needs to know of a pool. Loading and unloading change none of it.
@@ -41,10 +43,12 @@ struct PoolView {
   int max_rank = 0;
   DType dtype = DType::kFloat32;
   Device device;
+  int experts = 0;
 };
 
 /// One slice of an adapter. Before the layer's own bias, its rows give
-/// gain * (x · Wᵀ + scale * (x · Aᵀ) · Bᵀ) + bias.
+/// gain * (x · Wᵀ + scale * (x · Aᵀ) · Bᵀ) + bias. In a pool with experts there is no gain or bias,
+/// and A and B each have a first axis of E, or of 1 if the experts share it.
 struct AdapterSlice {
   TensorView a;  ///< [rank, K], of any floating-point type, strides and device
   TensorView b;  ///< [width, rank], likewise

@@ -1,4 +1,4 @@
-/* The C API: the layer of linear.h over DLPack tensors, on the caller's stream and scratch.
+/* The C API: linear.h and moe.h over DLPack tensors, on the caller's stream and scratch.
  *
  * Set each struct's `struct_size` to its sizeof and zero the fields that you don't use. Fields are
  * only ever added at the end, so a program keeps working with later libraries. A `stream` is a
@@ -27,7 +27,10 @@ enum {
   LINFUSE_FORMAT_DENSE = 0,
   LINFUSE_FORMAT_INT8 = 1,
   LINFUSE_FORMAT_INT4 = 2,
-  LINFUSE_FORMAT_FP8 = 3
+  LINFUSE_FORMAT_FP8 = 3,
+  LINFUSE_FORMAT_MXFP4 = 4,
+  LINFUSE_FORMAT_NVFP4 = 5,
+  LINFUSE_FORMAT_NF4 = 6
 };
 
 enum { LINFUSE_GATE_NONE = 0, LINFUSE_GATE_STACKED = 1, LINFUSE_GATE_INTERLEAVED = 2 };
@@ -40,12 +43,14 @@ enum {
   LINFUSE_ACTIVATION_GELU_TANH = 4
 };
 
-/* How int32 words hold integer codes: `Words` in weight.h has the layouts. */
+/* How a checkpoint packs its codes: `Words` in weight.h has the layouts. */
 enum {
   LINFUSE_WORDS_NONE = 0,
   LINFUSE_WORDS_COMPRESSED_TENSORS = 1,
   LINFUSE_WORDS_GPTQ = 2,
-  LINFUSE_WORDS_AWQ = 3
+  LINFUSE_WORDS_AWQ = 3,
+  LINFUSE_WORDS_LOW_FIRST = 4,
+  LINFUSE_WORDS_HIGH_FIRST = 5
 };
 
 typedef struct linfuse_weight linfuse_weight;
@@ -68,7 +73,7 @@ typedef struct linfuse_pack_options {
   size_t struct_size;
   int32_t format;
   int32_t gate;
-  int64_t group_size;                 /* a multiple of 32, or 0 for one scale a row */
+  int64_t group_size;                 /* 0 for the format's own, or one scale a row */
   int32_t zero_point;                 /* for linfuse_pack: whether to fit zero points */
   int32_t activations;                /* W8A8: the format of x's codes, which is `format` */
   double activation_scale;            /* 0 gives each token its own */
@@ -77,10 +82,13 @@ typedef struct linfuse_pack_options {
   const linfuse_allocator* allocator; /* by default, aligned `new` or cudaMalloc */
   int64_t k; /* for linfuse_pack_quantized: K, if the last words are not full */
   int32_t words;
+  /* For linfuse_pack_quantized and NVFP4: `PackOptions` in weight.h has the meanings. */
+  const DLTensor* global_scale;
+  const DLTensor* global_divisor;
 } linfuse_pack_options;
 
-/* Packs `weight` [N, K]. A dense result shares a row-major `weight` on the same device, which must
- * then outlive it. Synchronises the stream. */
+/* Packs `weight` [N, K] or [E, N, K]. A dense result shares a row-major `weight` on the same
+ * device, which must then outlive it. Synchronises the stream. */
 LINFUSE_API linfuse_status linfuse_pack(const DLTensor* weight, const linfuse_pack_options* options,
                                         void* stream, linfuse_weight** result);
 /* Keeps another tool's codes exactly: W = (codes - zeros) * scales. `zeros` may be NULL. */
@@ -102,6 +110,7 @@ typedef struct linfuse_pool_options {
   DLDataType dtype; /* that of x */
   const linfuse_allocator* allocator;
   int32_t reserve; /* whether to take every slot's memory at once, as linfuse_pool_set needs */
+  int64_t experts; /* for linfuse_moe; a and b then have a first axis of that size, or of 1 */
 } linfuse_pool_options;
 
 typedef struct linfuse_adapter_slice {
@@ -180,6 +189,34 @@ LINFUSE_API linfuse_status linfuse_linear_explain(const linfuse_linear_args* arg
                                                   const char** text);
 LINFUSE_API linfuse_status linfuse_add_lora_explain(const linfuse_add_lora_args* args,
                                                     const char** text);
+
+/* `MoeArgs` in moe.h has the meanings. */
+typedef struct linfuse_moe_args {
+  size_t struct_size;
+  const DLTensor* x;              /* [..., H] */
+  const linfuse_weight* gate_up;  /* [E, 2I, H] with a gate */
+  const linfuse_weight* down;     /* [E, H, I] */
+  const DLTensor* expert_ids;     /* int32 or int64 [..., choices]; negative for no expert */
+  const DLTensor* expert_weights; /* [..., choices] */
+  const DLTensor* out;            /* [..., H] */
+  int32_t activation;
+  /* The rest are optional. */
+  int32_t batch_invariant;
+  const DLTensor* gate_up_bias;
+  const DLTensor* down_bias;
+  const linfuse_pool* gate_up_adapters;
+  const linfuse_pool* down_adapters;
+  const DLTensor* adapter_ids;
+  double swiglu_limit; /* 0 for none */
+  double swiglu_alpha; /* 0 for 1 */
+  double swiglu_beta;
+} linfuse_moe_args;
+
+/* As for linfuse_linear. Fewer tokens never need more scratch. */
+LINFUSE_API linfuse_status linfuse_moe_scratch_bytes(const linfuse_moe_args* args, size_t* bytes);
+LINFUSE_API linfuse_status linfuse_moe(const linfuse_moe_args* args, void* scratch,
+                                       size_t scratch_bytes, void* stream);
+LINFUSE_API linfuse_status linfuse_moe_explain(const linfuse_moe_args* args, const char** text);
 
 #ifdef __cplusplus
 }

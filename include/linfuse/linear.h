@@ -85,6 +85,7 @@ struct Explanation {
 
 struct AdaptedLinearArgs;
 struct MatmulArgs;
+struct MoeArgs;
 struct RequestLoraArgs;
 struct StackedLoraArgs;
 
@@ -95,6 +96,7 @@ class Plan {
   LINFUSE_API explicit Plan(const AddLoraArgs& args);
   LINFUSE_API explicit Plan(const EmbeddingLoraArgs& args);
   LINFUSE_API explicit Plan(const MatmulArgs& args);
+  LINFUSE_API explicit Plan(const MoeArgs& args);
   LINFUSE_API explicit Plan(const AdaptedLinearArgs& args);
   LINFUSE_API explicit Plan(const StackedLoraArgs& args);
   /// The host's tables are read here, and not by `run`.

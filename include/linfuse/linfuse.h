@@ -10,6 +10,7 @@
 #include "linfuse/linear.h"
 #include "linfuse/matmul.h"
 #include "linfuse/memory.h"
+#include "linfuse/moe.h"
 #include "linfuse/program.h"
 #include "linfuse/tensor.h"
 #include "linfuse/weight.h"

@@ -1,4 +1,4 @@
-// The weight matrix W [N, K] of a layer.
+// The weight matrix W [N, K] of a layer, or those of its experts, [E, N, K].
 #pragma once
 
 #include <array>
@@ -12,11 +12,16 @@
 
 namespace linfuse {
 
+inline constexpr int kMaxExperts = 4096;
+
 enum class Format : std::uint8_t {
   kDense,
   kInt8,
   kInt4,
-  kFp8,  ///< e4m3
+  kFp8,    ///< e4m3
+  kMxfp4,  ///< e2m1, with a power of two for each 32 inputs
+  kNvfp4,  ///< e2m1, with an e4m3 scale for each 16 inputs, and a global scale
+  kNf4,    ///< bitsandbytes' 16 quantiles of the normal distribution
 };
 
 /// W8A8: the base product multiplies x quantised to the weight's own format. Adapters read x
@@ -59,7 +64,7 @@ class Seal {
 
     bool operator==(const Array&) const = default;
   };
-  using Arrays = std::array<Array, 4>;
+  using Arrays = std::array<Array, 5>;
 
   static Arrays arrays_of(const WeightView& weight);
 
@@ -73,9 +78,14 @@ struct WeightView {
 
   /// Plain [n, K] matrices, read in place as if they were stacked.
   LINFUSE_API static WeightView dense(std::span<const TensorView> parts, Gate gate = Gate::kNone);
+  /// [N, K], or [E, N, K] for `moe`.
   LINFUSE_API static WeightView dense(const TensorView& matrix, Gate gate = Gate::kNone);
 
+  /// N
   [[nodiscard]] LINFUSE_API std::int64_t rows() const;
+  /// E, which is then the first axis of every array. Nothing for a single matrix.
+  [[nodiscard]] LINFUSE_API std::optional<std::int64_t> experts() const;
+  [[nodiscard]] LINFUSE_API WeightView expert(std::int64_t index) const;
 
   Format format = Format::kDense;
   Gate gate = Gate::kNone;
@@ -90,25 +100,30 @@ struct WeightView {
   std::optional<TensorView> places;
   std::optional<ActivationQuantization> activations;
   Seal seal;
+  /// NVFP4's: what multiplies each row's scales, and what then divides them. fp32 [N, 2].
+  std::optional<TensorView> global_scales;
 };
 
-/// How a checkpoint packs integer codes into int32 words, from the low bits up. With p = 32 / bits
-/// to a word, each is stored plus 2^(bits - 1).
+/// How a checkpoint packs its codes. Integers go into int32 words, from the low bits up: with
+/// p = 32 / bits to a word, each is stored plus 2^(bits - 1). The 4-bit floats go two to a byte.
 enum class Words : std::uint8_t {
   kNone,               ///< [N, K], a code to a byte
   kCompressedTensors,  ///< [N, K / p]
   kGptq,               ///< [K / p, N]
   kAwq,                ///< [K, N / p], with a word's even rows before its odd ones
+  kLowFirst,           ///< [N, K / 2], the even input in the low half, as in MXFP4 and NVFP4 files
+  kHighFirst,          ///< [N, K / 2], the even input in the high half, as bitsandbytes has it
 };
 
 struct PackOptions {
   Format format = Format::kDense;
   Gate gate = Gate::kNone;
   /// The inputs that share a scale: a multiple of 32, or 0 for a whole row. The last may be fewer.
+  /// For the 4-bit floats, 0 is the format's own size, and only NF4 takes another.
   std::int64_t group_size = 0;
   /// For `pack`, and the integer formats.
   bool zero_point = false;
-  /// For `pack_quantized`: the group of each input, as int32 or int64 [K].
+  /// For `pack_quantized`: the group of each input, as int32 or int64 [K] or [E, K].
   std::optional<TensorView> g_idx;
   /// For int8 and fp8 with one scale a row and no zero points, and for fp8 in groups of 128.
   std::optional<ActivationQuantization> activations;
@@ -121,6 +136,10 @@ struct PackOptions {
   Words words = Words::kNone;
   /// K, if the last words are not full. 0 takes it from the codes.
   std::int64_t k = 0;
+  /// For `pack_quantized` and NVFP4, whose scales are scales * global_scale / global_divisor.
+  /// ModelOpt stores the first, and compressed-tensors the second. Each is [N] or [E, N].
+  std::optional<TensorView> global_scale;
+  std::optional<TensorView> global_divisor;
 };
 
 /// An immutable packed weight. Copies share their memory.
@@ -135,28 +154,29 @@ class Weight {
   Weight() = default;
 
   WeightView view_;
-  std::array<Buffer, 4> buffers_;
+  std::array<Buffer, 5> buffers_;
   std::size_t bytes_ = 0;
 };
 
-/// Packs `weight` [N, K], rounding to nearest if the format asks for it. A dense result shares
-/// `weight` if that is row-major and on the right device. A GPU packs what lies on it already, to
-/// the same bits as the host. Synchronises the stream.
+/// Packs `weight` [N, K] or [E, N, K], rounding to nearest if the format asks for it. A dense
+/// result shares `weight` if that is row-major and on the right device. A GPU packs what lies on it
+/// already, to the same bits as the host. Synchronises the stream.
 LINFUSE_API Weight pack(const TensorView& weight, const PackOptions& options = {});
 
 /// Keeps another tool's `codes` [N, K] exactly: W = (codes - zeros) * scales, with `scales` and
-/// `zeros` [N, groups]. Codes are e4m3, signed and one to a byte, or in `options.words`. Zero
-/// points are whole numbers from -128 to 128, or from -8 to 8 for int4. Synchronises the stream.
+/// `zeros` [N, groups]. For experts, each has E as a first axis. Codes are in `options.words`, or
+/// one to a byte: e4m3, signed integers, or a 4-bit float's bits. Zero points are whole numbers
+/// from -128 to 128, or from -8 to 8 for int4. Synchronises the stream.
 LINFUSE_API Weight pack_quantized(const TensorView& codes, const TensorView& scales,
                                   const std::optional<TensorView>& zeros,
                                   const PackOptions& options);
 
-/// Writes W to the row-major floating-point `out` [N, K], on the weight's device.
+/// Writes W to the row-major floating-point `out` [N, K] or [E, N, K], on the weight's device.
 LINFUSE_API void dequantize(const WeightView& weight, const TensorView& out,
                             Stream stream = nullptr);
 
-/// Writes a quantised weight's codes, as `pack_quantized` takes them, to `out` [N, K] on the CPU or
-/// on the weight's device.
+/// Writes a quantised weight's codes, as `pack_quantized` takes them, to an `out` of W's shape, on
+/// the CPU or on the weight's device.
 LINFUSE_API void unpack_codes(const WeightView& weight, const TensorView& out,
                               Stream stream = nullptr);
 

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from linfuse import graph, nn
     from linfuse._hf import load_model
     from linfuse._matmul import matmul
+    from linfuse._moe import explain_moe, moe
     from linfuse._ops import Explanation, add_embedding_lora, add_lora, explain, linear
     from linfuse._pool import AdapterPool
     from linfuse.weight import Weight, pack, pack_quantized
@@ -20,10 +21,12 @@ __all__ = [
     "add_embedding_lora",
     "add_lora",
     "explain",
+    "explain_moe",
     "graph",
     "linear",
     "load_model",
     "matmul",
+    "moe",
     "nn",
     "pack",
     "pack_quantized",
@@ -33,6 +36,7 @@ __all__ = [
 _HOMES = {
     "load_model": "_hf",
     "matmul": "_matmul",
+    **dict.fromkeys(["explain_moe", "moe"], "_moe"),
     **dict.fromkeys(["Explanation", "add_embedding_lora", "add_lora", "explain", "linear"], "_ops"),
     "AdapterPool": "_pool",
     **dict.fromkeys(["Weight", "pack", "pack_quantized"], "weight"),

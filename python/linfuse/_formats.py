@@ -14,11 +14,24 @@ class FormatInfo:
     code_dtype: torch.dtype
     zero_points: bool
     quantizes_inputs: bool
+    group_size: int | None  # its own, if it always has groups
+    scale_dtype: torch.dtype | None  # if its scales are kept in a byte
 
+
+# By the values of `ScaleType` in include/linfuse/info.h.
+_SCALE_DTYPES = None, torch.float8_e8m0fnu, torch.float8_e4m3fn
 
 FORMATS = {
-    name: FormatInfo(value, bits, _native.DTYPES[dtype], bool(zero_points), bool(quantizes_inputs))
-    for value, (name, bits, dtype, zero_points, quantizes_inputs) in enumerate(
+    name: FormatInfo(
+        value,
+        bits,
+        _native.DTYPES[dtype],
+        bool(zeros),
+        bool(inputs),
+        group or None,
+        _SCALE_DTYPES[scales],
+    )
+    for value, (name, bits, dtype, zeros, inputs, group, scales) in enumerate(
         zip(*_native.ops.formats(), strict=True)
     )
 }

@@ -158,7 +158,7 @@ def _empty_output(
 def empty_linear_output(*operands: Any) -> torch.Tensor:
     """Takes the operands of the `linear` op."""
     refuse_some_meta("linear", *operands)
-    x, weight, _scales, _zeros, _places, _format, gate, *_, out_dtype = operands
+    x, weight, _scales, _zeros, _places, _global_scales, _format, gate, *_, out_dtype = operands
     return _empty_output(x, weight, gate, out_dtype)
 
 
@@ -166,6 +166,11 @@ def _fake_eager_linear(x: torch.Tensor, spec: str, weight: torch.Tensor, *rest: 
     refuse_some_meta("linear", x, weight, *rest)
     _format, gate, *_ = spec.split()
     return _empty_output(x, [weight], int(gate), None)
+
+
+def _fake_moe(x: torch.Tensor, down: list[torch.Tensor], *rest: Any) -> torch.Tensor:
+    refuse_some_meta("moe", x, down, *rest)
+    return x.new_empty([*x.shape[:-1], down[0].shape[-2]], dtype=rest[-1])
 
 
 def _fake_adapted_linear(x: torch.Tensor, weight: list[torch.Tensor], gate: int, *rest: Any) -> Any:
@@ -177,6 +182,7 @@ torch.library.register_fake("linfuse::linear", empty_linear_output)
 torch.library.register_fake("linfuse::_eager_linear", _fake_eager_linear)
 torch.library.register_fake("linfuse::_eager_linear.lean", _fake_eager_linear)
 torch.library.register_fake("linfuse::adapted_linear", _fake_adapted_linear)
+torch.library.register_fake("linfuse::moe", _fake_moe)
 torch.library.register_fake("linfuse::linear_out", partial(refuse_some_meta, "linear"))
 for _name in "add_lora", "add_embedding_lora", "dequantize":
     torch.library.register_fake(f"linfuse::{_name}", partial(refuse_some_meta, _name))

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from linfuse import _calls, _native
 from linfuse._native import ACTIVATIONS, GATES, check_tensor, enum_value
-from linfuse._pool import AdapterPool
+from linfuse._pool import NO_POOL, AdapterPool
 from linfuse._scheme import Scheme
 from linfuse.weight import Weight
 
@@ -26,7 +26,6 @@ _linear_out = _native.ops.linear_out.default
 _add_lora = _native.ops.add_lora.default
 _add_embedding_lora = _native.ops.add_embedding_lora.default
 
-_NO_POOL = None, 0, 0, 0, 0, 0, 0
 _MAX_PARTS = 8  # WeightView::kMaxParts
 _ACTIVATION_SPECS = {name: _native.spec_text([value]) for name, value in ACTIVATIONS.items()}
 _DENSE_SCHEMES = {gate: Scheme("dense", gate, k=0).operands() for gate in GATES}
@@ -106,7 +105,7 @@ def add_lora(
     check_tensor(name, "y", y)
     check_tensor(name, "x", x)
     check_tensor(name, "adapter_ids", adapter_ids)
-    _check_pool(name, adapters)
+    check_pool(name, adapters)
     _calls.refuse_gradients(name, y, x)
     kernel = _calls.kernel_name(name, kernel)
     _native.call(_add_lora, y, x, *adapters._operands, adapter_ids, kernel)
@@ -124,7 +123,7 @@ def add_embedding_lora(
     check_tensor(name, "y", y)
     check_tensor(name, "tokens", tokens)
     check_tensor(name, "adapter_ids", adapter_ids)
-    _check_pool(name, adapters)
+    check_pool(name, adapters)
     _calls.refuse_gradients(name, y)
     _native.call(_add_embedding_lora, y, tokens, *adapters._operands, adapter_ids)
     return _calls.mark_written(y)
@@ -170,10 +169,12 @@ def explain(
         x, w, bias, activation, adapters, adapter_ids, residual, gate, options, kernel, out_dtype
     )
     written = _written_operands(operands, out, norm_residual, norm_sum)
+    return explanation_by(_native.ops.explain, *written, *operands)
+
+
+def explanation_by(op: Any, *operands: Any) -> Explanation:
     with torch.no_grad():
-        chosen, tiling, scratch_bytes, *rest = _native.call(
-            _native.ops.explain, *written, *operands
-        )
+        chosen, tiling, scratch_bytes, *rest = _native.call(op, *operands)
     rejected = dict(zip(rest[::2], rest[1::2], strict=True))
     return Explanation(chosen, tiling, int(scratch_bytes), rejected)
 
@@ -194,9 +195,10 @@ def _eager_call(
     Every eager call pays for this, so it calls no helper to check an argument.
     """
     if isinstance(w, Weight) and gate is None:
-        spec, values, scales, zeros, places = w._eager_operands
+        spec, values, scales, zeros, places, global_scales = w._eager_operands
     elif isinstance(w, Tensor) and (gate is None or (type(gate) is str and gate in GATES)):
-        spec, values, scales, zeros, places = _DENSE_SPECS[gate], w, None, None, None
+        spec, values = _DENSE_SPECS[gate], w
+        scales = zeros = places = global_scales = None
     else:
         return None
     if not (
@@ -231,10 +233,14 @@ def _eager_call(
         and zeros is None
         and places is None
         and norm_weight is None
+        and global_scales is None
     ):
         op = _eager_linear
         operands = x, spec, values, scales, table, adapter_ids, bias, residual, zeros, places
-        operands += () if norm_weight is None else (norm_weight,)
+        if global_scales is not None:
+            operands += norm_weight, global_scales
+        elif norm_weight is not None:
+            operands += (norm_weight,)
     elif table is None and adapter_ids is None:
         op, operands = _lean_linear, (x, spec, values, scales)
     else:
@@ -270,11 +276,11 @@ def _operands(
     for argument, value in (optional | {"norm_weight": norm_weight}).items():
         if value is not None:
             check_tensor("linear", argument, value)
-    weight = _weight_operands(w, gate)
+    weight = weight_operands("linear", "w", w, gate)
     activation_value = enum_value("linear", "activation", activation, ACTIVATIONS)
     if adapters is not None:
-        _check_pool("linear", adapters)
-    pool = _NO_POOL if adapters is None else adapters._operands
+        check_pool("linear", adapters)
+    pool = NO_POOL if adapters is None else adapters._operands
     kernel = _calls.kernel_name("linear", kernel)
     _calls.check_out("linear", None, out_dtype)
     if norm_weight is None:
@@ -305,25 +311,25 @@ def _written_operands(
     return (out, norm_residual, None) if norm_sum is None else (out, norm_sum, norm_residual)
 
 
-def _weight_operands(w: WeightLike, gate: str | None) -> tuple[Any, ...]:
+def weight_operands(operation: str, name: str, w: WeightLike, gate: str | None) -> tuple[Any, ...]:
     if isinstance(w, Weight):
         if gate is not None and gate != w.gate:
-            raise ValueError(f"linear: gate is {gate!r}, expected the Weight's own {w.gate!r}")
+            raise ValueError(f"{operation}: gate is {gate!r}, expected the Weight's own {w.gate!r}")
         return w._operands
-    enum_value("linear", "gate", gate, GATES)
+    enum_value(operation, "gate", gate, GATES)
     parts: Sequence[Any] = w if isinstance(w, list | tuple) else [w]
     if not parts:
-        raise ValueError(f"linear: weight has 0 matrices, expected 1 to {_MAX_PARTS}")
+        raise ValueError(f"{operation}: weight has 0 matrices, expected 1 to {_MAX_PARTS}")
     for part in parts:
         if not isinstance(part, Tensor):
             raise TypeError(
-                f"linear: w holds a {type(part).__name__}, expected a Weight, a tensor or a list "
-                "of tensors"
+                f"{operation}: {name} holds a {type(part).__name__}, expected a Weight, a tensor "
+                "or a list of tensors"
             )
-    return list(parts), None, None, None, *_DENSE_SCHEMES[gate]
+    return list(parts), None, None, None, None, *_DENSE_SCHEMES[gate]
 
 
-def _check_pool(operation: str, adapters: object) -> None:
+def check_pool(operation: str, adapters: object) -> None:
     if not isinstance(adapters, AdapterPool):
         raise TypeError(
             f"{operation}: adapters is a {type(adapters).__name__}, expected an AdapterPool"

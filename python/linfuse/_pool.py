@@ -14,6 +14,8 @@ from linfuse._owner import Owner
 
 Factors = torch.Tensor | Sequence[torch.Tensor | None] | None
 
+NO_POOL = None, 0, 0, 0, 0, 0, 0, 0  # as the compiled ops take it
+
 # How the compiled op learns which tensors a slice has.
 _GIVEN_BITS = {"a": 1, "gain": 2, "bias": 4}
 _PINNED_LOCK = threading.Lock()
@@ -31,7 +33,8 @@ class AdapterPool(Owner):
 
     `widths` splits W's rows into consecutive slices (q, k, v; gate, up), each with its own A, B
     and rank. Memory is taken only for the ranks that are loaded, or with `reserve` for every slot
-    at `max_rank`. `dtype` must be that of the layer's input.
+    at `max_rank`. `dtype` must be that of the layer's input. With `experts`, the pool is for
+    `moe`, and each factor has a first axis of that size, or of 1 if the experts share it.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class AdapterPool(Owner):
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         reserve: bool = False,
+        experts: int | None = None,
     ) -> None:
         name = "AdapterPool"
         self._widths = tuple(
@@ -53,12 +57,15 @@ class AdapterPool(Owner):
         self._slots = check_integer(name, "slots", slots)
         self._max_rank = check_integer(name, "max_rank", max_rank)
         self._k = check_integer(name, "k", k)
+        self._experts = None if experts is None else check_integer(name, "experts", experts)
+        if self._experts is not None and self._experts < 1:
+            raise ValueError(f"{name}: experts is {experts}, expected at least 1, or None")
         self._dtype = _native.check_float_dtype(name, "dtype", dtype or torch.get_default_dtype())
         device = torch.get_default_device() if device is None else device
         like = torch.empty(0, dtype=self._dtype, device=_native.resolve_device(name, device))
         sizes = self._k, self._widths, self._slots, self._max_rank
         handle, self._table, fields = _native.call(
-            _native.ops.pool_create, *sizes, bool(reserve), like
+            _native.ops.pool_create, *sizes, bool(reserve), self._experts or 0, like
         )
         self._pinned_in_use: deque[tuple[torch.cuda.Event, list[torch.Tensor]]] = deque()
         self._own(handle, _native.ops.pool_destroy)
@@ -80,6 +87,10 @@ class AdapterPool(Owner):
     @property
     def max_rank(self) -> int:
         return self._max_rank
+
+    @property
+    def experts(self) -> int | None:
+        return self._experts
 
     @property
     def dtype(self) -> torch.dtype:
@@ -136,8 +147,9 @@ class AdapterPool(Owner):
         raise TypeError("an AdapterPool cannot be copied or pickled; load its adapters again")
 
     def __repr__(self) -> str:
+        experts = f"experts={self._experts}, " if self._experts else ""
         return (
-            f"AdapterPool({self._k}, {list(self._widths)}, slots={self._slots}, "
+            f"AdapterPool({self._k}, {list(self._widths)}, {experts}slots={self._slots}, "
             f"max_rank={self._max_rank}, dtype={self._dtype}, device='{self.device}')"
         )
 

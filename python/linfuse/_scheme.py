@@ -72,6 +72,7 @@ def checked_scheme(
             )
         activation_scale = _as_float32(operation, activation_scale)
     k = matrix.shape[-1] if matrix.ndim else 0
+    group_size = group_size or FORMATS[format].group_size
     return Scheme(format, gate, k, group_size, activations, activation_scale)
 
 

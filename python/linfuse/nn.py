@@ -20,6 +20,8 @@ _QUANTIZED_KEYS = {
     "weight_zeros": "zeros",
     "weight_g_idx": "g_idx",
     "weight_activation_scale": "activation_scale",
+    "weight_global_scale": "global_scale",
+    "weight_global_divisor": "global_divisor",
 }
 
 
@@ -234,5 +236,5 @@ def _quantized_state(weight: Weight, prefix: str) -> dict[str, torch.Tensor]:
     return {
         prefix + key: parts[name].to(weight.device)
         for key, name in _QUANTIZED_KEYS.items()
-        if parts[name] is not None
+        if parts.get(name) is not None
     }

@@ -17,24 +17,32 @@ struct FactorCopy {
   std::int64_t length = 0;
   BLayout layout{};  ///< A's is the same as B's on the CPU
 
-  static FactorCopy of_a(const TensorView& a) {
-    const std::int64_t stride = a_stride(a.sizes[1]);
-    return {Matrix(a, 0), nullptr, static_cast<int>(a.sizes[0]), a.sizes[1],
-            BLayout{1, stride, a.sizes[0] * stride}};
+  /// A factor for each expert, or only one. Both steps are then 0.
+  int count = 0;
+  std::int64_t source_step = 0;       ///< in elements
+  std::int64_t destination_step = 0;  ///< in bytes
+
+  static FactorCopy of_a(const TensorView& a, void* destination = nullptr, std::size_t step = 0) {
+    const std::int64_t stride = a_stride(column_count(a));
+    return of(a, {1, stride, row_count(a) * stride}, destination, step);
   }
 
-  static FactorCopy of_b(const TensorView& b, DeviceType device) {
-    const auto rank = static_cast<int>(b.sizes[1]);
-    return {Matrix(transposed(b), 0), nullptr, rank, b.sizes[0],
-            b_layout(device, b.sizes[0], rank)};
+  static FactorCopy of_b(const TensorView& b, DeviceType device, void* destination = nullptr,
+                         std::size_t step = 0) {
+    const BLayout layout = b_layout(device, row_count(b), static_cast<int>(column_count(b)));
+    return of(transposed(b), layout, destination, step);
   }
 
+  /// Of one expert.
   [[nodiscard]] LINFUSE_SHARED std::int64_t groups() const {
     return layout.elements / kFactorPadding;
   }
 
   /// Given `finite`, a value that is not finite in `dtype` becomes 0, and clears it.
-  LINFUSE_SHARED void write_group(std::int64_t group, DType dtype, bool* finite = nullptr) const {
+  LINFUSE_SHARED void write_group(std::int64_t group, DType dtype, bool* finite = nullptr,
+                                  int expert = 0) const {
+    const Matrix from = source.moved_by(expert * source_step);
+    void* to = static_cast<std::byte*>(destination) + expert * destination_step;
     const std::int64_t index = group * kFactorPadding;
     const std::int64_t plane = index / layout.rank_stride;
     const std::int64_t in_plane = index - plane * layout.rank_stride;
@@ -45,19 +53,32 @@ struct FactorCopy {
     for (int i = 0; i < kFactorPadding; ++i) {
       const std::int64_t r = along_ranks ? plane * kFactorPadding + i : plane;
       const std::int64_t place = along_ranks ? in_plane / kFactorPadding : in_plane + i;
-      float value = r < rank && place < length ? source.real(r, place) : 0.0F;
+      float value = r < rank && place < length ? from.real(r, place) : 0.0F;
       if (finite != nullptr && !(std::fabs(value) < overflow_of(dtype))) {
         value = 0.0F;
         *finite = false;
       }
-      if (dtype == DType::kFloat32) static_cast<float*>(destination)[index + i] = value;
+      if (dtype == DType::kFloat32) static_cast<float*>(to)[index + i] = value;
       narrow.bits[i] =
           dtype == DType::kFloat16 ? float_to_float16(value) : float_to_bfloat16(value);
     }
-    if (dtype != DType::kFloat32) static_cast<decltype(narrow)*>(destination)[group] = narrow;
+    if (dtype != DType::kFloat32) static_cast<decltype(narrow)*>(to)[group] = narrow;
   }
 
  private:
+  static FactorCopy of(const TensorView& factor, BLayout layout, void* destination,
+                       std::size_t step) {
+    const auto count = static_cast<int>(batch_count(factor));
+    return {Matrix(factor, 0),
+            destination,
+            static_cast<int>(row_count(factor)),
+            column_count(factor),
+            layout,
+            count,
+            count > 1 ? factor.strides[0] : 0,
+            static_cast<std::int64_t>(step)};
+  }
+
   /// The least magnitude that rounds to infinity.
   LINFUSE_SHARED static float overflow_of(DType dtype) {
     if (dtype == DType::kFloat32) return INFINITY;

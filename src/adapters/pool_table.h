@@ -1,6 +1,8 @@
 // How a pool lies in its device's memory: a table, and one allocation of factors per loaded slot.
 //
 //   table:  int64 slice_begin[slices + 1], then SliceEntry entries[slots][slices]
+//
+// With E experts, the pool's slot s is the table's slots from s * E on, one for each expert.
 #pragma once
 
 #include <cstddef>

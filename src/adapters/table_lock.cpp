@@ -29,6 +29,14 @@ std::shared_lock<std::shared_mutex> lock_to_read(const void* table) {
   return std::shared_lock(lock.access);
 }
 
+std::array<std::shared_lock<std::shared_mutex>, 2> lock_to_read(const void* first,
+                                                                const void* second) {
+  // A waiting load would come between two takings of one lock, or two orders of taking both.
+  if (&lock_of(second) < &lock_of(first)) std::swap(first, second);
+  const bool same = first != nullptr && &lock_of(first) == &lock_of(second);
+  return {lock_to_read(first), lock_to_read(same ? nullptr : second)};
+}
+
 std::unique_lock<std::shared_mutex> lock_to_write(const void* table) {
   TableLock& lock = lock_of(table);
   const std::lock_guard turn(lock.turn);

@@ -11,6 +11,7 @@
 #include "c_api/arguments.h"
 #include "linfuse/info.h"
 #include "linfuse/linear.h"
+#include "linfuse/moe.h"
 
 struct linfuse_weight {
   linfuse::Weight weight;
@@ -23,8 +24,8 @@ struct linfuse_pool {
 namespace linfuse::c_api {
 namespace {
 
-static_assert(LINFUSE_FORMAT_FP8 == static_cast<int>(Format::kFp8));
-static_assert(LINFUSE_WORDS_AWQ == static_cast<int>(Words::kAwq));
+static_assert(LINFUSE_FORMAT_NF4 == static_cast<int>(Format::kNf4));
+static_assert(LINFUSE_WORDS_HIGH_FIRST == static_cast<int>(Words::kHighFirst));
 static_assert(LINFUSE_GATE_INTERLEAVED == static_cast<int>(Gate::kInterleaved));
 static_assert(LINFUSE_ACTIVATION_GELU_TANH == static_cast<int>(Activation::kGeluTanh));
 
@@ -64,8 +65,10 @@ PackOptions pack_options(const Arguments& in, const linfuse_pack_options* pointe
                       .g_idx = in.optional_view("g_idx", given.g_idx),
                       .stream = stream,
                       .allocator = in.allocator(given.allocator),
-                      .words = in.choice("words", given.words, Words::kAwq),
-                      .k = given.k};
+                      .words = in.choice("words", given.words, Words::kHighFirst),
+                      .k = given.k,
+                      .global_scale = in.optional_view("global_scale", given.global_scale),
+                      .global_divisor = in.optional_view("global_divisor", given.global_divisor)};
   if (given.device != nullptr) options.device = in.to_device("the result", *given.device);
   if (given.activations != 0 || given.activation_scale != 0) {
     ActivationQuantization activations{in.choice("activations", given.activations, last_format)};
@@ -137,6 +140,30 @@ AddLoraArgs call_of(const Arguments& in, const linfuse_add_lora_args* pointer) {
           .adapter_ids = in.view("adapter_ids", given.adapter_ids)};
 }
 
+ExpertLayer expert_layer(const Arguments& in, const std::string& name, const linfuse_weight* weight,
+                         const DLTensor* bias, const linfuse_pool* pool) {
+  return {in.required(name, weight).weight.view(), in.optional_view(name + "_bias", bias),
+          pool != nullptr ? std::optional(pool->pool.view()) : std::nullopt};
+}
+
+MoeArgs call_of(const Arguments& in, const linfuse_moe_args* pointer) {
+  const auto given = in.sized("args", pointer);
+  MoeArgs args{.x = in.view("x", given.x),
+               .gate_up = expert_layer(in, "gate_up", given.gate_up, given.gate_up_bias,
+                                       given.gate_up_adapters),
+               .down = expert_layer(in, "down", given.down, given.down_bias, given.down_adapters),
+               .expert_ids = in.view("expert_ids", given.expert_ids),
+               .expert_weights = in.view("expert_weights", given.expert_weights),
+               .out = in.view("out", given.out),
+               .activation = in.choice("activation", given.activation, Activation::kGeluTanh),
+               .swiglu = {.beta = static_cast<float>(given.swiglu_beta)},
+               .adapter_ids = in.optional_view("adapter_ids", given.adapter_ids),
+               .batch_invariant = given.batch_invariant != 0};
+  if (given.swiglu_limit != 0) args.swiglu.limit = static_cast<float>(given.swiglu_limit);
+  if (given.swiglu_alpha != 0) args.swiglu.alpha = static_cast<float>(given.swiglu_alpha);
+  return args;
+}
+
 }  // namespace
 }  // namespace linfuse::c_api
 
@@ -183,7 +210,8 @@ linfuse_status linfuse_pool_create(const linfuse_pool_options* options, void* st
                                                .device = in.to_device("the pool", given.device),
                                                .stream = stream,
                                                .allocator = in.allocator(given.allocator),
-                                               .reserve = given.reserve != 0})};
+                                               .reserve = given.reserve != 0,
+                                               .experts = given.experts})};
   });
 }
 
@@ -259,6 +287,25 @@ linfuse_status linfuse_linear_explain(const linfuse_linear_args* args, const cha
 
 linfuse_status linfuse_add_lora_explain(const linfuse_add_lora_args* args, const char** text) {
   return guarded("add_lora", [&](const Arguments& in) {
+    in.required("text", text) = text_of(explain(call_of(in, args)));
+  });
+}
+
+linfuse_status linfuse_moe_scratch_bytes(const linfuse_moe_args* args, size_t* bytes) {
+  return guarded("moe", [&](const Arguments& in) {
+    in.required("bytes", bytes) = linfuse::Plan(call_of(in, args)).scratch_bytes();
+  });
+}
+
+linfuse_status linfuse_moe(const linfuse_moe_args* args, void* scratch, size_t scratch_bytes,
+                           void* stream) {
+  return guarded("moe", [&](const Arguments& in) {
+    linfuse::Plan(call_of(in, args)).run({scratch, scratch_bytes}, stream);
+  });
+}
+
+linfuse_status linfuse_moe_explain(const linfuse_moe_args* args, const char** text) {
+  return guarded("moe", [&](const Arguments& in) {
     in.required("text", text) = text_of(explain(call_of(in, args)));
   });
 }

@@ -5,6 +5,7 @@
 
 #include "core/portable.h"
 #include "linfuse/linear.h"
+#include "linfuse/moe.h"
 
 namespace linfuse {
 
@@ -55,6 +56,16 @@ LINFUSE_SHARED float activate(Activation activation, float z) {
 
 /// A gated layer's output, from its activated gate.
 LINFUSE_SHARED float combine(float gate, float up) { return gate * up; }
+
+/// The same from its sums, with an expert's clamps. Those keep a NaN.
+LINFUSE_SHARED float apply_gate(Activation activation, const Swiglu& swiglu, float gate, float up) {
+  const auto& [limit, alpha, beta] = swiglu;
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  const bool is_silu = activation == Activation::kSilu;
+  return combine(is_silu ? times_sigmoid(gate, alpha * gate) : activate(activation, gate),
+                 up + beta);
+}
 
 /// Calls `visit` with the activation as a constant, unless there is none. That is one branch for
 /// many values.

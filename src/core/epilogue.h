@@ -17,10 +17,13 @@ template <class SumOf>
 LINFUSE_SHARED float output_element(const Problem& problem, std::int64_t token, std::int64_t column,
                                     const SumOf& sum_of) {
   const std::int64_t row = problem.row_of(column, 0);
-  float value = activate(problem.activation, sum_of(row) + bias_of(problem, row));
+  float value = sum_of(row) + bias_of(problem, row);
   if (problem.gated()) {
     const std::int64_t up = problem.row_of(column, 1);
-    value = combine(value, sum_of(up) + bias_of(problem, up));
+    value =
+        apply_gate(problem.activation, problem.swiglu, value, sum_of(up) + bias_of(problem, up));
+  } else {
+    value = activate(problem.activation, value);
   }
   return problem.residual.data != nullptr ? value + problem.residual.load(token, column) : value;
 }

@@ -5,6 +5,7 @@
 
 #include "core/rows.h"
 #include "linfuse/linear.h"
+#include "linfuse/moe.h"
 
 namespace linfuse {
 
@@ -24,7 +25,8 @@ struct WeightData {
   Format format = Format::kDense;
   int part_count = 0;  ///< 0 in `add_lora`, which has no base product
   Part parts[WeightView::kMaxParts] = {};
-  /// A vector with a value for each row of W, or [N, table_columns(groups)]; null data if absent.
+  /// A vector with a value for each row of W, or [N, table_columns(...)]; null data if absent.
+  /// Scales of a byte pass for int8.
   Rows scales;
   Rows zeros;          ///< likewise
   int group_size = 0;  ///< 0 if a row has one scale
@@ -39,6 +41,8 @@ struct WeightData {
   /// Where each input's code lies among the `place_count` of a row; null if they are in order.
   const std::int32_t* places = nullptr;
   std::int64_t place_count = 0;
+  /// NVFP4's multiplier and divisor of each row's scales; otherwise null.
+  const float* global_scales = nullptr;
 
   [[nodiscard]] LINFUSE_SHARED bool grouped() const { return group_size > 0; }
   [[nodiscard]] bool is_int8_by_row() const { return format == Format::kInt8 && !grouped(); }
@@ -52,8 +56,10 @@ struct WeightData {
   [[nodiscard]] std::int64_t depth(std::int64_t k) const {
     return places != nullptr ? place_count : k;
   }
-  [[nodiscard]] LINFUSE_SHARED std::int64_t place_of(std::int64_t input) const {
-    return places != nullptr ? places[input] : input;
+
+  [[nodiscard]] LINFUSE_SHARED float with_global_scale(std::int64_t index, float scale) const {
+    if (global_scales == nullptr) return scale;
+    return scale * global_scales[2 * index] / global_scales[2 * index + 1];
   }
 
   /// Of a row with one scale.
@@ -125,6 +131,8 @@ struct Problem {
   BaseInputs base;
   NormData norm;
   bool batch_invariant = false;
+  /// Only an expert's layer has one that is not plain, and the GPU's layer kernels get none.
+  Swiglu swiglu;
 
   /// Whether W would overflow if its groups' scales were applied in x's type.
   [[nodiscard]] bool scaled_weights_overflow() const {

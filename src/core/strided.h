@@ -30,6 +30,11 @@ class Matrix {
   [[nodiscard]] LINFUSE_SHARED bool present() const { return data_ != nullptr; }
   [[nodiscard]] LINFUSE_SHARED DType dtype() const { return dtype_; }
   [[nodiscard]] LINFUSE_SHARED std::byte* data() const { return data_; }
+  [[nodiscard]] LINFUSE_SHARED Matrix moved_by(std::int64_t elements) const {
+    Matrix moved = *this;
+    moved.data_ += elements * size_of(dtype_);
+    return moved;
+  }
 
   template <class T>
   [[nodiscard]] LINFUSE_SHARED T& at(std::int64_t row, std::int64_t column) const {

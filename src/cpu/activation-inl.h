@@ -87,6 +87,23 @@ HWY_INLINE void combine_all(float* gates, const float* ups, std::int64_t count) 
     store(load(gates + i) * load(ups + i), gates + i);
 }
 
+/// Both of those, with an expert's clamps.
+HWY_INLINE void apply_gates(Activation activation, const Swiglu& swiglu, float* gates,
+                            const float* ups, std::int64_t count) {
+  const Vec limit = splat(swiglu.limit);
+  // Min and Max may drop a NaN.
+  const auto at_most_limit = [&](Vec z)
+                                 HWY_ATTR { return hn::IfThenElse(hn::Gt(z, limit), limit, z); };
+  for (std::int64_t i = 0; i < count; i += kLanes) {
+    const Vec gate = at_most_limit(load(gates + i));
+    const Vec up = hn::Neg(at_most_limit(hn::Neg(at_most_limit(load(ups + i)))));
+    const Vec activated = activation == Activation::kSilu
+                              ? times_sigmoid(gate, splat(swiglu.alpha) * gate)
+                              : activate(activation, gate);
+    store(activated * (up + splat(swiglu.beta)), gates + i);
+  }
+}
+
 }  // namespace linfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

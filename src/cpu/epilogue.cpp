@@ -59,8 +59,12 @@ void finish_token(const Problem& problem, std::int64_t token, Range columns, flo
     unzip_gate(values, columns.size(), stacked);
     values = stacked.data();
   }
-  activate_all(problem.activation, values, columns.size());
-  if (problem.gated()) combine_all(values, values + kUpOffset, columns.size());
+  if (problem.swiglu == Swiglu{}) {
+    activate_all(problem.activation, values, columns.size());
+    if (problem.gated()) combine_all(values, values + kUpOffset, columns.size());
+  } else {
+    apply_gates(problem.activation, problem.swiglu, values, values + kUpOffset, columns.size());
+  }
   if (problem.residual.data != nullptr) {
     HWY_ALIGN TileRow residual;
     widen(problem.residual, token, columns, residual.data());

@@ -7,6 +7,7 @@
 #include "cuda/common/candidates.h"
 #include "cuda/common/kernels.h"
 #include "dispatch/matmul/kernels.h"
+#include "dispatch/moe/kernels.h"
 
 namespace linfuse {
 
@@ -47,6 +48,20 @@ std::span<const MatmulKernel* const> kernel_list() {
       &cpu::kMatmulAsLayer,
       &cpu::kMatmulStaged,
       &cpu::kMatmulReference,
+  };
+  // clang-format on
+  return kKernels;
+}
+
+template <>
+std::span<const MoeKernel* const> kernel_list() {
+  // clang-format off
+  static constexpr std::array kKernels{
+#ifdef LINFUSE_WITH_CUDA
+      &cuda::kMoeReference,
+#endif
+      &cpu::kMoeByExpert,
+      &cpu::kMoeReference,
   };
   // clang-format on
   return kKernels;

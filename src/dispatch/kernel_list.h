@@ -5,6 +5,7 @@
 
 #include "core/kernel.h"
 #include "core/matmul_problem.h"
+#include "core/moe_problem.h"
 
 namespace linfuse {
 
@@ -16,6 +17,8 @@ template <>
 std::span<const Kernel* const> kernel_list();
 template <>
 std::span<const MatmulKernel* const> kernel_list();
+template <>
+std::span<const MoeKernel* const> kernel_list();
 
 /// Null if this build has none of that name.
 template <class P = Problem>

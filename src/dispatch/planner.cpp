@@ -28,7 +28,11 @@ template <class P>
 const char* objection(const KernelOf<P>& kernel, const Offer& offer, const P& problem,
                       const DeviceInfo& device) {
   if (offer.refusal != nullptr || problem.empty()) return offer.refusal;
-  return deferral(kernel, offer, problem, device);
+  if constexpr (std::is_same_v<P, MoeProblem>) {
+    return nullptr;  // the list's order says all
+  } else {
+    return deferral(kernel, offer, problem, device);
+  }
 }
 
 template <class P>
@@ -163,5 +167,9 @@ template std::vector<Explanation::Rejection> rejections(const Problem&, const De
                                                         const Kernel&);
 template std::vector<Explanation::Rejection> rejections(const MatmulProblem&, const DeviceInfo&,
                                                         const MatmulKernel&);
+template ChoiceOf<MoeProblem> choose(const Check&, const MoeProblem&, const DeviceInfo&,
+                                     std::string_view);
+template std::vector<Explanation::Rejection> rejections(const MoeProblem&, const DeviceInfo&,
+                                                        const MoeKernel&);
 
 }  // namespace linfuse

@@ -18,8 +18,7 @@ struct ChoiceOf {
 
 using Choice = ChoiceOf<Problem>;
 
-/// The first kernel of the list that neither refuses nor defers, or none. `P` is Problem or
-/// MatmulProblem.
+/// The first kernel of the list that neither refuses nor defers, or none.
 template <class P>
 ChoiceOf<P> first_taker(const P& problem, const DeviceInfo& device);
 

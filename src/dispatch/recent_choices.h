@@ -40,6 +40,7 @@ class RecentChoices {
       }
       for (WeightData::Part& part : p.weight.parts) keep_alignment(part.data);
       keep_alignment(p.weight.places);
+      keep_alignment(p.weight.global_scales);
       keep_alignment(p.adapters.table);
     }
 

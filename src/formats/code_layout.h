@@ -25,7 +25,9 @@ constexpr std::int64_t code_row_bytes(Format format, bool grouped, std::int64_t 
 }
 
 /// The rows of a table of scales or zero points are padded with zeros, to whole pieces of 16 bytes.
-constexpr std::int64_t table_columns(std::int64_t groups) { return round_up(groups, 8); }
+constexpr std::int64_t table_columns(Format format, std::int64_t groups) {
+  return round_up(groups, info_of(format).has_byte_scales() ? 16 : 8);
+}
 
 /// The byte of a row that holds the 8-bit code at `place`.
 LINFUSE_SHARED constexpr std::int64_t byte_position(std::int64_t place) {

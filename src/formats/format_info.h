@@ -10,11 +10,13 @@
 
 #include "core/fp8.h"
 #include "core/portable.h"
+#include "formats/four_bit_floats.h"
+#include "linfuse/info.h"
 #include "linfuse/weight.h"
 
 namespace linfuse {
 
-/// A group of scales is a whole number of these, which is a run of 4-bit codes.
+/// A run of 4-bit codes. A group is a whole number of these, or in NVFP4 half of one.
 inline constexpr int kBlockInputs = 32;
 
 /// Rounds to nearest even without the library call that baseline x86-64 would make.
@@ -28,6 +30,8 @@ enum class Encoding : std::uint8_t {
   kNone,     ///< plain values of x's type
   kInteger,  ///< the value plus `bias()`
   kE4M3,
+  kE2M1,
+  kNormalFloat,
 };
 
 struct FormatInfo {
@@ -39,10 +43,23 @@ struct FormatInfo {
   bool quantizes_inputs = false;  ///< whether x may take this format too (W8A8)
   /// Groups keep bfloat16 scales only if all are smaller, as a kernel multiplies them up.
   float bfloat16_scale_limit = INFINITY;
+  int group_size = 0;  ///< if it always has groups; with scales of a byte, the only size
+  ScaleType scales = ScaleType::kFloat;
 
   /// It lets a stored integer become a float's low bits.
   [[nodiscard]] LINFUSE_SHARED constexpr int bias() const { return 1 << (bits - 1); }
   [[nodiscard]] constexpr bool has_zero_points() const { return encoding == Encoding::kInteger; }
+  [[nodiscard]] LINFUSE_SHARED constexpr bool has_byte_scales() const {
+    return scales != ScaleType::kFloat;
+  }
+  /// e4m3 alone has too little range.
+  [[nodiscard]] LINFUSE_SHARED constexpr bool has_global_scales() const {
+    return scales == ScaleType::kE4M3;
+  }
+  /// Whether the caller's codes are indices of a table of 16 values.
+  [[nodiscard]] LINFUSE_SHARED constexpr bool has_codebook() const {
+    return encoding == Encoding::kE2M1 || encoding == Encoding::kNormalFloat;
+  }
 
   struct Range {
     float lowest;
@@ -54,6 +71,8 @@ struct FormatInfo {
       case Encoding::kNone: break;
       case Encoding::kInteger: return {static_cast<float>(-bias()), static_cast<float>(bias() - 1)};
       case Encoding::kE4M3: return {-kLargestE4M3, kLargestE4M3};
+      case Encoding::kE2M1: return {-kLargestE2M1, kLargestE2M1};
+      case Encoding::kNormalFloat: return {-1, 1};
     }
     return {-INFINITY, INFINITY};
   }
@@ -62,6 +81,8 @@ struct FormatInfo {
   [[nodiscard]] constexpr DType code_dtype() const {
     switch (encoding) {
       case Encoding::kNone:
+      case Encoding::kE2M1:
+      case Encoding::kNormalFloat:
       case Encoding::kInteger: break;
       case Encoding::kE4M3: return DType::kFloat8E4M3;
     }
@@ -72,6 +93,8 @@ struct FormatInfo {
   [[nodiscard]] LINFUSE_SHARED constexpr std::byte callers_code(int stored) const {
     switch (encoding) {
       case Encoding::kNone:
+      case Encoding::kE2M1:
+      case Encoding::kNormalFloat:
       case Encoding::kE4M3: break;
       case Encoding::kInteger: stored -= bias();
     }
@@ -83,6 +106,8 @@ struct FormatInfo {
       case Encoding::kNone: break;
       case Encoding::kInteger: return static_cast<float>(stored - bias());
       case Encoding::kE4M3: return fp8_to_float(stored, DType::kFloat8E4M3);
+      case Encoding::kE2M1: return e2m1_value(stored);
+      case Encoding::kNormalFloat: return nf4_value(stored);
     }
     return NAN;
   }
@@ -93,6 +118,8 @@ struct FormatInfo {
       case Encoding::kNone: break;
       case Encoding::kInteger: return static_cast<std::byte>(static_cast<int>(code) + bias());
       case Encoding::kE4M3: return std::byte{float_to_fp8(code, DType::kFloat8E4M3)};
+      case Encoding::kE2M1: return static_cast<std::byte>(e2m1_bits(code));
+      case Encoding::kNormalFloat: return static_cast<std::byte>(nf4_bits(code));
     }
     return {};
   }
@@ -107,8 +134,27 @@ struct FormatInfo {
         return code < lowest ? lowest : code > highest ? highest : code;
       }
       case Encoding::kE4M3: return round_to_fp8(steps, DType::kFloat8E4M3);
+      case Encoding::kE2M1:
+      case Encoding::kNormalFloat:
+        return std::isnan(steps) ? steps : decode(static_cast<int>(encode(steps)));
     }
     return steps;
+  }
+
+  /// These two are for scales of a byte.
+  [[nodiscard]] LINFUSE_SHARED float decode_scale(std::byte stored) const {
+    const auto bits = static_cast<std::uint8_t>(stored);
+    if (scales == ScaleType::kE4M3) return fp8_to_float(bits, DType::kFloat8E4M3);
+    return bits == 0 ? 0x1p-127F : float_of(std::uint32_t{bits} << 23U);
+  }
+  [[nodiscard]] LINFUSE_SHARED std::byte encode_scale(float scale) const {
+    if (scales == ScaleType::kE4M3) return std::byte{float_to_fp8(scale, DType::kFloat8E4M3)};
+    return static_cast<std::byte>(bits_of(scale) >> 23U);
+  }
+
+  [[nodiscard]] LINFUSE_SHARED bool is_scale(float scale) const {
+    return std::isfinite(scale) &&
+           (!has_byte_scales() || decode_scale(encode_scale(scale)) == scale);
   }
 };
 

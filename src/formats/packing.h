@@ -18,14 +18,18 @@ struct RowFindings {
   bool bad_zero = false;
   bool large_scale = false;  ///< at the format's `bfloat16_scale_limit`
   bool exceeds_float16 = false;
+  float largest_scale = 0.0F;
 };
 
 struct Packing {
   enum class Step : std::uint8_t {
-    kFitGrids,    ///< a column is a group: writes `scales` and `zeros`, which are fp32
-    kCheckGrids,  ///< a column is a group
-    kCopyTable,   ///< a column is one of `out`: pads `source`, a table of scales or zeros
-    kWriteCodes,  ///< a column is a run of `out`
+    kFitGrids,      ///< a column is a group: writes `scales` and `zeros`, which are fp32
+    kMeasureGrids,  ///< one column: finds the row's largest scale
+    kRoundGrids,    ///< a column is a group: puts its scale under `global_scales`
+    kCheckGrids,    ///< a column is a group
+    kCopyScales,    ///< a column is one of `out`, which is padded
+    kCopyZeros,     ///< likewise
+    kWriteCodes,    ///< a column is a run of `out`
   };
 
   Device device;
@@ -40,11 +44,15 @@ struct Packing {
   DType scale_dtype = DType::kFloat32;  ///< of the fitted scales
   bool rounds = false;                  ///< whether `source` has values, and not codes
   Words words = Words::kNone;
-  Matrix source;
+  Matrix source;                   ///< the first expert's
+  std::int64_t expert_rows = 0;    ///< all the rows, if there are no experts
+  std::int64_t expert_stride = 0;  ///< of `source`
   Matrix scales;
   Matrix zeros;
-  /// Negative for padding; null if the inputs are in order.
+  Matrix global_scales;
+  /// `place_count` for each expert. Negative for padding; null if the inputs are in order.
   const std::int32_t* input_at_place = nullptr;
+  std::int64_t place_count = 0;
   Rows out;
   RowFindings* findings = nullptr;
 
@@ -52,22 +60,44 @@ struct Packing {
   LINFUSE_SHARED void run(std::int64_t row, std::int64_t column) const {
     switch (step) {
       case Step::kFitGrids: return fit(row, column);
+      case Step::kMeasureGrids: return measure(row);
+      case Step::kRoundGrids: {
+        auto& scale = scales.at<float>(row, column);
+        scale = round_to_e4m3_scale(scale, global_scales.at<float>(row, 1));
+        return;
+      }
       case Step::kCheckGrids: return check(row, column);
-      case Step::kCopyTable:
-        return out.store(row, column, column < groups ? source.real(row, column) : 0.0F);
+      case Step::kCopyScales: return copy_scale(row, column);
+      case Step::kCopyZeros:
+        return out.store(row, column, column < groups ? zeros.real(row, column) : 0.0F);
       case Step::kWriteCodes: return write_run<kFormat>(row, column);
     }
   }
 
  private:
+  /// A row of one expert.
+  struct SourceRow {
+    Matrix matrix;
+    std::int64_t row;
+    const std::int32_t* input_at_place;
+  };
+
+  [[nodiscard]] LINFUSE_SHARED SourceRow source_row(std::int64_t row) const {
+    if (row < expert_rows) return {source, row, input_at_place};
+    const std::int64_t expert = row / expert_rows;
+    return {source.moved_by(expert * expert_stride), row % expert_rows,
+            input_at_place != nullptr ? input_at_place + expert * place_count : nullptr};
+  }
+
   LINFUSE_SHARED void fit(std::int64_t row, std::int64_t group) const {
+    const SourceRow from = source_row(row);
     const std::int64_t end = (group + 1) * group_size < k ? (group + 1) * group_size : k;
     float low = 0.0F;
     float high = 0.0F;
     bool finite = true;
     for (std::int64_t first = group * group_size; first < end; first += kBlockInputs) {
       float values[kBlockInputs] = {};
-      read_in_order(row, first, end - first < kBlockInputs ? end - first : kBlockInputs, values);
+      read_in_order(from, first, end - first < kBlockInputs ? end - first : kBlockInputs, values);
       for (const float value : values) {
         finite &= std::isfinite(value);
         low = value < low ? value : low;
@@ -81,9 +111,26 @@ struct Packing {
     note_size(row, grid.scale);
   }
 
+  LINFUSE_SHARED void measure(std::int64_t row) const {
+    float largest = 0.0F;
+    for (std::int64_t group = 0; group < groups; ++group) {
+      largest = fmaxf(largest, scales.at<float>(row, group));
+    }
+    findings[row].largest_scale = largest;
+  }
+
+  LINFUSE_SHARED void copy_scale(std::int64_t row, std::int64_t column) const {
+    const float scale = column < groups ? scales.real(row, column) : 0.0F;
+    const FormatInfo info = info_of(format);
+    if (!info.has_byte_scales()) return out.store(row, column, scale);
+    out.row(row)[column] = info.encode_scale(scale);
+  }
+
   LINFUSE_SHARED void check(std::int64_t row, std::int64_t group) const {
     const Grid grid = grid_of(row, group);
-    if (!std::isfinite(grid.scale)) findings[row].bad_scale = true;
+    if (!std::isfinite(grid.scale) || !info_of(format).is_scale(scales.real(row, group))) {
+      findings[row].bad_scale = true;
+    }
     if (!is_zero_point(format, grid.zero)) findings[row].bad_zero = true;
     note_size(row, grid.scale);
   }
@@ -94,60 +141,73 @@ struct Packing {
 
   [[nodiscard]] LINFUSE_SHARED Grid grid_of(std::int64_t row, std::int64_t group) const {
     if (group >= groups) return {0.0F, 0.0F};
-    return {scales.real(row, group), zeros.present() ? zeros.real(row, group) : 0.0F};
+    float scale = scales.real(row, group);
+    if (global_scales.present()) {
+      scale = scale * global_scales.at<float>(row, 0) / global_scales.at<float>(row, 1);
+    }
+    return {scale, zeros.present() ? zeros.real(row, group) : 0.0F};
   }
 
   /// The choice of type is made outside the loop, so that the host vectorises it.
-  LINFUSE_SHARED void read_in_order(std::int64_t row, std::int64_t first, std::int64_t count,
-                                    float* values) const {
-    if (source.dtype() == DType::kBFloat16) {
+  LINFUSE_SHARED static void read_in_order(const SourceRow& from, std::int64_t first,
+                                           std::int64_t count, float* values) {
+    const auto& [matrix, row, order] = from;
+    if (matrix.dtype() == DType::kBFloat16) {
       for (int i = 0; i < count; ++i) {
-        values[i] = bfloat16_to_float(source.at<std::uint16_t>(row, first + i));
+        values[i] = bfloat16_to_float(matrix.at<std::uint16_t>(row, first + i));
       }
-    } else if (source.dtype() == DType::kInt8) {
-      for (int i = 0; i < count; ++i) values[i] = source.at<std::int8_t>(row, first + i);
+    } else if (matrix.dtype() == DType::kInt8) {
+      for (int i = 0; i < count; ++i) values[i] = matrix.at<std::int8_t>(row, first + i);
     } else {
-      for (int i = 0; i < count; ++i) values[i] = source.real(row, first + i);
+      for (int i = 0; i < count; ++i) values[i] = matrix.real(row, first + i);
     }
   }
 
   template <int kBits>
-  [[nodiscard]] LINFUSE_SHARED float read(std::int64_t row, std::int64_t input) const {
+  [[nodiscard]] LINFUSE_SHARED float read(const SourceRow& from, std::int64_t input) const {
     constexpr unsigned kFields = 32 / kBits;
     const auto field = [](std::uint32_t word, std::uint64_t index) {
       const auto stored = static_cast<int>(word >> (index * kBits) & ((1U << kBits) - 1));
       return static_cast<float>(stored - (1 << (kBits - 1)));
     };
     using Word = std::uint32_t;
+    const auto& [matrix, row, order] = from;
     switch (words) {
       case Words::kNone: break;
       case Words::kCompressedTensors:
-        return field(source.at<Word>(row, input / kFields), input % kFields);
-      case Words::kGptq: return field(source.at<Word>(input / kFields, row), input % kFields);
+        return field(matrix.at<Word>(row, input / kFields), input % kFields);
+      case Words::kGptq: return field(matrix.at<Word>(input / kFields, row), input % kFields);
       case Words::kAwq:
-        return field(source.at<Word>(input, row / kFields),
+        return field(matrix.at<Word>(input, row / kFields),
                      row % 2 * (kFields / 2) + row % kFields / 2);
+      case Words::kLowFirst:
+      case Words::kHighFirst: {
+        const bool is_high = (input % 2 == 1) == (words == Words::kLowFirst);
+        return static_cast<float>(matrix.at<std::uint8_t>(row, input / 2) >> (is_high ? 4 : 0) &
+                                  15);
+      }
     }
-    return source.real(row, input);
+    return matrix.real(row, input);
   }
 
-  /// Leaves those of padding as they are.
+  /// Of one group, or a part of it. Leaves those of padding as they are.
   template <Format kFormat, int kPlaces>
-  LINFUSE_SHARED void read_codes(std::int64_t row, std::int64_t first, const Grid& grid,
-                                 float (&codes)[kPlaces]) const {
+  LINFUSE_SHARED void read_codes(const SourceRow& from, std::int64_t first, const Grid& grid,
+                                 float* codes) const {
     constexpr FormatInfo kInfo = info_of(kFormat);
-    if (input_at_place == nullptr && words == Words::kNone && first + kPlaces <= k) {
-      read_in_order(row, first, kPlaces, codes);
-      if (rounds) {
-        for (float& code : codes) code = kInfo.nearest_code(code / grid.scale, grid.zero);
-      }
+    const auto code_of = [&](float given) {
+      if (rounds) return kInfo.nearest_code(given / grid.scale, grid.zero);
+      if (!kInfo.has_codebook()) return given;
+      return given >= 0 && given < 16 ? kInfo.decode(static_cast<int>(given)) : NAN;
+    };
+    if (from.input_at_place == nullptr && words == Words::kNone && first + kPlaces <= k) {
+      read_in_order(from, first, kPlaces, codes);
+      for (int place = 0; place < kPlaces; ++place) codes[place] = code_of(codes[place]);
     } else {
       for (int place = 0; place < kPlaces; ++place) {
         const std::int64_t input =
-            input_at_place != nullptr ? input_at_place[first + place] : first + place;
-        if (input < 0 || input >= k) continue;
-        const float value = read<kInfo.bits>(row, input);
-        codes[place] = rounds ? kInfo.nearest_code(value / grid.scale, grid.zero) : value;
+            from.input_at_place != nullptr ? from.input_at_place[first + place] : first + place;
+        if (input >= 0 && input < k) codes[place] = code_of(read<kInfo.bits>(from, input));
       }
     }
   }
@@ -157,17 +217,22 @@ struct Packing {
     constexpr FormatInfo kInfo = info_of(kFormat);
     constexpr int kPlaces = kRunBytes * 8 / kInfo.bits;
     constexpr float kLargestFloat16 = 65504;
-    const std::int64_t first = run * kPlaces;
-    const Grid grid = grid_of(row, first / group_size);
+    constexpr int kSpan = kInfo.has_byte_scales() ? kInfo.group_size : kPlaces;
+    const SourceRow from = source_row(row);
     float codes[kPlaces] = {};
-    read_codes<kFormat>(row, first, grid, codes);
     int invalid = 0;
     int too_large = 0;
-    for (float& code : codes) {
-      const bool is_code = kInfo.codes().lowest <= code && code <= kInfo.codes().highest;
-      invalid += is_code ? 0 : 1;
-      code = is_code ? code : 0.0F;
-      too_large += std::fabs((code - grid.zero) * grid.scale) > kLargestFloat16 ? 1 : 0;
+    for (int start = 0; start < kPlaces; start += kSpan) {
+      const std::int64_t first = run * kPlaces + start;
+      const Grid grid = grid_of(row, first / group_size);
+      read_codes<kFormat, kSpan>(from, first, grid, codes + start);
+      for (int place = start; place < start + kSpan; ++place) {
+        float& code = codes[place];
+        const bool is_code = kInfo.codes().lowest <= code && code <= kInfo.codes().highest;
+        invalid += is_code ? 0 : 1;
+        code = is_code ? code : 0.0F;
+        too_large += std::fabs((code - grid.zero) * grid.scale) > kLargestFloat16 ? 1 : 0;
+      }
     }
     struct alignas(kRunBytes) Run {
       std::byte bytes[kRunBytes];

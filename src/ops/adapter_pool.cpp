@@ -19,6 +19,7 @@ constexpr Check kCheckUnload{"AdapterPool.unload"};
 
 // Far beyond any real layer; they keep an absurd argument from becoming a huge allocation.
 constexpr std::int64_t kMaxSlots = 1 << 16;
+constexpr std::int64_t kMaxTableSlots = 1 << 20;
 constexpr std::int64_t kMaxWidth = INT32_MAX;
 
 void check_options(const PoolOptions& options) {
@@ -27,7 +28,9 @@ void check_options(const PoolOptions& options) {
   for (const std::int64_t width : options.widths) {
     kCheckCreate.range("a width", width, 1, kMaxWidth);
   }
-  kCheckCreate.range("slots", options.slots, 1, kMaxSlots);
+  kCheckCreate.range("experts", options.experts, 0, kMaxExperts);
+  kCheckCreate.range("slots", options.slots, 1,
+                     std::min(kMaxSlots, kMaxTableSlots / table_slots_per_slot(options)));
   kCheckCreate.range("max_rank", options.max_rank, 1, kMaxRank);
   kCheckCreate.floating("dtype", options.dtype);
 }
@@ -38,10 +41,11 @@ AdapterPool::AdapterPool(PoolOptions options) : options_(std::move(options)) {
   check_options(options_);
   const auto slices = static_cast<int>(options_.widths.size());
   const auto slots = static_cast<int>(options_.slots);
+  const int table_slots = slots * table_slots_per_slot(options_);
   std::vector<std::int64_t> bounds{0};
   for (const std::int64_t width : options_.widths) bounds.push_back(bounds.back() + width);
-  const std::vector<SliceEntry> entries(options_.slots * slices);
-  std::vector<std::byte> table(table_bytes(slices, slots));
+  const std::vector<SliceEntry> entries(std::int64_t{table_slots} * slices);
+  std::vector<std::byte> table(table_bytes(slices, table_slots));
   std::memcpy(table.data(), bounds.data(), std::span(bounds).size_bytes());
   std::memcpy(&table[entries_offset(slices, 0)], entries.data(), std::span(entries).size_bytes());
 
@@ -62,7 +66,8 @@ AdapterPool::AdapterPool(PoolOptions options) : options_(std::move(options)) {
            .slots = slots,
            .max_rank = static_cast<int>(options_.max_rank),
            .dtype = options_.dtype,
-           .device = options_.device};
+           .device = options_.device,
+           .experts = static_cast<int>(options_.experts)};
 }
 
 void AdapterPool::load(std::int64_t slot, std::span<const std::optional<AdapterSlice>> slices,
@@ -106,7 +111,7 @@ void AdapterPool::load(std::int64_t slot, const PreparedAdapter& adapter, Stream
 
 void AdapterPool::unload(std::int64_t slot, Stream stream) {
   kCheckUnload.range("slot", slot, 0, view_.slots - 1);
-  const std::vector<SliceEntry> entries(view_.slices);
+  const std::vector<SliceEntry> entries(options_.widths.size() * table_slots_per_slot(options_));
   replace(slot, entries.data(), {}, {}, stream);
 }
 
@@ -119,8 +124,9 @@ void AdapterPool::replace(std::int64_t slot, const void* entries,
       start_upload(slots_[slot].factors.get(), view_.device, factors.data(), factors.size(),
                    stream);
     }
-    start_upload(static_cast<std::byte*>(table_.get()) + entries_offset(view_.slices, slot),
-                 view_.device, entries, view_.slices * sizeof(SliceEntry), stream);
+    const int count = table_slots_per_slot(options_);
+    start_upload(static_cast<std::byte*>(table_.get()) + entries_offset(view_.slices, slot * count),
+                 view_.device, entries, sizeof(SliceEntry) * view_.slices * count, stream);
   }
   // After this, nothing on the stream still reads the factors that are freed below.
   synchronize(view_.device, stream);
@@ -129,7 +135,7 @@ void AdapterPool::replace(std::int64_t slot, const void* entries,
 
 std::size_t AdapterPool::bytes() const {
   const std::lock_guard lock(mutex_);
-  std::size_t total = table_bytes(view_.slices, view_.slots);
+  std::size_t total = table_bytes(view_.slices, view_.slots * table_slots_per_slot(options_));
   for (const Slot& slot : slots_) total += slot.bytes;
   return total;
 }

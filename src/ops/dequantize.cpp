@@ -17,10 +17,29 @@ void dequantize_on_host(const Dequantization& job) {
   }
 }
 
+/// Whether `weight` has experts, each of which `write` has then got with its part of `out`.
+bool write_experts(const Check& check, const WeightView& weight, const TensorView& out,
+                   Stream stream, void (*write)(const WeightView&, const TensorView&, Stream)) {
+  const std::optional<std::int64_t> experts = weight.experts();
+  if (!experts) return false;
+  const WeightData data = describe_experts(check, "weight", weight);
+  check.shape("out", out, {*experts, weight.rows(), weight.k});
+  for_each_footprint(data, weight.k, weight.parts[0].dtype, [&](const Footprint& array) {
+    if (overlap(Footprint::span_of(out), array)) {
+      check.fail("out overlaps weight, expected its own memory");
+    }
+  });
+  for (std::int64_t index = 0; index < *experts; ++index) {
+    write(weight.expert(index), matrix_of(out, index), stream);
+  }
+  return true;
+}
+
 }  // namespace
 
 void dequantize(const WeightView& weight, const TensorView& out, Stream stream) {
   constexpr Check check{"dequantize"};
+  if (write_experts(check, weight, out, stream, dequantize)) return;
   const WeightData data = describe(check, weight);
   check.shape("out", out, {weight.rows(), weight.k});
   check.device("out", out.device, weight.parts[0].device);
@@ -45,6 +64,7 @@ void dequantize(const WeightView& weight, const TensorView& out, Stream stream) 
 
 void unpack_codes(const WeightView& weight, const TensorView& out, Stream stream) {
   constexpr Check check{"unpack_codes"};
+  if (write_experts(check, weight, out, stream, unpack_codes)) return;
   const WeightData data = describe(check, weight);
   if (weight.format == Format::kDense) check.fail("weight is dense, expected a quantised one");
   check.shape("out", out, {weight.rows(), weight.k});

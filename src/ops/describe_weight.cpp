@@ -44,8 +44,10 @@ Rows describe_array(const Check& check, std::string_view name, const TensorView&
 
 void describe_codes(const Check& check, const WeightView& weight, WeightData& data) {
   const TensorView& codes = weight.parts[0];
+  const FormatInfo info = info_of(weight.format);
   const std::optional<Seal::Facts> facts = weight.seal.facts(weight);
   if (!facts || weight.part_count != 1 || !weight.scales ||
+      weight.global_scales.has_value() != info.has_global_scales() ||
       (weight.places && (!data.grouped() || weight.activations)) ||
       (codes.elements() > 0 && !rows_of(codes).aligned_to(kRunBytes))) {
     check.fail("weight is not a packed ", weight.format, " weight, expected the result of pack");
@@ -67,13 +69,23 @@ void describe_codes(const Check& check, const WeightView& weight, WeightData& da
     check.shape("weight's codes", codes, {rows, bytes});
   }
   const auto per_group = [&](std::string_view name, const TensorView& values) {
-    check.floating(name, values.dtype);
-    return data.grouped()
-               ? describe_array(check, name, values, codes, {rows, table_columns(groups)})
-               : describe_array(check, name, values, codes, {rows});
+    if (info.has_byte_scales()) {
+      check.dtype(name, values.dtype, DType::kInt8);
+    } else {
+      check.floating(name, values.dtype);
+    }
+    return data.grouped() ? describe_array(check, name, values, codes,
+                                           {rows, table_columns(weight.format, groups)})
+                          : describe_array(check, name, values, codes, {rows});
   };
   data.scales = per_group("weight's scales", *weight.scales);
   if (weight.zeros) data.zeros = per_group("weight's zeros", *weight.zeros);
+  if (!weight.global_scales) return;
+  constexpr std::string_view kName = "weight's global scales";
+  check.dtype(kName, weight.global_scales->dtype, DType::kFloat32);
+  const Rows pairs = describe_array(check, kName, *weight.global_scales, codes, {rows, 2});
+  if (pairs.stride != 2) check.fail(kName, " are not contiguous, expected the result of pack");
+  data.global_scales = static_cast<const float*>(pairs.data);
 }
 
 }  // namespace
@@ -95,10 +107,26 @@ void check_scheme(const Check& check, const Scheme& scheme) {
   }
   const std::int64_t size = scheme.group_size;
   if (dense && size != 0) check.fail("group_size is ", size, ", expected none for a dense weight");
-  if (size < 0 || size > kMaxGroupSize || size % kBlockInputs != 0) {
+  if (const FormatInfo info = info_of(scheme.format); info.has_byte_scales()) {
+    if (size != info.group_size) {
+      check.fail("group_size is ", size, ", expected ", info.group_size, " for ", scheme.format);
+    }
+  } else if (size < 0 || size > kMaxGroupSize || size % kBlockInputs != 0 ||
+             (size == 0 && info.group_size > 0)) {
     check.fail("group_size is ", size, ", expected a multiple of 32, up to ", kMaxGroupSize);
   }
   if (scheme.activations) check_activations(check, scheme, *scheme.activations);
+}
+
+PackOptions checked_options(const Check& check, PackOptions options, bool zero_point) {
+  if (options.group_size == 0) options.group_size = info_of(options.format).group_size;
+  check_scheme(check, {options.format, options.group_size, zero_point, options.activations});
+  return options;
+}
+
+void check_matrices(const Check& check, std::string_view name, const TensorView& tensor) {
+  if (tensor.axes != 3) return check.axes(name, tensor, 2);
+  check.range("the number of experts", tensor.sizes[0], 1, kMaxExperts);
 }
 
 void check_gate(const Check& check, Gate gate, std::int64_t rows) {
@@ -134,6 +162,27 @@ WeightData describe(const Check& check, const WeightView& weight) {
   }
   check_gate(check, weight.gate, rows);
   if (weight.format != Format::kDense) describe_codes(check, weight, data);
+  return data;
+}
+
+WeightData describe_experts(const Check& check, std::string_view name, const WeightView& weight) {
+  if (!weight.experts()) {
+    check.fail(name, " has shape [", weight.rows(), ", ", weight.k, "], expected [E, N, K]");
+  }
+  const TensorView& matrices = weight.parts[0];
+  check_matrices(check, name, matrices);
+  check.row_major(name, matrices);
+  WeightData data = describe(check, weight.expert(0));
+  for (const auto& array : {weight.scales, weight.zeros, weight.places, weight.global_scales}) {
+    if (array && array->elements() > 1 && common_stride(*array, array->axes) != 1) {
+      check.fail(name, " is not a packed weight, expected the result of pack");
+    }
+  }
+  data.parts[0].stride_bytes = rows_of(matrices).stride_bytes();
+  data.parts[0].end_row *= matrices.sizes[0];
+  if (weight.format != Format::kDense && data.parts[0].stride_bytes % kRunBytes != 0) {
+    check.fail(name, " is not a packed weight, expected the result of pack");
+  }
   return data;
 }
 

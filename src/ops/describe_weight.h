@@ -24,11 +24,20 @@ struct Scheme {
 
 void check_scheme(const Check& check, const Scheme& scheme);
 
+/// `options`, with the format's own group size if they name none.
+PackOptions checked_options(const Check& check, PackOptions options, bool zero_point);
+
+/// Checks that `tensor` is a matrix, or one for each expert.
+void check_matrices(const Check& check, std::string_view name, const TensorView& tensor);
+
 /// Checks that `rows` rows can be paired up as `gate` asks.
 void check_gate(const Check& check, Gate gate, std::int64_t rows);
 
 /// Checks that the parts of `weight` agree with each other.
 WeightData describe(const Check& check, const WeightView& weight);
+
+/// As one matrix, with each expert's rows after the last one's, and its `places` likewise.
+WeightData describe_experts(const Check& check, std::string_view name, const WeightView& weight);
 
 /// Calls `visit` with the memory of each of the weight's arrays.
 template <class Visit>
@@ -42,9 +51,10 @@ void for_each_footprint(const WeightData& weight, std::int64_t k, DType dense_dt
     rows = part.end_row;
   }
   for (const Rows& table : {weight.scales, weight.zeros}) {
-    visit(Footprint(table, weight.grouped() ? rows : 1, table.stride));
+    visit(weight.grouped() ? Footprint(table, rows, table.stride) : Footprint(table, 1, rows));
   }
   visit(Footprint({const_cast<std::int32_t*>(weight.places), k, DType::kInt32}, 1, k));
+  visit(Footprint({const_cast<float*>(weight.global_scales), 2, DType::kFloat32}, rows, 2));
 }
 
 }  // namespace linfuse

@@ -1,8 +1,8 @@
 #include "linfuse/info.h"
-#include "formats/format_info.h"
 
 #include "core/backend.h"
 #include "dispatch/kernel_list.h"
+#include "formats/format_info.h"
 
 namespace linfuse {
 
@@ -16,9 +16,13 @@ std::vector<FormatDescription> formats() {
   std::vector<FormatDescription> all(kFormats.size());
   for (const Format format : kFormats) {
     const FormatInfo info = info_of(format);
-    all.at(static_cast<std::size_t>(format)) = {info.name, format == Format::kDense ? 0 : info.bits,
-                                                info.code_dtype(), info.has_zero_points(),
-                                                info.quantizes_inputs};
+    all.at(static_cast<std::size_t>(format)) = {info.name,
+                                                format == Format::kDense ? 0 : info.bits,
+                                                info.code_dtype(),
+                                                info.has_zero_points(),
+                                                info.quantizes_inputs,
+                                                info.group_size,
+                                                info.scales};
   }
   return all;
 }

@@ -11,24 +11,26 @@ constexpr Check kCheck{"pack"};
 
 }  // namespace
 
-Weight pack(const TensorView& weight, const PackOptions& options) {
+Weight pack(const TensorView& weight, const PackOptions& given) {
   const ProfilerRange range("pack");
-  kCheck.axes("weight", weight, 2);
+  check_matrices(kCheck, "weight", weight);
   kCheck.floating("weight", weight.dtype);
-  check_scheme(kCheck,
-               {options.format, options.group_size, options.zero_point, options.activations});
-  check_gate(kCheck, options.gate, weight.sizes[0]);
+  const PackOptions options = checked_options(kCheck, given, given.zero_point);
+  check_gate(kCheck, options.gate, row_count(weight));
   if (options.g_idx) kCheck.fail("g_idx is set, expected it only in pack_quantized");
   if (options.words != Words::kNone || options.k != 0) {
     kCheck.fail("words or k is set, expected those only in pack_quantized");
   }
-  WeightBuilder builder(weight, weight.sizes[0], weight.sizes[1], options);
+  if (options.global_scale || options.global_divisor) {
+    kCheck.fail("a global scale is set, expected it only in pack_quantized");
+  }
+  WeightBuilder builder(weight, row_count(weight), column_count(weight), options);
   if (options.format == Format::kDense) {
     builder.add_dense();
   } else {
     builder.fit_grids();
     if (const auto row = builder.first_row_with(&RowFindings::bad_value)) {
-      kCheck.fail("weight has a NaN or an infinity in row ", *row,
+      kCheck.fail("weight has a NaN or an infinity in ", builder.row_name(*row),
                   ", expected finite values to quantise");
     }
     builder.add_codes();

@@ -33,6 +33,10 @@ std::string text_of(const MatmulProblem& p) {
                 " m=", p.m(), " k=", p.k(), " n=", p.n());
 }
 
+std::string text_of(const MoeProblem& p) {
+  return concat(text_of(p.up), " experts=", p.experts, " choices=", p.choices);
+}
+
 Explanation Plan::State::explain() const {
   return {std::string(kernel()), choices_text(), scratch_bytes(), rejected()};
 }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/matmul_problem.h"
+#include "core/moe_problem.h"
 #include "dispatch/planner.h"
 #include "ops/call_scratch.h"
 
@@ -41,6 +42,7 @@ class Plan::State {
 
 std::string text_of(const Problem& problem);
 std::string text_of(const MatmulProblem& problem);
+std::string text_of(const MoeProblem& problem);
 
 /// A call whose kernel the planner chooses from a list.
 template <class P>

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/device.h"
+#include "core/strided.h"
 #include "ops/slot_layout.h"
 
 namespace linfuse {
@@ -65,16 +66,16 @@ bool copy_if_finite(const TensorView& source, std::byte* destination, const Inde
   return copy_bits(source, mask, destination, index_of);
 }
 
-/// Scatters `factor` over zeros, in the pool's type.
+/// Scatters `factor`, which is on the host, over zeros, in the pool's type.
 template <class IndexOf>
 void write_factor(const std::string& name, const TensorView& factor, DType dtype, std::byte* data,
-                  Stream stream, const IndexOf& index_of) {
-  const HostTensor source(factor, stream);
-  if (factor.dtype == dtype && copy_if_finite(source.view(), data, index_of)) return;
+                  const IndexOf& index_of) {
+  const Matrix source(factor, 0);
+  if (factor.dtype == dtype && copy_if_finite(factor, data, index_of)) return;
   for (std::int64_t row = 0; row < factor.sizes[0]; ++row) {
     for (std::int64_t column = 0; column < factor.sizes[1]; ++column) {
       const std::int64_t index = index_of(row, column);
-      const float value = source.at(row, column);
+      const float value = source.real(row, column);
       store_float(data, dtype, index, value);
       // Checked after rounding, which can overflow.
       if (!std::isfinite(load_float(data, dtype, index))) {
@@ -85,18 +86,29 @@ void write_factor(const std::string& name, const TensorView& factor, DType dtype
   }
 }
 
+/// The same for each expert's matrix, `step` bytes apart.
+template <class IndexOf>
+void write_factors(const std::string& name, const TensorView& factors, DType dtype, std::byte* data,
+                   std::size_t step, Stream stream, const IndexOf& index_of) {
+  const HostTensor source(factors, stream);
+  for (std::int64_t expert = 0; expert < batch_count(factors); ++expert) {
+    write_factor(factors.axes == 2 ? name : concat(name, '[', expert, ']'),
+                 matrix_of(source.view(), expert), dtype, data + expert * step, index_of);
+  }
+}
+
 void write_slice(const AdapterSlice& slice, std::size_t index, const SlicePlace& place,
                  const PoolOptions& pool, std::byte* data, Stream stream) {
   const std::vector<Adjustment> adjustments = read_adjustments(slice, index, stream);
   const std::int64_t stride = a_stride(pool.k);
-  write_factor(factor_name('a', index), slice.a, pool.dtype, data + place.a, stream,
-               [stride](std::int64_t r, std::int64_t k) { return r * stride + k; });
+  write_factors(factor_name('a', index), slice.a, pool.dtype, data + place.a, place.a_step, stream,
+                [stride](std::int64_t r, std::int64_t k) { return r * stride + k; });
   std::ranges::copy_backward(std::as_bytes(std::span(adjustments)), data + place.b);
   const BLayout layout = b_layout(pool.device.type, pool.widths[index], place.rank);
-  write_factor(factor_name('b', index), slice.b, pool.dtype, data + place.b, stream,
-               [layout](std::int64_t row, std::int64_t r) {
-                 return layout.index(row, static_cast<int>(r));
-               });
+  write_factors(factor_name('b', index), slice.b, pool.dtype, data + place.b, place.b_step, stream,
+                [layout](std::int64_t row, std::int64_t r) {
+                  return layout.index(row, static_cast<int>(r));
+                });
 }
 
 }  // namespace
@@ -106,9 +118,10 @@ PreparedAdapter::State::State(const PoolOptions& pool,
                               const Allocator& host_allocator, Stream stream)
     : k(pool.k),
       widths(pool.widths),
+      experts(pool.experts),
       dtype(pool.dtype),
       device(pool.device.type),
-      entries(widths.size(), {.rank = 0}) {
+      entries(widths.size() * table_slots_per_slot(pool), {.rank = 0}) {
   check_slice_count(kCheck, slices.size(), pool);
   struct Placed {
     std::size_t index;
@@ -119,8 +132,8 @@ PreparedAdapter::State::State(const PoolOptions& pool,
   for (std::size_t index = 0; index < slices.size(); ++index) {
     const std::optional<AdapterSlice>& slice = slices[index];
     if (!slice) continue;
-    const int rank = check_slice(kCheck, *slice, index, pool);
-    placed.push_back({index, *slice, {pool, index, rank, slice->gain || slice->bias, bytes}});
+    placed.push_back(
+        {index, *slice, {pool, index, check_slice(kCheck, *slice, index, pool), bytes}});
     bytes = placed.back().place.end;
   }
   if (placed.empty()) return;
@@ -128,7 +141,9 @@ PreparedAdapter::State::State(const PoolOptions& pool,
   std::memset(factors.get(), 0, bytes);
   for (const auto& [index, slice, place] : placed) {
     write_slice(slice, index, place, pool, static_cast<std::byte*>(factors.get()), stream);
-    entries[index] = place.entry(factors.get(), slice.scale);
+    for (int expert = 0; expert < table_slots_per_slot(pool); ++expert) {
+      entries[expert * widths.size() + index] = place.entry(factors.get(), slice.scale, expert);
+    }
   }
 }
 
@@ -137,6 +152,9 @@ void PreparedAdapter::State::check_fit(const PoolOptions& pool) const {
     kCheck.fail("the adapter was prepared for k ", k, " and widths ", list_text(widths), " in ",
                 dtype, " on a ", device == DeviceType::kCpu ? "CPU" : "GPU", ", expected ", pool.k,
                 " and ", list_text(pool.widths), " in ", pool.dtype, " on ", pool.device);
+  }
+  if (experts != pool.experts) {
+    kCheck.fail("the adapter was prepared for ", experts, " experts, expected ", pool.experts);
   }
   for (const SliceEntry& entry : entries) {
     kCheck.range("the prepared adapter's rank", entry.rank, 0, pool.max_rank);

@@ -22,11 +22,12 @@ struct PreparedAdapter::State {
 
   std::int64_t k;
   std::vector<std::int64_t> widths;
+  std::int64_t experts;
   DType dtype;
   DeviceType device;
   Buffer factors;  ///< null if every slice is skipped
   std::size_t bytes = 0;
-  std::vector<SliceEntry> entries;  ///< they point into `factors`
+  std::vector<SliceEntry> entries;  ///< each expert's slices, which point into `factors`
 };
 
 }  // namespace linfuse

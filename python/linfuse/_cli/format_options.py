@@ -17,7 +17,8 @@ def add_format_options(parser: argparse.ArgumentParser) -> None:
         type=_group_size,
         metavar="N",
         help=f"how many inputs share a scale: a multiple of 32, or `{PER_CHANNEL}` for all "
-        f"(default: {DEFAULT_GROUP_SIZE} for {grouped}, otherwise {PER_CHANNEL})",
+        f"(default: {DEFAULT_GROUP_SIZE} for {grouped}, a 4-bit float's own, "
+        f"otherwise {PER_CHANNEL})",
     )
     parser.add_argument(
         "--zero-point", action="store_true", help=f"give {asymmetric} a zero point for each scale"

@@ -10,13 +10,14 @@ import torch
 from linfuse._formats import FORMATS
 from linfuse.weight import Weight, pack, pack_quantized
 
+_GLOBAL_SCALES = "global_scale", "global_divisor"
 _SMALLEST_GROUP = 32
 _SCALE_BITS = 32  # a scale and a zero point, or a scale in fp32
 
 
 def take_rows(weight: Weight, rows: torch.Tensor, device: torch.device) -> Weight:
     contents = weight._contents(weight.device)
-    for name in contents.keys() & {"weight", "codes", "scales", "zeros"}:
+    for name in contents.keys() & {"weight", "codes", "scales", "zeros", *_GLOBAL_SCALES}:
         if contents[name] is not None:
             contents[name] = contents[name][rows]
     return _packed(contents, device)
@@ -47,6 +48,13 @@ def _regroup(
     A cut leaves groups part full, and each is stored full, so they are divided into smaller ones.
     """
     inputs = torch.arange(columns.start, columns.stop, device="cpu")
+    if FORMATS[weight.format].scale_dtype:
+        if columns.start % size:
+            raise ValueError(
+                f"this rank's inputs start at {columns.start}, expected a multiple of {size}, as "
+                f"{weight.format}'s groups can't be cut"
+            )
+        return size, None, inputs[::size] // size
     g_idx = weight.g_idx
     if g_idx is None and (smaller := math.gcd(size, columns.start)) % _SMALLEST_GROUP == 0:
         return smaller, None, inputs[::smaller] // size

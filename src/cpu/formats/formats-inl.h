@@ -11,9 +11,9 @@
 #include <concepts>
 #include <cstdint>
 #include <tuple>
-#include <utility>
 
 #include "core/problem.h"
+#include "cpu/formats/codebook-inl.h"
 #include "cpu/formats/dense-inl.h"
 #include "cpu/formats/grouped-inl.h"
 #include "cpu/formats/int8-inl.h"
@@ -71,17 +71,14 @@ struct FormatList {
 };
 
 /// The more particular ones come first.
-template <class... Group>
-auto list_formats(const std::tuple<Group...>&) -> FormatList<DenseRow<float>,     //
-                                                             DenseRow<Float16>,   //
-                                                             DenseRow<BFloat16>,  //
+using Formats =
+    FormatList<DenseRow<float>, DenseRow<Float16>, DenseRow<BFloat16>,
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-                                                             GroupedRow<Int8Line>,  //
-                                                             GroupedRow<Int4Line>,  //
+               GroupedRow<Int8Line>, GroupedRow<Int4Line>,
 #endif
-                                                             Int8Row, GroupedRow<Group>...>;
-
-using Formats = decltype(list_formats(std::declval<GroupKinds>()));
+               Int8Row, GroupedRow<Int8Group>, GroupedRow<Int4Group>, GroupedRow<Fp8Group>,
+               GroupedRow<CodebookGroup<Format::kMxfp4>>, GroupedRow<CodebookGroup<Format::kNvfp4>>,
+               GroupedRow<CodebookGroup<Format::kNf4>>>;
 
 /// Writes a token's `inputs`, a whole number of blocks, as fp32 in the order of `Row`. Those past
 /// the end are 0.

@@ -7,8 +7,10 @@
 #define LINFUSE_CPU_FORMATS_GROUPED_INL_H
 #endif
 
+#include <array>
+#include <concepts>
 #include <cstdint>
-#include <tuple>
+#include <cstring>
 
 #include "core/problem.h"
 #include "cpu/vectors-inl.h"
@@ -104,7 +106,16 @@ class Int4Group {
 #endif
 };
 
-/// Its bits, moved into an fp16's, read as 1/256 of the code. Packing has refused the NaNs.
+/// An e4m3's bits, moved into an fp16's, read as 1/256 of it. Packing has refused the NaNs.
+HWY_INLINE Vec load_e4m3_over_256(const std::uint8_t* bytes) {
+  const hn::Rebind<std::int16_t, Floats> shorts;
+  const auto* codes = reinterpret_cast<const std::int8_t*>(bytes);
+  const auto bits = hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<std::int8_t, Floats>(), codes));
+  // The sign was extended into the exponent's top bit too.
+  const auto half = hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftLeft<7>(bits));
+  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), half));
+}
+
 class Fp8Group {
  public:
   static constexpr Format kFormat = Format::kFp8;
@@ -118,20 +129,32 @@ class Fp8Group {
   HWY_INLINE Fp8Group(Vec scale, Vec /*zero*/) : scale_(scale * splat(256.0F)) {}
 
   [[nodiscard]] HWY_INLINE Vec at(const std::uint8_t* block, std::int64_t vector) const {
-    const hn::Rebind<std::int16_t, Floats> shorts;
-    const auto* codes = reinterpret_cast<const std::int8_t*>(block) + vector * kLanes;
-    const auto bits = hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<std::int8_t, Floats>(), codes));
-    // The sign was extended into the exponent's top bit too.
-    const auto half = hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftLeft<7>(bits));
-    return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), half)) *
-           scale_;
+    return load_e4m3_over_256(block + vector * kLanes) * scale_;
   }
 
  private:
   Vec scale_;
 };
 
-using GroupKinds = std::tuple<Int8Group, Int4Group, Fp8Group>;
+/// A kind of group may say that its scales are bytes, and that each of its blocks has two.
+template <class Group>
+inline constexpr ScaleType kScalesOf = [] {
+  if constexpr (requires { Group::kScales; }) return Group::kScales;
+  return ScaleType::kFloat;
+}();
+
+template <class Group>
+inline constexpr int kScalesPerGroup = [] {
+  if constexpr (requires { Group::kScalesPerBlock; }) return Group::kScalesPerBlock;
+  return 1;
+}();
+
+template <ScaleType kType>
+HWY_INLINE Vec load_scales(const std::uint8_t* bytes) {
+  if constexpr (kType == ScaleType::kE4M3) return load_e4m3_over_256(bytes) * splat(256.0F);
+  const auto least = hn::BitCast(Ints(), splat(0x1p-127F));
+  return hn::BitCast(Floats(), hn::Max(hn::ShiftLeft<23>(load_bytes(bytes)), least));
+}
 
 /// The scales and zero points of some groups of a row. Converting them one at a time, as they are
 /// needed, took 1.7 times as long on int4 in groups of 32.
@@ -140,10 +163,14 @@ struct WidenedGroups {
 
   template <class Group>
   [[nodiscard]] HWY_INLINE Group at(std::int64_t index) const {
-    return {splat(scales[index]), splat(zero_points[index])};
+    if constexpr (std::constructible_from<Group, const float*>) {
+      return Group(scales + index * kScalesPerGroup<Group>);
+    } else {
+      return {splat(scales[index]), splat(zero_points[index])};
+    }
   }
 
-  HWY_ALIGN float scales[kGroups];
+  HWY_ALIGN float scales[2 * kGroups];
   HWY_ALIGN float zero_points[kGroups];
 };
 
@@ -167,10 +194,12 @@ class GroupedRow {
         row_(row) {}
 
   [[nodiscard]] std::int64_t group_size() const {
-    return weight_->grouped() ? weight_->group_size : std::int64_t{1} << 62;
+    return weight_->grouped() ? weight_->group_size * kScalesPerGroup<Group>
+                              : std::int64_t{1} << 62;
   }
   /// `groups` are at most WidenedGroups::kGroups.
   HWY_INLINE void read_groups(Range groups, WidenedGroups& table) const {
+    if constexpr (kScalesOf<Group> != ScaleType::kFloat) return read_bytes(groups, table.scales);
     if (!weight_->grouped()) {
       table.scales[0] = 1.0F;
       table.zero_points[0] = weight_->zero(row_);
@@ -188,7 +217,8 @@ class GroupedRow {
   }
   [[nodiscard]] const void* address(std::int64_t position) const { return block(position); }
   [[nodiscard]] float scale() const {
-    return weight_->grouped() ? 1.0F : weight_->scales.load(0, row_);
+    return weight_->grouped() ? weight_->with_global_scale(row_, 1.0F)
+                              : weight_->scales.load(0, row_);
   }
 
  private:
@@ -198,6 +228,19 @@ class GroupedRow {
     prefetch_to_l1(first, table.stride_bytes());
     prefetch_to_l1(first, table.stride_bytes() + groups.size() * size_of(table.dtype) - 1);
     widen(table, row_, groups, to);
+  }
+
+  HWY_INLINE void read_bytes(Range groups, float* to) const {
+    const Rows& table = weight_->scales;
+    const std::int64_t first = groups.begin * kScalesPerGroup<Group>;
+    const auto* bytes = reinterpret_cast<const std::uint8_t*>(table.row(row_)) + first;
+    prefetch_to_l1(bytes, table.stride);
+    for (std::int64_t i = 0; i < groups.size() * kScalesPerGroup<Group>; i += kLanes) {
+      std::array<std::uint8_t, kLanes> last{};
+      const std::int64_t left = table.stride - first - i;
+      if (left < kLanes) std::memcpy(last.data(), bytes + i, left);
+      store(load_scales<kScalesOf<Group>>(left < kLanes ? last.data() : bytes + i), to + i);
+    }
   }
 
   const WeightData* weight_ = nullptr;

@@ -3,6 +3,7 @@
 
 #include "core/kernel.h"
 #include "core/matmul_problem.h"
+#include "core/moe_problem.h"
 
 namespace linfuse::cuda {
 
@@ -15,5 +16,7 @@ extern const Kernel kCublasLt;
 extern const Kernel kReference;
 
 extern const MatmulKernel kMatmulCublasLt;
+
+extern const MoeKernel kMoeReference;
 
 }  // namespace linfuse::cuda

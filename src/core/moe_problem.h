@@ -29,14 +29,11 @@ struct MoeProblem {
     return load_index(expert_ids.data, expert_ids.dtype, token * expert_ids.stride + choice);
   }
 
-  /// The slot of `layer`'s table for a token under `expert`. It is negative for no adapter, and
-  /// past the table for an id that is past the pool.
+  /// Of `layer`'s table.
   [[nodiscard]] LINFUSE_SHARED int slot(const Problem& layer, std::int64_t token,
                                         int expert) const {
-    const std::int64_t id = layer.has_adapters() ? layer.adapters.id(token) : -1;
-    if (id < 0) return -1;
-    if (id >= layer.adapters.slots / experts) return layer.adapters.slots;
-    return static_cast<int>(id) * experts + expert;
+    return layer.has_adapters() ? layer.adapters.slot(layer.adapters.id(token), expert, experts)
+                                : -1;
   }
 };
 

@@ -91,6 +91,13 @@ struct AdapterData {
     return load_index(ids.data, ids.dtype, token * ids.stride);
   }
 
+  /// The table's slot for an id and one of its pool's `experts`. It is negative for no adapter, and
+  /// past the table for an id that is past the pool.
+  [[nodiscard]] LINFUSE_SHARED int slot(std::int64_t id, int expert, int experts) const {
+    if (id < 0) return -1;
+    return id < slots && id * experts < slots ? static_cast<int>(id) * experts + expert : slots;
+  }
+
   bool operator==(const AdapterData&) const = default;
 };
 

@@ -60,9 +60,10 @@ function(linfuse_add_cuda_objects name architectures)
 endfunction()
 
 linfuse_sources(common cuda/common cuda/formats cuda/lora/gather cuda/lora/small_batch cuda/stream
-  cuda/reference cuda/cublaslt)
-linfuse_variant_sources(variants stream)
-list(APPEND common ${variants})
+  cuda/sm80 cuda/reference cuda/cublaslt)
+linfuse_variant_sources(stream_variants stream)
+linfuse_variant_sources(sm80_variants sm80)
+list(APPEND common ${stream_variants} ${sm80_variants})
 
 # sm_89 runs sm_80's code. Its own differs only where fp8 inputs are converted (ptx/fp8.cuh).
 set(converts_fp8 "/(Fp8Inputs|Fp8BlockInputs|prologue)\\.cu$")

@@ -23,6 +23,7 @@ std::span<const Kernel* const> kernel_list() {
       &cuda::kSegmentedLora,
 #endif
       &cuda::kLora,
+      &cuda::kMma,
       &cuda::kCublasLt,
       &cuda::kReference,
 #endif
@@ -58,6 +59,7 @@ std::span<const MoeKernel* const> kernel_list() {
   // clang-format off
   static constexpr std::array kKernels{
 #ifdef LINFUSE_WITH_CUDA
+      &cuda::kMoeMma,
       &cuda::kMoeReference,
 #endif
       &cpu::kMoeByExpert,

@@ -85,6 +85,9 @@ const char* deferral(const Kernel& kernel, const Offer& offer, const Problem& pr
   if (name == "cuda_wgmma" && suits_cublaslt(problem)) {
     return "leaves a plain dense product to cuBLASLt";
   }
+  if (name == "cuda_mma" && problem.is_bare_product()) {
+    return "leaves a plain dense product to cuBLASLt";
+  }
   if (name == "cuda_segmented_lora" && problem.tokens <= kDecodeTokens &&
       can_run("cuda_lora", problem, device)) {
     return "is for more than 32 tokens";

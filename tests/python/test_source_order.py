@@ -15,7 +15,7 @@ LINES = [
     "cuda/formats",
     "cuda/lora",
     "cuda/lora/small_batch cuda/lora/segmented cuda/lora/gather",
-    "cuda/stream cuda/sm90 cuda/reference cpu",
+    "cuda/stream cuda/sm80 cuda/sm90 cuda/reference cpu",
     "cuda/cublaslt",
     "dispatch",
     "ops",

@@ -12,11 +12,13 @@ extern const Kernel kDecodeWide;
 extern const Kernel kWgmma;
 extern const Kernel kSegmentedLora;
 extern const Kernel kLora;
+extern const Kernel kMma;
 extern const Kernel kCublasLt;
 extern const Kernel kReference;
 
 extern const MatmulKernel kMatmulCublasLt;
 
+extern const MoeKernel kMoeMma;
 extern const MoeKernel kMoeReference;
 
 }  // namespace linfuse::cuda

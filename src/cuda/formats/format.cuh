@@ -34,6 +34,18 @@ inline constexpr bool kIsGrouped = requires {
   typename F::Codes;
 };
 
+/// A mainloop may take its plain `codes`, and scale each group's sums instead.
+template <class F>
+inline constexpr bool kMayScaleSums = requires(const F format) {
+  format.group_scale(0);
+};
+
+/// Its groups are short as a rule, so a mainloop needs no code for long ones.
+template <class F>
+inline constexpr bool kHasOnlyShortGroups = requires {
+  requires !F::kHasLongGroups;
+};
+
 /// It multiplies quantised tokens, which have scales of their own.
 template <WeightFormat F>
 inline constexpr bool kIsEightBit = sizeof(typename F::Operand) == 1;

@@ -28,7 +28,7 @@ struct Fp8Codes {
     }
   }
 
- private:
+  /// Two sign-extended codes.
   __device__ __forceinline__ static std::uint32_t widen(std::uint32_t pair) {
     if constexpr (kHalf) return pair << 7 & 0xBF80BF80;
     return multiply_pairs<T>(pair << 4 & 0x87F087F0, 0x7B807B80);

@@ -30,6 +30,12 @@ __device__ __forceinline__ void copy_async(SharedAddress destination, const void
 #undef LINFUSE_COPY
 }
 
+/// Copies 4 bytes, which go through L1.
+__device__ __forceinline__ void copy_word_async(SharedAddress destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
 /// A whole warp copies `bytes`, a multiple of 16, and then calls `arrive_after_runs`, which counts
 /// as kRunArrivals on `barrier`.
 __device__ __forceinline__ void copy_run_async(SharedAddress destination, const std::byte* source,

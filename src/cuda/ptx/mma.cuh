@@ -52,6 +52,24 @@ __device__ __forceinline__ void mma(SumOf<Operand> (&sums)[4], const std::uint32
 #undef LINFUSE_MMA
 }
 
+/// sums [16, 8] += a [16, 8] · b [8, 8] in tf32, which has fp16's precision and fp32's range. A
+/// lane has two inputs of each: of row g in `upper`, of row g + 8 in `lower`, and of column g in
+/// `b`.
+__device__ __forceinline__ void mma_tf32(float (&sums)[4], float2 upper, float2 lower, float2 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(__float_as_uint(upper.x)), "r"(__float_as_uint(lower.x)), "r"(__float_as_uint(upper.y)),
+        "r"(__float_as_uint(lower.y)), "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
+}
+
+/// The tensor cores would cut it.
+__device__ __forceinline__ float round_to_tf32(float value) {
+  std::uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
 /// Rounds two values into one register, `low` in its low half.
 template <class T>
 __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {

@@ -80,7 +80,9 @@ struct GroupReading {
 /// Calls `visit(reading)` with the cheapest that suits the weight.
 template <WeightFormat F, class Visit>
 __device__ __forceinline__ auto with_reading(const WeightData& weight, const Visit& visit) {
-  if constexpr (kIsGrouped<F>) {
+  if constexpr (kHasOnlyShortGroups<F>) {
+    return visit(GroupReading<F::kSpan, false>{});
+  } else if constexpr (kIsGrouped<F>) {
     if constexpr (F::kSpan < kLongGroup) {
       if (weight.group_size < kLongGroup) return visit(GroupReading<F::kSpan, true>{});
       return visit(GroupReading<kLongGroup, true>{});

@@ -95,7 +95,7 @@ __device__ __forceinline__ void multiply_by_warp(Sums<kGeometry, typename F::Ope
                                                  const StageReader<F, kGeometry>& reader,
                                                  F (&formats)[kGeometry.row_tiles],
                                                  const Groups& groups) {
-  constexpr bool kScalesSums = kIsGrouped<F> && !kIsEightBit<F> && kGeometry.token_tiles <= 2;
+  constexpr bool kScalesSums = kMayScaleSums<F> && kGeometry.token_tiles <= 2;
   Sums<kGeometry, typename F::Operand> of_group = {};
   auto& running = kScalesSums || kHasInputGroups<F> ? of_group : sums;
   std::uint32_t x[kGeometry.token_tiles][4];

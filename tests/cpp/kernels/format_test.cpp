@@ -1,4 +1,5 @@
-// Every kernel against the fp64 reference, on int4, fp8, groups of scales and W8A8.
+// Every kernel against the fp64 reference, on int4, fp8, the 4-bit floats, groups of scales and
+// W8A8.
 #include "support/device_test.h"
 #include "support/suite.h"
 
@@ -62,7 +63,7 @@ TEST_P(KernelFormats, LongRowsOfGroups) {
   suite.check();
 }
 
-TEST_P(KernelFormats, LongRowsOfQuantizedInputs) {
+TEST_P(KernelFormats, LongRowsOfQuantizedInputsAndFourBitFloats) {
   Suite suite(backend());
   for (const int k : {4096, 4099, 9001, 16392}) {
     for (int round = 0; round < 2; ++round) {
@@ -71,7 +72,7 @@ TEST_P(KernelFormats, LongRowsOfQuantizedInputs) {
             c.k = k;
             c.columns = 24;
           },
-          {Form::kW8A8});
+          {Form::kW8A8, Form::kFloat4});
     }
   }
   suite.check();

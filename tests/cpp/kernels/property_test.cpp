@@ -3,8 +3,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <string>
 
 #include "dispatch/kernel_list.h"
 #include "support/device_test.h"
@@ -18,11 +16,6 @@ using Properties = DeviceTest;
 
 constexpr int kQuickCases = 600;
 constexpr auto kFloats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-
-int from_environment(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoi(text) : otherwise;
-}
 
 /// Anything up to `largest`, but often at or beside the edge of some tile.
 int draw_size(Random& random, int largest) {

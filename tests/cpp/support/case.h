@@ -60,6 +60,7 @@ struct Case {
   int parts = 1;
   Gate gate = Gate::kNone;
   Activation activation = Activation::kNone;
+  Swiglu swiglu;  ///< only for an expert's layer
   std::optional<DType> bias;
   std::optional<DType> residual;
   bool residual_is_out = false;

@@ -1,6 +1,7 @@
 #include "support/layer_data.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iterator>
 
@@ -55,7 +56,41 @@ float draw_fp8(const Case& c, Random& random) {
   return fp8_to_float(bits, DType::kFloat8E4M3);
 }
 
+/// By their bits, and written out here so as not to trust the library's.
+std::span<const float> four_bit_values(Format format) {
+  static constexpr std::array kE2M1{0.0F,  0.5F,  1.0F,  1.5F,  2.0F,  3.0F,  4.0F,  6.0F,
+                                    -0.0F, -0.5F, -1.0F, -1.5F, -2.0F, -3.0F, -4.0F, -6.0F};
+  static constexpr std::array kNf4{-1.0F,         -0.696192801F, -0.525073051F,  -0.394917488F,
+                                   -0.284441382F, -0.18477343F,  -0.0910500363F, 0.0F,
+                                   0.0795802996F, 0.160930201F,  0.246112302F,   0.337915242F,
+                                   0.440709829F,  0.562617004F,  0.722956836F,   1.0F};
+  if (format == Format::kNf4) return kNf4;
+  return format == Format::kMxfp4 || format == Format::kNvfp4 ? kE2M1 : std::span<const float>();
+}
+
+void draw_four_bit_floats(const Case& c, Random& seeds, LayerData& data) {
+  const bool few_are_exact = c.exact && c.format == Format::kNf4;
+  data.weight = draw_matrix(c.n(), c.k, seeds, [&](Random& random) {
+    return four_bit_values(
+        c.format)[few_are_exact ? random.pick({0, 7, 15}) : random.between(0, 15)];
+  });
+  const float typical =
+      (c.format == Format::kNf4 ? 2.0F : 0.4F) / std::sqrt(static_cast<float>(c.k + 1));
+  data.scales = draw_matrix(c.n(), draw_groups(c, seeds, data), seeds, [&](Random& random) {
+    if (c.exact) return random.pick({0x1p-3F, 0x1p-4F, 0x1p-5F});
+    if (c.format == Format::kNf4)
+      return round_to(c.scale_dtype, typical * (1 + random.uniform() / 2));
+    if (c.format == Format::kNvfp4) return draw_fp8(c, random);
+    return std::ldexp(1.0F, std::ilogb(typical) + random.between(-3, 1));
+  });
+  if (c.format != Format::kNvfp4) return;
+  data.global_divisors = draw_matrix(c.n(), 1, seeds, [&](Random& random) {
+    return c.exact ? random.pick({0.5F, 1.0F, 2.0F}) : (128 + 64 * random.uniform()) / typical;
+  });
+}
+
 void draw_codes(const Case& c, Random& seeds, LayerData& data) {
+  if (!four_bit_values(c.format).empty()) return draw_four_bit_floats(c, seeds, data);
   const int reach = c.format == Format::kInt4 ? 8 : 128;
   data.weight = draw_matrix(c.n(), c.k, seeds, [&](Random& random) {
     return c.format == Format::kFp8 ? draw_fp8(c, random)
@@ -176,6 +211,10 @@ float round_to(DType dtype, float value) {
 std::vector<std::uint8_t> code_bytes(const Case& c, const LayerData& data) {
   std::vector<std::uint8_t> bytes(data.weight.values.size());
   std::ranges::transform(data.weight.values, bytes.begin(), [&](float code) {
+    if (const std::span values = four_bit_values(c.format); !values.empty()) {
+      const auto found = std::ranges::find(values, bits_of(code), bits_of);
+      return static_cast<std::uint8_t>(found - values.begin());
+    }
     return c.format == Format::kFp8 ? float_to_fp8(code, DType::kFloat8E4M3)
                                     : static_cast<std::uint8_t>(static_cast<int>(code));
   });
@@ -183,21 +222,33 @@ std::vector<std::uint8_t> code_bytes(const Case& c, const LayerData& data) {
 }
 
 Weight pack_codes(const Case& c, const LayerData& data, PackOptions options) {
+  return pack_codes(c, data, 0, std::move(options));
+}
+
+Weight pack_codes(const Case& c, const LayerData& data, std::int64_t experts, PackOptions options) {
+  const auto view = [&](const void* values, DType dtype, std::vector<std::int64_t> sizes) {
+    if (experts > 0) sizes.insert(sizes.begin(), experts);
+    return TensorView(values, dtype, Device{}, sizes);
+  };
   options.format = c.format;
   options.gate = c.gate;
   options.group_size = c.group_size;
-  if (c.order != Order::kPlain)
-    options.g_idx = TensorView(data.groups.data(), DType::kInt32, Device{}, {c.k});
+  if (c.order != Order::kPlain) options.g_idx = view(data.groups.data(), DType::kInt32, {c.k});
   if (c.inputs != Inputs::kPlain) options.activations = {c.format, data.input_scale};
+  if (c.format == Format::kNvfp4) {
+    options.global_divisor = view(data.global_divisors[0], DType::kFloat32, {c.n()});
+  }
   std::vector<float> scale_memory(data.scales.values.size());
   for (std::int64_t index = 0; index < std::ssize(scale_memory); ++index) {
     store_float(scale_memory.data(), c.scale_dtype, index, data.scales.values[index]);
   }
   const std::vector<std::uint8_t> codes = code_bytes(c, data);
+  const std::vector table{c.n(), data.scales.columns};
   return pack_quantized(
-      {codes.data(), info_of(c.format).code_dtype(), Device{}, {c.n(), c.k}},
-      {scale_memory.data(), c.scale_dtype, Device{}, {c.n(), data.scales.columns}},
-      c.zero_point ? std::optional(data.zeros.view()) : std::nullopt, options);
+      view(codes.data(), info_of(c.format).code_dtype(), {c.n(), c.k}),
+      view(scale_memory.data(), c.scale_dtype, table),
+      c.zero_point ? std::optional(view(data.zeros[0], DType::kFloat32, table)) : std::nullopt,
+      options);
 }
 
 AdapterSlices draw_adapter(const Case& c, const std::vector<int>& slice_ranks, std::uint64_t seed) {

@@ -52,6 +52,7 @@ struct LayerData {
   Matrix weight;                     ///< dense values or codes
   Matrix scales;                     ///< [N, groups], for codes
   Matrix zeros;                      ///< [N, groups], for codes with zero points
+  Matrix global_divisors;            ///< [N, 1], for NVFP4, whose `scales` are still to be divided
   std::vector<std::int32_t> groups;  ///< of each input, for codes
   std::optional<float> input_scale;
   Matrix bias;      ///< [1, N]
@@ -63,6 +64,8 @@ struct LayerData {
 /// A case's codes as `pack_quantized` takes them.
 std::vector<std::uint8_t> code_bytes(const Case& c, const LayerData& data);
 Weight pack_codes(const Case& c, const LayerData& data, PackOptions options);
+/// With a first axis for the `experts`, unless there are none.
+Weight pack_codes(const Case& c, const LayerData& data, std::int64_t experts, PackOptions options);
 
 float round_to(DType dtype, float value);
 AdapterSlices draw_adapter(const Case& c, const std::vector<int>& slice_ranks, std::uint64_t seed);

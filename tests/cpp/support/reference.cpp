@@ -159,9 +159,17 @@ class Reference {
     if (c_.lora_only) return pre_activation(token, column);
     const bool interleaved = c_.gate == Gate::kInterleaved;
     const std::int64_t row = interleaved ? 2 * column : column;
-    Bounded y = activated(c_.activation, pre_activation(token, row));
+    const auto [limit, alpha, beta] = c_.swiglu;
+    Bounded z = pre_activation(token, row);
+    z.value = std::min<double>(z.value, limit);
+    // z · sigmoid(alpha · z) is SiLU(alpha · z) / alpha.
+    Bounded y = activated(c_.activation,
+                          alpha == 1 ? z : rounded_to_fp32({alpha * z.value, alpha * z.error}));
+    y = {y.value / alpha, y.error / alpha};
     if (c_.gate != Gate::kNone) {
-      const Bounded up = pre_activation(token, row + (interleaved ? 1 : c_.columns));
+      Bounded up = pre_activation(token, row + (interleaved ? 1 : c_.columns));
+      up.value = std::clamp<double>(up.value, -limit, limit);
+      if (beta != 0) up = rounded_to_fp32({up.value + beta, up.error});
       y = rounded_to_fp32({y.value * up.value, std::fabs(y.value) * up.error +
                                                    (std::fabs(up.value) + up.error) * y.error});
     }
@@ -192,7 +200,9 @@ class Reference {
     for (std::int64_t k = 0; k < c_.k; ++k) {
       const std::int64_t group = data_.groups[k];
       const double zero = c_.zero_point ? data_.zeros[row][group] : 0;
-      const double weight = (data_.weight[row][k] - zero) * data_.scales[row][group];
+      float scale = data_.scales[row][group];
+      if (c_.format == Format::kNvfp4) scale /= data_.global_divisors[row][0];
+      const double weight = (data_.weight[row][k] - zero) * scale;
       terms.add(data_.x[token][k] * weight);
       if (!c_.weights_may_round) continue;
       terms.inherited_error +=

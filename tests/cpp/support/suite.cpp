@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <future>
 #include <iostream>
 #include <map>
@@ -37,7 +38,17 @@ void draw_epilogue(Random& random, Case& c) {
                          : static_cast<Activation>(random.between(0, 4));
 }
 
+void draw_four_bit_float(Random& random, Case& c) {
+  c.format = random.pick({Format::kMxfp4, Format::kNvfp4, Format::kNf4});
+  c.group_size = c.format == Format::kMxfp4 ? 32 : 16;
+  if (c.format != Format::kNf4) return;
+  c.group_size = random.pick({64, 64, 32, 256});
+  c.scale_dtype = random.pick({DType::kFloat32, c.dtype});
+  c.order = random.pick({Order::kPlain, Order::kPlain, Order::kShuffled});
+}
+
 void draw_format(Random& random, Form form, Case& c) {
+  if (form == Form::kFloat4) return draw_four_bit_float(random, c);
   if (form == Form::kW8A8) {
     c.format = random.pick({Format::kInt8, Format::kFp8});
     // A token's own scale is no power of two.
@@ -205,6 +216,11 @@ void Suite::check(Takers takers, int threads) const {
   }
 }
 
+int from_environment(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoi(text) : otherwise;
+}
+
 std::vector<Case> every_other_format() {
   std::vector<Case> formats;
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
@@ -224,6 +240,9 @@ std::vector<Case> every_other_format() {
     add({.format = Format::kInt4, .zero_point = true, .group_size = 64, .scale_dtype = other});
     add({.format = Format::kInt8, .zero_point = true, .group_size = 32});
     add({.format = Format::kInt8, .group_size = 128, .scale_dtype = dtype});
+    add({.format = Format::kMxfp4, .group_size = 32});
+    add({.format = Format::kNvfp4, .group_size = 16});
+    add({.format = Format::kNf4, .group_size = 64});
     add({.format = Format::kFp8});
     add({.format = Format::kFp8, .group_size = 128});
     add({.format = Format::kInt8, .inputs = Inputs::kQuantizedPerToken});

@@ -14,11 +14,21 @@ namespace linfuse::test {
 
 /// Kernels specialise by these, so a suite repeats what it varies in each.
 enum class Batch : std::uint8_t { kFew, kDecode, kLarge };
-enum class Form : std::uint8_t { kDense, kInt8, kLoraOnly, kGroupedInt8, kInt4, kFp8, kW8A8 };
+enum class Form : std::uint8_t {
+  kDense,
+  kInt8,
+  kLoraOnly,
+  kGroupedInt8,
+  kInt4,
+  kFp8,
+  kW8A8,
+  kFloat4
+};
 
 inline constexpr auto kBatches = {Batch::kFew, Batch::kDecode, Batch::kLarge};
 inline constexpr auto kLinearForms = {Form::kDense, Form::kInt8};
-inline constexpr auto kOtherFormats = {Form::kGroupedInt8, Form::kInt4, Form::kFp8, Form::kW8A8};
+inline constexpr auto kOtherFormats = {Form::kGroupedInt8, Form::kInt4, Form::kFp8, Form::kW8A8,
+                                       Form::kFloat4};
 inline constexpr auto kForms = {Form::kDense, Form::kInt8, Form::kLoraOnly};
 
 /// A kernel may take one of these and refuse the others.
@@ -56,6 +66,8 @@ class Suite {
   Random random_;
   std::vector<Case> cases_;
 };
+
+int from_environment(const char* name, int otherwise);
 
 /// One case, with nothing but its types and format set, for each way in which the tuned CUDA
 /// kernels read a weight that is neither dense nor int8 by row.

@@ -9,12 +9,17 @@ import torch
 BANDS = ("decode", "batch", "prefill")
 ROUTINGS = ("shuffled", "runs", "continuous", "none")
 GROUP = 128
+FOUR_BIT_FLOATS = ("mxfp4", "nvfp4", "nf4")
 
 _TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _LAUNCH_US = 1.8
 _BYTES_PER_US = 3.23e6
 _OPERATIONS_PER_US = 800e6
 _EIGHT_BIT_OPERATIONS_PER_US = 1500e6
+
+
+def band_of(tokens: int) -> str:
+    return BANDS[(tokens > 32) + (tokens > 512)]
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ OPS = {
         _layer("layer_bf16", "dense"),
         Op("w8a16", "int8"),
         Op("w4a16", "int4", grouped=True),
+        *(Op(format, format) for format in FOUR_BIT_FLOATS),
         Op("w8a8", "int8", activations="int8"),
         Op("fp8", "fp8", eight_bit=True),
         Op("int8", "int8", eight_bit=True),
@@ -121,7 +127,7 @@ class Case:
 
     @property
     def band(self) -> str:
-        return BANDS[(self.tokens > 32) + (self.tokens > 512)]
+        return band_of(self.tokens)
 
     @property
     def is_large(self) -> bool:
@@ -146,7 +152,7 @@ class Case:
         size = self.op.dtype.itemsize
         weights = self.layer.n * self.layer.k if self.op.format else 0
         weight_bytes = {
-            "int4": weights // 2 + weights // GROUP * size,
+            **dict.fromkeys(("int4", *FOUR_BIT_FLOATS), weights // 2 + weights // GROUP * size),
             "int8": weights + self.layer.n * size,
             "fp8": weights + self.layer.n * size,
         }.get(self.op.format or "", weights * size)

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch.nn import functional
 
-from linfuse._bench.cases import GROUP, Layer, Op
+from linfuse._bench.cases import FOUR_BIT_FLOATS, GROUP, Layer, Op
 from linfuse._pool import AdapterPool
 from linfuse.weight import Arrays, Weight, pack, pack_quantized
 
@@ -53,6 +53,16 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return codes.float() * scales
 
 
+def weight_copies(first: Weight, count: int) -> list[Weight]:
+    """`first`, and others with the same values in memory of their own."""
+    arrays = [
+        Arrays._make(a if a is None else a.clone() for a in first._arrays) for _ in range(count - 1)
+    ]
+    if first.device.type == "cuda":  # kernels may prefetch packed weights out of order
+        torch.cuda.synchronize(first.device)
+    return [first, *(Weight(each, first._scheme, first.dtype) for each in arrays)]
+
+
 class Operands:
     """Makes each operand when it is first asked for. All copies of one hold the same values."""
 
@@ -93,6 +103,8 @@ class Operands:
         """In fp32, what the weights of `format` stand for."""
         if format == "dense":
             return self.matrices[0].float()
+        if format in FOUR_BIT_FLOATS:
+            return pack(self.matrices[0], format).dequantize(torch.float32)
         return dequantize(*self.quantized(format, grouped))
 
     def weights(self, op: Op, gate: str | None) -> list[Weight]:
@@ -101,24 +113,18 @@ class Operands:
             return [pack(matrix, gate=gate) for matrix in self.matrices]
         key = format, gate, op.activations, op.grouped
         if key not in self._weights:
-            first = pack_quantized(
-                *self.quantized(format, op.grouped),
-                format=format,
-                group_size=GROUP if op.grouped else None,
-                gate=gate,
-                activations=op.activations,
-                dtype=self.dtype,
-            )
-            self._weights[key] = [first] + [
-                Weight(
-                    Arrays._make(a if a is None else a.clone() for a in first._arrays),
-                    first._scheme,
-                    self.dtype,
+            if format in FOUR_BIT_FLOATS:
+                first = pack(self.matrices[0], format, gate=gate)
+            else:
+                first = pack_quantized(
+                    *self.quantized(format, op.grouped),
+                    format=format,
+                    group_size=GROUP if op.grouped else None,
+                    gate=gate,
+                    activations=op.activations,
+                    dtype=self.dtype,
                 )
-                for _ in range(self.copies_needed(first.nbytes) - 1)
-            ]
-            if self.device.type == "cuda":  # kernels may prefetch packed weights out of order
-                torch.cuda.synchronize(self.device)
+            self._weights[key] = weight_copies(first, self.copies_needed(first.nbytes))
         return self._weights[key]
 
     def factors(self, slots: int, rank: int, count: int) -> list[Factors]:

@@ -5,12 +5,15 @@ import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from linfuse._bench.cases import LLAMA_3_8B, OPS, Case, Layer
+from linfuse._bench.cases import FOUR_BIT_FLOATS, LLAMA_3_8B, OPS, Case, Layer
 
-# These take the cases of the int8 layer. Where only our own call differs, they take its peers too.
-_RECORDED_LAYER = "layer_w8a16"
+# The ops that take the cases of a recorded one. Where only our own call differs, they take its peers
+# too.
 _SAME_PEERS = ("layer_w8a16_between", "layer_w8a16_invariant")
-_NO_PEERS = ("layer_w4a16", "layer_w8a8", "layer_w8a8block")
+_SAME_CASES = {
+    "layer_w8a16": (*_SAME_PEERS, "layer_w4a16", "layer_w8a8", "layer_w8a8block"),
+    "w4a16": FOUR_BIT_FLOATS,
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def recorded_peers() -> dict[Case, Peers]:
         for row in _rows("h100_peers.csv")
     }
     for case, peers in list(recorded.items()):
-        for name in _SAME_PEERS + _NO_PEERS if case.op.name == _RECORDED_LAYER else ():
+        for name in _SAME_CASES.get(case.op.name, ()):
             other = replace(case, op=OPS[name])
             if (name, other.band) in targets():
                 alone = Peers(other.floor_us, None, None, None, peers.cublas_us)

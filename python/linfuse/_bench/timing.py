@@ -36,7 +36,8 @@ def least_calls(large: bool) -> int:
 class GraphTimer:
     """Replays a CUDA graph of back-to-back calls that visits every copy equally often."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, calls: int | None = None) -> None:
+        self._least_calls = calls
         self._stream = torch.cuda.Stream(device)
         # A memory pool lasts as long as some graph uses it. This one keeps it for all the others.
         self._pool_owner = torch.cuda.CUDAGraph()
@@ -47,7 +48,8 @@ class GraphTimer:
             self._pool_owner.capture_end()
 
     def __call__(self, rotation: Rotation, large: bool) -> Timing:
-        calls = rotation.copies * math.ceil(least_calls(large) / rotation.copies)
+        least = self._least_calls or least_calls(large)
+        calls = rotation.copies * math.ceil(least / rotation.copies)
         torch.cuda.synchronize(self._stream.device)
         with torch.cuda.stream(self._stream):
             rotation.call(0)  # libraries set themselves up on first use of a stream

@@ -295,7 +295,9 @@ def test_a_toy_layer_is_not_copied_millions_of_times():
 
 
 def test_the_floor_formula_gives_the_recorded_floors():
-    assert len(recorded_peers()) == 696
+    assert len(recorded_peers()) == 696 + 3 * sum(
+        case.op.name == "w4a16" for case in recorded_peers()
+    )
     for case, peers in recorded_peers().items():
         assert case.floor_us == pytest.approx(peers.floor_us, abs=0.1), case
 

@@ -97,6 +97,61 @@ TEST_F(CApi, RunsTheWholeLayerInTheScratchThatItAsksFor) {
   EXPECT_EQ(out.values, (std::vector<float>{104, 100 + 2 * (7 + 30), 100, 100}));
 }
 
+TEST_F(CApi, RunsExpertsInNvfp4WithAnAdapter) {
+  // The gate and up rows are (1, 1) and (2, 0), and in the second expert (0.5, 6) and (-1, 4).
+  const Array<std::int8_t> codes({0x22, 0x04, 0x71, 0x6A}, {2, 2, 1}, {kDLInt, 8, 1});
+  const Array<float> scales({4, 4, 4, 4}, {2, 2, 1});
+  const Array<float> divisors({4, 4, 4, 4}, {2, 2});
+  const linfuse_pack_options gated{.struct_size = sizeof(gated),
+                                   .format = LINFUSE_FORMAT_NVFP4,
+                                   .gate = LINFUSE_GATE_STACKED,
+                                   .words = LINFUSE_WORDS_LOW_FIRST,
+                                   .global_divisor = &divisors.tensor};
+  const Array<float> down_values({1, -1, 2, 3}, {2, 2, 1});
+  const linfuse_pack_options dense{sizeof(dense)};
+  linfuse_weight* gate_up = nullptr;
+  linfuse_weight* down = nullptr;
+  linfuse_pool* experts = nullptr;
+  pool_options.experts = 2;
+  ASSERT_EQ(
+      linfuse_pack_quantized(&codes.tensor, &scales.tensor, nullptr, &gated, nullptr, &gate_up),
+      LINFUSE_OK);
+  ASSERT_EQ(linfuse_pack(&down_values.tensor, &dense, nullptr, &down), LINFUSE_OK);
+  ASSERT_EQ(linfuse_pool_create(&pool_options, nullptr, &experts), LINFUSE_OK);
+  const Array<float> shared_a({1, 2}, {1, 1, 2});
+  const Array<float> own_b({0, 1}, {2, 1, 1});
+  slice = {sizeof(slice), &shared_a.tensor, &own_b.tensor, 2.0};
+  const std::array<const linfuse_adapter_slice*, 2> slices{nullptr, &slice};
+  ASSERT_EQ(linfuse_pool_load(experts, 1, slices.data(), 2, nullptr), LINFUSE_OK);
+
+  Array<std::int32_t> chosen({0, 1, 2, 0}, {2, 2}, {kDLInt, 32, 1});
+  const Array<float> shares({1, 0.5F, 9, 1}, {2, 2});
+  const linfuse_moe_args call{.struct_size = sizeof(call),
+                              .x = &x.tensor,
+                              .gate_up = gate_up,
+                              .down = down,
+                              .expert_ids = &chosen.tensor,
+                              .expert_weights = &shares.tensor,
+                              .out = &out.tensor,
+                              .gate_up_adapters = experts,
+                              .adapter_ids = &ids.tensor,
+                              .swiglu_limit = 8};
+  std::size_t bytes = 0;
+  ASSERT_EQ(linfuse_moe_scratch_bytes(&call, &bytes), LINFUSE_OK);
+  expect_refusal(linfuse_moe(&call, scratch.data(), bytes - 1, nullptr), "moe: scratch has");
+  expect_refusal(linfuse_moe(&call, scratch.data(), bytes, nullptr), "expert_ids is 2 for token 1");
+  chosen.values[2] = -1;
+  ASSERT_EQ(linfuse_moe(&call, scratch.data(), bytes, nullptr), LINFUSE_OK);
+  // The first token's hidden states are 2 * 2, and 6.5 * (3 + 6, clamped to 8).
+  EXPECT_EQ(out.values, (std::vector<float>{4 + 26 * 2, -4 + 26 * 3, -4, 4}));
+  const char* text = nullptr;
+  ASSERT_EQ(linfuse_moe_explain(&call, &text), LINFUSE_OK);
+  EXPECT_TRUE(std::string(text).starts_with("kernel: cpu_by_expert"));
+  linfuse_pool_destroy(experts);
+  linfuse_weight_destroy(down);
+  linfuse_weight_destroy(gate_up);
+}
+
 TEST_F(CApi, AddsAndNormalisesInFrontOfTheLayer) {
   Array<float> residual({1, 1, 0, 1}, {2, 2});
   const Array<float> gain({4, 8}, {2});

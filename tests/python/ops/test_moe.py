@@ -259,6 +259,16 @@ def test_scratch_does_not_grow_with_tokens_times_experts(device):
     assert scratch(256) - scratch(4) < 256 * 256
 
 
+def test_fewer_tokens_never_need_more_scratch(device):
+    block = ExactExperts(device, experts=3)
+    inputs = block.inputs(300)
+    sizes = [
+        block.call(*(each[:tokens] for each in inputs), op=linfuse.explain_moe).scratch_bytes
+        for tokens in range(301)
+    ]
+    assert sizes == sorted(sizes)
+
+
 def test_it_compiles_into_one_graph(device):
     block = ExactExperts(device)
     compiled = torch.compile(block.call, fullgraph=True, backend="aot_eager", dynamic=True)

@@ -10,9 +10,10 @@ if(NOT LINFUSE_CUDA OR NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-# sm_86 runs sm_80's code, and newer cards compile sm_90's PTX.
+# A card runs the code of an earlier minor version, as sm_86 does sm_80's. Cards that have none
+# compile sm_100's PTX.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90a-real 90-virtual)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90a-real 100 120-real)
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

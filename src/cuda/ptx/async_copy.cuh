@@ -44,8 +44,8 @@ __device__ __forceinline__ void copy_run_async(SharedAddress destination, const 
   if (threadIdx.x % 32 != 0) return;
   asm volatile(
       "mbarrier.expect_tx.shared.b64 [%3], %2;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
       "l"(source), "r"(bytes), "r"(barrier.address())
       : "memory");
 #else

@@ -1,4 +1,5 @@
-// Hopper's TMA, which moves boxes of a matrix that a tensor map describes.
+// Hopper's TMA, which moves boxes of a matrix that a tensor map describes. A copy to the block's
+// own memory says `shared::cta`, because on sm_120 `shared::cluster` is a call into the driver.
 #pragma once
 
 #include <cuda.h>
@@ -45,8 +46,8 @@ __device__ __forceinline__ void expect(Barrier barrier, int bytes) {
 __device__ __forceinline__ void load_run(SharedAddress destination, const void* source, int bytes,
                                          Barrier barrier) {
   LINFUSE_HOPPER_ASM(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
       "l"(source), "r"(bytes), "r"(barrier.address())
       : "memory");
 }
@@ -64,7 +65,7 @@ __device__ __forceinline__ void arrive_for(Barrier barrier, int threads, bool wa
 __device__ __forceinline__ void load_box(SharedAddress box, const CUtensorMap& map, int row,
                                          int column, Barrier barrier) {
   LINFUSE_HOPPER_ASM(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(box),
       "l"(&map), "r"(column), "r"(row), "r"(barrier.address())
       : "memory");
@@ -84,7 +85,7 @@ __device__ __forceinline__ std::uint64_t cache_policy(bool streams) {
 __device__ __forceinline__ void load_box(SharedAddress box, const CUtensorMap& map, int row,
                                          int column, Barrier barrier, std::uint64_t policy) {
   LINFUSE_HOPPER_ASM(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(box),
       "l"(&map), "r"(column), "r"(row), "r"(barrier.address()), "l"(policy)
       : "memory");

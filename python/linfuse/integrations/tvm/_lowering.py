@@ -24,7 +24,7 @@ def _is_ours(function: ir.BaseFunc) -> bool:
 
 
 @mutator
-class _Lowering(PyExprMutator):
+class _Lowering(PyExprMutator):  # type: ignore[misc]
     def __init__(self, gathered: dict[ir.GlobalVar, relax.Function]) -> None:
         super().__init__()
         self._gathered = gathered

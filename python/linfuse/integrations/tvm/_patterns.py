@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-from tvm import IRModule, relax
+from tvm import IRModule, ir, relax
 from tvm.relax.backend.utils import has_leaking_intermediate_variables
 from tvm.relax.dpl import DFPattern, is_op, wildcard
 from tvm.relax.transform import FusionPattern, PatternCheckContext
@@ -17,9 +17,22 @@ _MOST_STEPS = 7  # a cast, two scales, a cast, a bias, an activation and a cast
 
 
 def partition(module: IRModule) -> IRModule:
-    # Patterns match only within dataflow blocks.
-    module = relax.transform.ConvertToDataflow(min_size=1)(module)
-    return relax.transform.FuseOpsByPattern(list(_patterns()), bind_constants=True)(module)
+    fuse = relax.transform.FuseOpsByPattern(list(_patterns()), bind_constants=True)
+    return fuse(_prepared(module))
+
+
+def _prepared(module: IRModule) -> IRModule:
+    """TVM's fusion fails beside a local function, and matches only within dataflow blocks."""
+    lifted = relax.transform.LambdaLift()(module)
+    converted = relax.transform.ConvertToDataflow(min_size=1)(lifted)
+    # Another back end needs its functions as it made them. The fusion skips those.
+    functions = {name: body for name, body in converted.functions_items() if not _is_taken(body)}
+    functions |= {name: body for name, body in module.functions_items() if _is_taken(body)}
+    return IRModule(functions, attrs=module.attrs, global_infos=module.global_infos)
+
+
+def _is_taken(function: ir.BaseFunc) -> bool:
+    return "Codegen" in function.attrs or "Composite" in function.attrs
 
 
 def _patterns() -> Iterator[FusionPattern]:
@@ -29,7 +42,7 @@ def _patterns() -> Iterator[FusionPattern]:
             pattern = is_op("relax.matmul")(*map(_operand, permuted))
             for _ in range(steps):
                 pattern = _followed(pattern)
-            yield FusionPattern(FUNCTION, pattern, check=functools.partial(_accept, set()))
+            yield FusionPattern(FUNCTION, pattern, check=_accept)
 
 
 def _operand(permuted: bool) -> DFPattern:
@@ -49,12 +62,7 @@ def _followed(value: DFPattern) -> DFPattern:
     return functools.reduce(operator.or_, steps)
 
 
-def _accept(taken: set[relax.Var], match: PatternCheckContext) -> bool:
-    group = dict(match.matched_bindings.items())
-    # Two matches of one pattern can share a sum of two products, and TVM would merge them.
-    if taken & group.keys() or has_leaking_intermediate_variables(match):
+def _accept(match: PatternCheckContext) -> bool:
+    if has_leaking_intermediate_variables(match):
         return False
-    if read_product(group) is None:
-        return False
-    taken.update(group)
-    return True
+    return read_product(dict(match.matched_bindings.items())) is not None

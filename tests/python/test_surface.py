@@ -46,6 +46,7 @@ def python_surface():
     compat = importlib.import_module("linfuse.compat")
     names = ["linfuse", "linfuse.distributed", "linfuse.graph", "linfuse.nn"]
     names += [module.name for module in pkgutil.iter_modules(compat.__path__, "linfuse.compat.")]
+    names += ["linfuse.integrations.tvm"]
     for module in map(importlib.import_module, names):
         for key in sorted(module.__all__):
             name, value = f"{module.__name__}.{key}", getattr(module, key)

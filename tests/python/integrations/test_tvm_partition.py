@@ -11,6 +11,7 @@ import tvm
 from relax_modules import check_against_tvm, compiled, module_of, steps
 from tvm import relax
 from tvm.relax import op
+from tvm.relax.backend.cuda.cublas import partition_for_cublas
 from tvm.relax.frontend import nn
 
 from linfuse.integrations.tvm import offload
@@ -175,7 +176,10 @@ LEFT = {
 
 
 def small_integers(shape, dtype):
-    return torch.randint(-3, 4, bound(shape)).to(getattr(torch, dtype))
+    values = torch.randint(-3, 4, bound(shape))
+    if dtype in (E4M3, E5M2):
+        values[values == 0] = 1  # TVM's LLVM build reads an fp8 zero as a small positive number
+    return values.to(getattr(torch, dtype))
 
 
 @pytest.mark.parametrize("name", [*TAKEN, *LEFT])
@@ -187,11 +191,11 @@ def test_the_result_is_tvms(name):
 
 def test_a_sum_of_two_products_goes_to_one_of_them():
     def layers(x, w, v, bias):
-        return (op.linear(x, w, bias) + op.linear(x, v)).astype(F16)
+        return op.nn.relu(op.linear(x, w, bias) + op.linear(x, v))
 
-    types = X_W + of(F32, (5, 7), (5,))
+    types = of(F32, (1, 7), (5, 7), (5, 7), (5,))  # with one row, the sum is also the second's bias
     inputs = [small_integers(*each) for each in types]
-    check_against_tvm(module_of(layers, *types), inputs, [T, T | {"bias", "residual"}], 0)
+    check_against_tvm(module_of(layers, *types), inputs, [T, T | {"bias", "residual"}, "relu"], 0)
 
 
 def test_an_int8_result_wraps_as_in_tvm():
@@ -232,6 +236,51 @@ def test_products_in_branches_and_outside_dataflow_blocks_are_taken():
     for choice in True, False:
         inputs = small_integers((4, 4), F32), torch.tensor(choice)
         check_against_tvm(builder.get(), inputs, [set(), T | {"relu"}], 0)
+
+
+WITH_A_LOCAL_FUNCTION = """
+@I.ir_module
+class Module:
+    @R.function
+    def main(given: R.Tensor(dtype="float32", ndim=2)):
+        n = T.int64()
+        x = R.match_cast(given, R.Tensor((n, n), "float32"))
+
+        @R.function
+        def square(y: R.Tensor((4, 4), "float32")):
+            return R.matmul(y, y)
+
+        z = R.nn.relu(R.matmul(x, x))
+        fixed = R.match_cast(z, R.Tensor((4, 4), "float32"))
+        return square(fixed)
+"""
+
+
+def test_local_functions_and_shapes_learnt_at_run_time():
+    module = offload(tvm.script.from_source(WITH_A_LOCAL_FUNCTION))
+    assert (steps(module), steps(module, "main_square")) == ([{"relu"}], [set()])
+    x = small_integers((4, 4), F32)
+    assert torch.equal(compiled(module)(x), (x @ x).relu().matrix_power(2))
+
+
+def test_another_back_end_keeps_what_it_took():
+    def products(x, w, codes, weights):
+        return relax.Tuple([op.linear(x, w), exact(codes, weights)])
+
+    module = partition_for_cublas(module_of(products, *X_W, *CODES))
+    (taken,) = (name.name_hint for name in module.get_global_vars() if name.name_hint != "main")
+    offloaded = offload(module)
+    assert (steps(offloaded), len(offloaded.functions)) == ([T], 2)
+    tvm.ir.assert_structural_equal(offloaded[taken], module[taken])
+
+
+def test_a_tensor_on_another_kind_of_device_stays_with_tvm():
+    device = relax.VDevice("vulkan")
+    x = relax.Var("x", relax.TensorType([4, 4], F32, device))
+    builder = relax.BlockBuilder(tvm.IRModule(global_infos={"vdevice": [device]}))
+    with builder.function("main", [x]):
+        builder.emit_func_output(op.matmul(x, x))
+    assert steps(offload(builder.get())) == ["matmul"]
 
 
 def test_a_model_of_tvms_own_front_end():

@@ -1,4 +1,4 @@
-"""The cases of TVM's cuBLAS offload, in TVM itself and at its tolerances, against its LLVM build."""
+"""The cases of TVM's cuBLAS offload, in TVM and at its tolerances, against its LLVM build."""
 
 import pytest
 import torch

@@ -32,3 +32,17 @@ def pack_words(values: torch.Tensor, bits: int) -> torch.Tensor:
     if bits == 4:
         fields = fields[:, 0::2] | (fields[:, 1::2] << 4)
     return fields.view(torch.int32)
+
+
+def copy_nibbles(pairs: torch.Tensor, out: torch.Tensor, *, high_first: bool = False) -> None:
+    """From uint8 [rows, bytes] to a 4-bit float's bits in each byte of `out`, without padding."""
+    even, odd = out.view(torch.uint8)[:, 0::2], out.view(torch.uint8)[:, 1::2]
+    low, high = (odd, even) if high_first else (even, odd)
+    torch.bitwise_and(pairs[:, : low.shape[1]], 0xF, out=low)
+    torch.bitwise_right_shift(pairs[:, : high.shape[1]], 4, out=high)
+
+
+def pack_nibbles(codes: torch.Tensor, *, high_first: bool = False) -> torch.Tensor:
+    """The reverse, for rows of an even length."""
+    even, odd = codes.view(torch.uint8)[:, 0::2], codes.view(torch.uint8)[:, 1::2]
+    return even << 4 | odd if high_first else odd << 4 | even

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from linfuse._checkpoint import inert_fields
 from linfuse._checkpoint.bit_fields import unpack_words, word_count
+from linfuse._checkpoint.four_bit_floats import E2M1_FORMATS, take_e2m1
 from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY, Settings
 from linfuse._checkpoint.stored_layers import INPUT_GROUP, LayerTensors, PackScheme, QuantizedLayer
 from linfuse._formats import FORMATS
 
-_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_E2M1_LAYOUTS = {f"{format}-pack-quantized": format for format in E2M1_FORMATS}
+_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", *_E2M1_LAYOUTS)
 _UNSUPPORTED = {"transform_config": "rotating weights and activations"}
 _FIELDS = ("quant_method", "format", "config_groups", "ignore", "sparsity_config")
 # group_size and block_structure count only under their strategies, and actorder only for weights.
@@ -37,12 +40,12 @@ class CompressedTensors:
         groups = settings.section("config_groups")
         if not groups.fields and not has_cache:
             settings.refuse("config_groups", "at least one scheme")
-        self._groups: dict[str, _Group] = {}
+        self._groups: dict[str, _Group | _E2M1Group] = {}
         self._targets = _Targets()
         for section in map(groups.section, groups.fields):
             if _is_for_attention(section):
                 continue
-            self._groups |= dict.fromkeys(section.names("targets"), _Group(section, layout))
+            self._groups |= dict.fromkeys(section.names("targets"), _read_group(section, layout))
             self._targets.add(section, "targets")
         self._ignored = _Targets()
         self._ignored.add(settings, "ignore")
@@ -79,16 +82,49 @@ class _Targets:
         return None
 
 
-class _Group:
+def _read_group(settings: Settings, layout: str) -> _Group | _E2M1Group:
     """One entry of config_groups."""
+    settings.require_unset({"output_activations": "quantising a layer's output"})
+    settings.refuse_unknown("targets", "format", "weights", "input_activations")
+    if "weights" not in settings.fields:
+        settings.refuse("weights", "a scheme for them")
+    own = settings.choice("format", _LAYOUTS, layout)
+    if own in _E2M1_LAYOUTS:
+        return _E2M1Group(settings, _E2M1_LAYOUTS[own])
+    return _Group(settings, is_packed=own == "pack-quantized")
 
-    def __init__(self, settings: Settings, layout: str) -> None:
-        settings.require_unset({"output_activations": "quantising a layer's output"})
-        settings.refuse_unknown("targets", "format", "weights", "input_activations")
-        if "weights" not in settings.fields:
-            settings.refuse("weights", "a scheme for them")
-        self._is_packed = settings.choice("format", _LAYOUTS, layout) == "pack-quantized"
 
+class _E2M1Group:
+    def __init__(self, settings: Settings, format: str) -> None:
+        self._format = format
+        self._has_activations = "input_activations" in settings.fields
+        weights = settings.section("weights")
+        weights.choice("num_bits", [4])
+        weights.choice("type", ["float"])
+        weights.choice("group_size", [FORMATS[format].group_size])
+        strategy = "tensor_group" if format == "nvfp4" else "group"
+        for key, value in ("strategy", strategy), ("symmetric", True), ("dynamic", False):
+            weights.choice(key, [value], value)
+        weights.choice("actorder", [False, "weight", "static"], False)
+        weights.refuse_unknown(*_NUMBER_FIELDS, *inert_fields.COMPRESSED_NUMBERS)
+
+    def read_layer(self, layer: LayerTensors) -> QuantizedLayer:
+        format, has_activations = self._format, self._has_activations
+        if has_activations:
+            layer.remaining.pop("input_global_scale", None)
+        found = take_e2m1(
+            layer, format, "weight_packed", "weight_scale", has_activations=has_activations
+        )
+        if format == "mxfp4":
+            return found
+        return replace(found, global_divisor=layer.take_number("weight_global_scale"))
+
+
+class _Group:
+    """Integers or fp8."""
+
+    def __init__(self, settings: Settings, *, is_packed: bool) -> None:
+        self._is_packed = is_packed
         weights = settings.section("weights")
         kind = weights.choice("type", ["int"] if self._is_packed else ["int", "float"], "int")
         widths = [4, 8] if kind == "int" else [8]

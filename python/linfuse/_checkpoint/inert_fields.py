@@ -56,3 +56,12 @@ COMPRESSED_SPARSITY = frozenset(
     ("targets", "ignore", "global_sparsity", "sparsity_structure", "registry_requires_subclass")
 )
 COMPRESSED_NUMBERS = frozenset(("observer", "observer_kwargs", "zp_dtype"))
+
+# Each layer's tensors show these, or they choose how bitsandbytes' own kernels compute.
+BITSANDBYTES = frozenset(
+    (
+        *("load_in_4bit", "_load_in_4bit", "bnb_4bit_use_double_quant", "bnb_4bit_quant_storage"),
+        *("bnb_4bit_compute_dtype", "llm_int8_skip_modules", "llm_int8_threshold"),
+        *("llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight"),
+    )
+)

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from linfuse._checkpoint import inert_fields
 from linfuse._checkpoint.auto_round import AutoRound
 from linfuse._checkpoint.awq import Awq
+from linfuse._checkpoint.bitsandbytes import BitsAndBytes
 from linfuse._checkpoint.compressed_tensors import CompressedTensors
+from linfuse._checkpoint.four_bit_floats import Mxfp4
 from linfuse._checkpoint.fp8 import FbgemmFp8, read_fp8
 from linfuse._checkpoint.gptq import Gptq
 from linfuse._checkpoint.modelopt import ModelOpt
@@ -26,6 +28,8 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "fbgemm_fp8": FbgemmFp8,
     "auto-round": AutoRound,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+    "bitsandbytes": BitsAndBytes,
 }
 _OTHER_NAMES = {"intel/auto-round": "auto-round", "modelopt_fp4": "modelopt"}
 _MODELOPT_FILE = "hf_quant_config.json"

@@ -1,10 +1,11 @@
-"""Checkpoints from NVIDIA's ModelOpt, in its 8-bit algorithms."""
+"""Checkpoints from NVIDIA's ModelOpt, in its 8-bit algorithms and NVFP4."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from linfuse._checkpoint import inert_fields
+from linfuse._checkpoint.four_bit_floats import take_nvfp4_of_modelopt
 from linfuse._checkpoint.settings import OTHER_FORMAT_REMEDY, Settings
 from linfuse._checkpoint.skip_lists import WildcardList
 from linfuse._checkpoint.stored_layers import LayerTensors, PackScheme, QuantizedLayer
@@ -29,6 +30,7 @@ _ALGORITHMS = {
     "fp8_per_channel_per_token": _Algorithm("fp8", 1, activations="fp8"),
     "w8a16_fp8": _Algorithm("fp8", None),
     "w8a16": _Algorithm("int8", 1),
+    **dict.fromkeys(["nvfp4", "w4a16_nvfp4"], _Algorithm("nvfp4", 1, FORMATS["nvfp4"].group_size)),
 }
 _BLOCKS = "fp8_pb_wo"
 
@@ -55,6 +57,8 @@ class ModelOpt:
         algorithm = next(own, self._default)
         if algorithm is None or self._unquantized.has(layer.names):
             return None
+        if algorithm.format == "nvfp4":
+            return take_nvfp4_of_modelopt(layer)
         group_size, groups = layer.groups(algorithm.columns)
         read_scales = layer.take_scales("weight_scale", algorithm.rows, groups)
         codes = layer.take("weight", [FORMATS[algorithm.format].code_dtype], (layer.n, layer.k))
@@ -73,6 +77,8 @@ class ModelOpt:
 def _algorithm(settings: Settings) -> _Algorithm:
     name = settings.choice("quant_algo", [*_ALGORITHMS, _BLOCKS], remedy=OTHER_FORMAT_REMEDY)
     if name != _BLOCKS:
+        if size := _ALGORITHMS[name].columns:
+            settings.choice("group_size", [size], size)
         return _ALGORITHMS[name]
     side = settings.group_size("group_size", 128)
     return _Algorithm("fp8", side, side)

@@ -66,6 +66,9 @@ class QuantizedLayer:
     activation_scale: float | None = None
     # How the checkpoint would quantise activations, if the kernels can't and users should know.
     skipped_activations: str | None = None
+    # What multiplies NVFP4's scales, and what then divides them.
+    global_scale: float = 1.0
+    global_divisor: float = 1.0
 
     def can_stack_on(self, other: QuantizedLayer) -> bool:
         if (self.scheme, self.activation_scale) != (other.scheme, other.activation_scale):
@@ -82,6 +85,33 @@ def pack_stacked(
     layers: Sequence[QuantizedLayer], gate: str | None, dtype: torch.dtype, device: torch.device
 ) -> Weight:
     """Reads layers that can be stacked. Each row keeps its own scales."""
+    return _pack(layers, (), layers[0].g_idx, gate, dtype, device)
+
+
+def pack_experts(
+    experts: Sequence[Sequence[QuantizedLayer]],
+    gate: str | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Weight:
+    """Likewise for the layers of each expert, which may have an activation order of its own."""
+    first, orders = experts[0][0], [own[0].g_idx for own in experts]
+    g_idx = None
+    if any(order is not None for order in orders):
+        plain = torch.arange(first.shape[1], device="cpu") // (first.scheme.group_size or 1)
+        g_idx = torch.stack([plain if order is None else order.long() for order in orders])
+    layers = [layer for own in experts for layer in own]
+    return _pack(layers, (len(experts),), g_idx, gate, dtype, device)
+
+
+def _pack(
+    layers: Sequence[QuantizedLayer],
+    experts: tuple[int, ...],
+    g_idx: torch.Tensor | None,
+    gate: str | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Weight:
     first = layers[0]
     rows = [layer.shape[0] for layer in layers]
     codes = scratch_matrix(sum(rows), first.shape[1], FORMATS[first.scheme.format].code_dtype)
@@ -90,19 +120,31 @@ def pack_stacked(
     zeros = None
     if any(layer.read_zeros for layer in layers):
         zeros = torch.cat([layer.read_zeros() for layer in layers if layer.read_zeros])
+
+    def by_expert(by_row: torch.Tensor) -> torch.Tensor:
+        return by_row.unflatten(0, (*experts, -1))
+
+    def for_each_row(values: list[float]) -> torch.Tensor | None:
+        if all(value == 1 for value in values):
+            return None
+        own = torch.tensor(values, dtype=torch.float32, device="cpu")
+        return by_expert(own.repeat_interleave(torch.tensor(rows, device="cpu")))
+
     return pack_quantized(
-        codes,
-        torch.cat([layer.read_scales() for layer in layers]),
+        by_expert(codes),
+        by_expert(torch.cat([layer.read_scales() for layer in layers])),
         # Symmetric GPTQ stores zero points too, and the kernels are faster without.
-        zeros if zeros is not None and zeros.any() else None,
+        by_expert(zeros) if zeros is not None and zeros.any() else None,
         first.scheme.format,
         group_size=first.scheme.group_size,
-        g_idx=first.g_idx,
+        g_idx=g_idx,
         activations=first.scheme.activations,
         activation_scale=first.activation_scale,
         gate=gate,
         dtype=dtype,
         device=device,
+        global_scale=for_each_row([layer.global_scale for layer in layers]),
+        global_divisor=for_each_row([layer.global_divisor for layer in layers]),
     )
 
 
@@ -162,6 +204,9 @@ class LayerTensors:
         return self.take_tiled(suffix, _SCALE_TYPES, rows, groups)
 
     def take_activation_scale(self, suffix: str = "input_scale") -> float:
+        return self.take_number(suffix)
+
+    def take_number(self, suffix: str) -> float:
         tensor = self.take(suffix, FLOAT_DTYPES, *_ONE_VALUE)
         scale = float(tensor.read())
         if not 0 < scale < math.inf:

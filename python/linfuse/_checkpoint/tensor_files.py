@@ -47,6 +47,14 @@ class StoredTensor:
         self.copy_to(out)
         return out
 
+    def part(self, index: int) -> StoredTensor:
+        """That entry along the first axis."""
+        layout = self.layout
+        step, *strides = layout.strides or (math.prod(self.shape[1:]),)
+        offset = layout.offset + index * step * self.dtype.itemsize
+        own = Layout(self.shape[1:], self.dtype, offset, tuple(strides) or None)
+        return StoredTensor(f"{self.name}[{index}]", own, self.file)
+
     def copy_to(self, out: torch.Tensor) -> None:
         """`out` has this shape, and any type and strides."""
         for rows, slab in self.slabs():

@@ -45,21 +45,36 @@ def _rows(adapter: Adapter) -> list[dict[str, object]]:
         (
             f"{method} on the embedding" if f.on_embedding else method,
             re.sub(r"\.\d+\.", ".*.", module),
-            *(f.inputs, len(f.b), len(f.a), f.scale),
+            *(f.inputs, f.outputs, f.rank, f.scale),
         )
         for module, f in adapter.factors.items()
     )
+    kinds.update(_kinds_on_experts(adapter))
     columns = "kind", "module", "inputs", "outputs", "rank", "scale", "layers"
     return [dict(zip(columns, (*kind, count), strict=True)) for kind, count in kinds.items()]
 
 
+def _kinds_on_experts(adapter: Adapter) -> Iterator[tuple[str, str, int, int, int, float]]:
+    """Each comes once for a layer, however many of its experts have it."""
+    for module, loras in adapter.experts.items():
+        for projection, by_expert in loras.items():
+            name = re.sub(r"\.\d+\.", ".*.", f"{module}.{projection}")
+            counts: Counter[tuple[int, int, int, float]] = Counter()
+            for expert, f in by_expert.items():
+                experts = max(len(f.a), len(f.b)) if expert is None else 1
+                counts[f.inputs, f.outputs, f.rank, f.scale] += experts
+            for sizes, count in counts.items():
+                is_shared = count == 1 and None in by_expert
+                yield f"LoRA on {'all' if is_shared else count} experts", name, *sizes
+
+
 def _sizes(adapter: Adapter) -> str:
-    factors = adapter.factors.values()
+    factors = [each for _, each in adapter.all_factors()]
     matrices = sum(f.a.numel() + f.b.numel() for f in factors)
-    vectors = sum(len(f.b) for f in factors) * (adapter.config.dora or adapter.config.lora_bias)
+    vectors = sum(f.outputs for f in factors) * (adapter.config.dora or adapter.config.lora_bias)
     lines = [
         f"{matrices + vectors:,} parameters: {_memory(matrices, vectors)}. "
-        f"It needs a max_rank of {max(len(f.a) for f in factors)}."
+        f"It needs a max_rank of {max(f.rank for f in factors)}."
     ]
     return "\n".join([*lines, *_other_tensors(adapter)])
 

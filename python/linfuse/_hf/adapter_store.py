@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from linfuse._hf.classification import keep_last_tokens
@@ -28,6 +28,7 @@ from linfuse._hf.row_layouts import find_row_layouts
 from linfuse._hf.saved_modules import SavedCopies, SavedEmbeddings, SavedHeads
 from linfuse._hf.token_rows import route_embedding_rows, route_head_rows
 from linfuse._hf.token_tables import split_table
+from linfuse._peft.factors import LoraFactors
 from linfuse._peft.folder import Adapter, SavedModule
 from linfuse._slices import prepare_slices
 
@@ -82,12 +83,11 @@ class AdapterStore:
         adapter = with_the_models_names(adapter, self._outline)
         gone = self.replaced_modules()
         refuse_replaced(frozenset([*adapter.factors, *adapter.tensors]) & gone)
-        for module, factors in adapter.factors.items():
-            if (rank := len(factors.a)) > self._max_rank:
-                raise ValueError(
-                    f"{module} has rank {rank}, above load_model's max_rank={self._max_rank}"
-                )
-        fitted = fit_adapter(adapter, self._outline.without(gone), self._replaceable)
+        self._check_ranks(adapter.all_factors())
+        replaceable = self._replaceable.keys() - self._outline.routers
+        fitted = fit_adapter(adapter, self._outline.without(gone), replaceable)
+        refuse_replaced(frozenset(fitted.factors) & gone)
+        self._check_ranks(fitted.factors.items())  # an interleaved gate and up add theirs
         changes, saved, own = self._split(fitted)
         changed = {*changes.factors, *changes.biases}
         layers = {
@@ -157,6 +157,13 @@ class AdapterStore:
 
     def own_tensors(self, slot: int) -> Mapping[Place, Tensors]:
         return self._own.get(slot, {})
+
+    def _check_ranks(self, factors: Iterable[tuple[str, LoraFactors]]) -> None:
+        for module, each in factors:
+            if each.rank > self._max_rank:
+                raise ValueError(
+                    f"{module} has rank {each.rank}, above load_model's max_rank={self._max_rank}"
+                )
 
     def _vocabulary(self, sizes: Mapping[str, int]) -> Vocabulary:
         tokens = max((sizes[name] for name in self._outline.embeddings), default=None)

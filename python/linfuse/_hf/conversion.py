@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from linfuse._checkpoint.scratch import scratch_matrix
+from linfuse._checkpoint.stored_experts import StoredExperts
 from linfuse._checkpoint.stored_layers import (
     DenseLayer,
     PackScheme,
@@ -19,9 +19,21 @@ from linfuse._checkpoint.stored_layers import (
     StoredLayer,
     pack_stacked,
 )
+from linfuse._hf.activations import epilogue_for
 from linfuse._hf.blocks.block import fuse_norms_and_residuals
+from linfuse._hf.experts.conversion import adapt_router, replace_experts
+from linfuse._hf.experts.kinds import find_experts
+from linfuse._hf.experts.routers import find_routers, router_layers
 from linfuse._hf.families import GATED_MLPS, QKV, QKV_ATTENTIONS, UNGATED_MLPS, UngatedMLP
-from linfuse._hf.layers import FusedActivation, GatedMLP, OutputSlice, RoutedLinear, WideLinear
+from linfuse._hf.layer_options import LayerOptions
+from linfuse._hf.layers import (
+    Adaptable,
+    FusedActivation,
+    GatedMLP,
+    OutputSlice,
+    RoutedLinear,
+    WideLinear,
+)
 from linfuse._hf.linear_layers import (
     as_matrix,
     body_layers,
@@ -31,51 +43,33 @@ from linfuse._hf.linear_layers import (
     task_layers,
 )
 from linfuse._hf.stacked_state import accept_siblings_apart
-from linfuse._pool import AdapterPool
 from linfuse.weight import Weight
 
 _GATE_UP = ("gate_proj", "up_proj")
 
-# Transformers' classes for the activations that the epilogue has.
-_ACTIVATIONS = {
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "ReLU": "relu",
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-}
-
-
-@dataclass(frozen=True)
-class LayerOptions:
-    # For the layers that the checkpoint holds dense.
-    scheme: PackScheme
-    slots: int
-    max_rank: int
-    device: torch.device
-    batch_invariant: bool = False
-
-    def pool(self, k: int, widths: list[int], dtype: torch.dtype) -> AdapterPool:
-        return AdapterPool(
-            k, widths, slots=self.slots, max_rank=self.max_rank, dtype=dtype, device=self.device
-        )
-
 
 def convert_model(
-    model: PreTrainedModel, options: LayerOptions, stored: Mapping[str, StoredLayer]
-) -> list[RoutedLinear]:
+    model: PreTrainedModel,
+    options: LayerOptions,
+    stored: Mapping[str, StoredLayer],
+    stored_experts: Mapping[str, StoredExperts],
+) -> list[Adaptable]:
     """Replace the layers of a frozen model in place, and move it to the device.
 
-    The weights of the layers in `stored` come from there, and the others from the model.
+    The weights in `stored` and `stored_experts` come from there, and the others from the model.
     """
     head = head_name(model)
-    total = len(body_layers(model)) + (head in stored)
+    experts = find_experts(model)
+    total = len(body_layers(model)) + (head in stored) + len(experts)
+    others: list[Adaptable] = []
     with tqdm(total=total, desc="Packing layers", unit="layer", leave=False, disable=None) as bar:
         converter = _Converter(model, options, stored, bar)
         # The largest go first, while there is most room for their unpacked copies.
         if head is not None and head in stored:
             converter.replace([head])
+        for name, kind in experts.items():
+            others += replace_experts(model, name, kind, options, stored_experts).adapters
+            bar.update()
         converter.fuse_layers()
         for names in body_layers(model):
             converter.replace(names)
@@ -83,19 +77,14 @@ def convert_model(
     torch.nn.Module.to(model, options.device)
     if head is not None and head not in stored:
         converter.wrap_dense_head(head)
-    return [module for module in model.modules() if isinstance(module, RoutedLinear)]
+    others += [adapt_router(model, *each, options) for each in find_routers(model).items()]
+    return [*(module for module in model.modules() if isinstance(module, RoutedLinear)), *others]
 
 
 def adaptable_layers(model: PreTrainedModel) -> dict[str, tuple[int, int]]:
     """The inputs and outputs of each layer that `convert_model` would let adapters change."""
     names = [*(aliases[0] for aliases in body_layers(model)), head_name(model)]
     return {name: matrix_shape(model.get_submodule(name))[::-1] for name in names if name}
-
-
-def _epilogue_for(activation: object) -> str | None:
-    kind = type(activation)
-    is_stock = kind.__module__.startswith(("torch.", "transformers."))
-    return _ACTIVATIONS.get(kind.__name__) if is_stock else None
 
 
 class _Converter:
@@ -114,7 +103,7 @@ class _Converter:
         self._progress = progress
         self._dtype = model.dtype
         # They are as sensitive as a language model's head, and far smaller.
-        self._dense = task_layers(model, adaptable_layers(model))
+        self._dense = {*task_layers(model, adaptable_layers(model)), *router_layers(model)}
 
     def fuse_layers(self) -> None:
         kinds = [
@@ -164,7 +153,7 @@ class _Converter:
         mlp: Any = self._model.get_submodule(name)
         is_stacked = hasattr(mlp, "gate_up_proj")
         siblings = [f"{name}.{each}" for each in (["gate_up_proj"] if is_stacked else _GATE_UP)]
-        activation = _epilogue_for(mlp.activation_fn if is_stacked else mlp.act_fn)
+        activation = epilogue_for(mlp.activation_fn if is_stacked else mlp.act_fn)
         if activation is None or not self._can_stack(siblings):
             return
         fused = GatedMLP(self._stack(siblings, activation, "stacked"), mlp.down_proj)
@@ -174,7 +163,7 @@ class _Converter:
     def _fuse_ungated_mlp(self, name: str, kind: UngatedMLP) -> None:
         mlp, layers = self._model.get_submodule(name), [f"{name}.{kind.layer}"]
         original = mlp.get_submodule(kind.activation)
-        if (activation := _epilogue_for(original)) and self._can_stack(layers):
+        if (activation := epilogue_for(original)) and self._can_stack(layers):
             mlp.add_module(kind.layer, self._stack(layers, activation))
             mlp.add_module(kind.activation, FusedActivation(mlp, kind.layer, original))
 

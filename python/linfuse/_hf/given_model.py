@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from linfuse._files.messages import abridged
 from linfuse._hf.blocks.untouched import has_users_hooks
+from linfuse._hf.experts.kinds import find_experts
 from linfuse._hf.families import GATED_MLPS, QKV_ATTENTIONS, UNGATED_MLPS
 from linfuse._hf.linear_layers import body_layers, head_name
 from linfuse._hf.routed_model import RoutedModel
@@ -27,6 +28,11 @@ def copy_for_conversion(model: Any, dtype: torch.dtype | None) -> PreTrainedMode
     layers = [name for name, *_ in body_layers(model)]
     _check_nothing_is_lost(model, [*layers, *filter(None, [head_name(model)])])
     shared = {id(model.get_submodule(name).weight) for name in layers}
+    shared |= {
+        id(model.get_parameter(f"{name}.{parameter}"))
+        for name, kind in find_experts(model).items()
+        for parameter in kind.shapes()
+    }
     copies: dict[int, Any] = {
         id(each): torch.nn.Parameter(
             each.detach() if id(each) in shared else each.detach().clone(), requires_grad=False

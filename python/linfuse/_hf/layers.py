@@ -31,6 +31,10 @@ class Adaptable(ABC):
         widths = zip(self.sources, self.pool.widths, strict=True)
         return {source: (self.pool.k, width) for source, width in widths}
 
+    def module_of(self, source: str) -> str:
+        """The name of the module that stands for it in the model."""
+        return source
+
     @abstractmethod
     def base_weight(self) -> Weight | torch.Tensor:
         """What `squared_norms` reads."""

@@ -18,8 +18,10 @@ from linfuse._hf.adapter_registry import check_adapter_name
 from linfuse._hf.attaching import attach_adapters
 from linfuse._hf.checkpoint.reader import Checkpoint
 from linfuse._hf.checkpoint.skeleton import check_model_class
-from linfuse._hf.conversion import LayerOptions, convert_model
+from linfuse._hf.conversion import convert_model
+from linfuse._hf.experts.kinds import is_in_registry
 from linfuse._hf.given_model import copy_for_conversion
+from linfuse._hf.layer_options import LayerOptions
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.sharding import check_group, check_shardable, shard_model
 from linfuse._native import FLOAT_DTYPES, resolve_device
@@ -66,18 +68,19 @@ def load_model(
     Args:
         name_or_folder: A model's name on the Hugging Face Hub, or its folder. Or a Transformers
             model, which is copied and left as it was.
-        weights: None keeps the checkpoint's format, dense or quantised. "int8", "int4" or
-            "fp8" quantises a dense checkpoint, all but its output head.
+        weights: None keeps the checkpoint's format, dense or quantised. "int8", "int4",
+            "fp8", "mxfp4", "nvfp4" or "nf4" quantises a dense checkpoint, all but its output head
+            and its routers.
         adapters: PEFT LoRA folders or Hub names, by the names that will select them.
         dtype: The type of activations, adapters and dense weights; the checkpoint's by default.
         device: Where the model runs; by default PyTorch's default device, or a given model's.
         group_size: How many inputs share a scale: a multiple of 32, or "channel" for all. The
-            default is 64 for int4, and otherwise "channel".
+            default is 64 for int4, a 4-bit float's own, and otherwise "channel".
         zero_point, activations: As in `pack`.
         slots: How many adapters are on the device at once. Any number may be loaded.
         max_rank: The highest rank that an adapter may have.
         head_slots: How many saved heads are on the device at once.
-        batch_invariant: As in `linear`, for every linear layer. Attention stays PyTorch's.
+        batch_invariant: As in `linear`, for linear layers and experts. Attention stays PyTorch's.
         tp_group: Shard the model over these ranks, which must then all make the same calls.
         model_class: A class of Transformers, auto or not, in place of the checkpoint's own.
         attn_implementation, revision, subfolder: As in `from_pretrained`.
@@ -114,13 +117,13 @@ def load_model(
             with Checkpoint(name_or_folder, dtype, model_class, hub) as checkpoint:
                 if tp_group is not None:
                     check_shardable(checkpoint.skeleton.config, tp_group.size())
-                quantized = [x for x in checkpoint.layers.values() if isinstance(x, QuantizedLayer)]
+                quantized = checkpoint.quantized_layers()
                 if quantized and weights is not None:
                     _check_agrees(scheme, group_size, quantized)
                     options = replace(options, scheme=PackScheme("dense"))
                 _warn_of_skipped_activations(checkpoint.source.name, quantized)
                 model = checkpoint.load_without_layers(attn_implementation)
-                layers = convert_model(model, options, checkpoint.layers)
+                layers = convert_model(model, options, checkpoint.layers, checkpoint.experts)
             names, lacking = checkpoint.names, checkpoint.missing.modules
         else:
             if model_class or revision or subfolder:
@@ -130,10 +133,12 @@ def load_model(
                 check_shardable(model.config, tp_group.size())
             if attn_implementation is not None:
                 model.set_attn_implementation(attn_implementation)
-            layers = convert_model(model, options, {})
+            layers = convert_model(model, options, {}, {})
             names, lacking = [model.name_or_path or ""], frozenset()
         if not layers:
             raise ValueError(f"{type(model).__name__} has no linear layer to replace")
+        if options.scheme.format != "dense":
+            _warn_of_dense_experts(model)
         if tp_group is not None:
             layers = shard_model(model, tp_group, target)
     registry = attach_adapters(model, layers, head_slots, names, lacking)
@@ -199,6 +204,15 @@ def _check_agrees(
                     f"{argument} is {value!r}, but it is already quantised, to {scheme}; leave "
                     "weights=None to keep that, or quantise the original model"
                 )
+
+
+def _warn_of_dense_experts(model: torch.nn.Module) -> None:
+    if kinds := sorted({type(each).__name__ for each in model.modules() if is_in_registry(each)}):
+        warnings.warn(
+            f"load_model: linfuse leaves {', '.join(kinds)} to Transformers, so those experts stay "
+            "unquantised",
+            stacklevel=3,
+        )
 
 
 def _warn_of_skipped_activations(name: str, layers: list[QuantizedLayer]) -> None:

@@ -28,7 +28,7 @@ class ModulePlaces:
         for layer in layers:
             for source in layer.sources:
                 served[id(layer)].add(source)
-                served[id(modules.get(source, layer))].add(source)
+                served[id(modules.get(layer.module_of(source), layer))].add(source)
         for name in others:
             served[id(modules[name])].add(name)
 

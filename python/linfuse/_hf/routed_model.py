@@ -142,7 +142,7 @@ class RoutedModel(BatchWidths, torch.nn.Module):
         raise TypeError("a model from linfuse.load_model can't be copied or pickled; load it again")
 
     def _quantized_weights(self) -> list[Weight]:
-        weights = (vars(module).get("weight") for module in self.modules())
+        weights = (value for module in self.modules() for value in vars(module).values())
         return [weight for weight in weights if isinstance(weight, Weight)]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

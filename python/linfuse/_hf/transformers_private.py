@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     rename_source_key,
 )
+from transformers.integrations.moe import _default_apply_gate
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -27,6 +28,7 @@ OUTPUT_HOOKS_MODULE = "transformers.utils.output_capturing"
 # What every model takes among its **kwargs.
 SHARED_KEYWORDS = TransformersKwargs.__optional_keys__
 _KEEP_EVERY_VALUE = (Concatenate, MergeModulelist, Transpose)
+_STACK_EXPERTS = [(MergeModulelist, 0), (Concatenate, 1)]
 
 
 class KeyRules:
@@ -43,6 +45,14 @@ class KeyRules:
             for converter in self._converters
             if all(isinstance(step, _KEEP_EVERY_VALUE) for step in converter.operations)
             for pattern in converter.source_patterns
+        }
+        # Of those that only stack experts: which of how many parts of an expert's rows it is.
+        self.expert_parts = {
+            pattern: (place, len(converter.source_patterns))
+            for converter in self._converters
+            if [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+            == _STACK_EXPERTS[: len(converter.source_patterns)]
+            for place, pattern in enumerate(converter.source_patterns)
         }
 
     def apply(self, key: str, state: dict[str, Any]) -> tuple[str, str | None]:
@@ -85,6 +95,15 @@ def is_swapped_for_quantization(class_name: str, method: str) -> bool:
     """Whether the loader puts another module in its place, in a checkpoint of that method."""
     patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(class_name)
     return bool(patch and method in patch["quantization_methods"])
+
+
+def gate_function(experts: Any) -> Any:
+    """From the output of gate_up_proj to the hidden state, in a module of the experts registry."""
+    return experts._apply_gate
+
+
+def has_default_gate(experts: Any) -> bool:
+    return getattr(gate_function(experts), "__func__", None) is _default_apply_gate
 
 
 def attention_name(config: PreTrainedConfig) -> str | None:

@@ -49,7 +49,7 @@ class AdapterConfig:
     saved_endings: tuple[str, ...]
     task: str | None
     trained_tokens: variants.TrainedTokens | None
-    target_weights: frozenset[str]
+    target_parameters: frozenset[str]
     blocks: variants.Blocks | None
     pooling: int
     merged_parts: tuple[bool, ...]
@@ -71,7 +71,10 @@ class AdapterConfig:
         return any(name.endswith(self.saved_endings) for name in with_parents(module))
 
     def targets_weight_of(self, module: str) -> bool:
-        return not self.target_weights.isdisjoint(endings(module))
+        return self.targets_parameter(f"{module}.weight")
+
+    def targets_parameter(self, name: str) -> bool:
+        return not self.target_parameters.isdisjoint(endings(name))
 
     def field_that_omits(self, module: str) -> str | None:
         """The field that would make PEFT skip this module's factors, if there is one."""
@@ -118,7 +121,7 @@ def parse_adapter_config(content: bytes, budget: PatternBudget) -> AdapterConfig
         saved_endings=_saved_endings(fields) + CLASSIFIERS * (task in ("SEQ_CLS", "TOKEN_CLS")),
         task=task,
         trained_tokens=variants.read_trained_tokens(fields),
-        target_weights=variants.read_target_weights(fields),
+        target_parameters=variants.read_target_parameters(fields),
         blocks=variants.read_blocks(fields),
         pooling=variants.read_pooling(fields),
         merged_parts=variants.read_merged_parts(fields),

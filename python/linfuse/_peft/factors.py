@@ -18,7 +18,7 @@ _LORA_BIAS = "lora_B.bias"
 
 @dataclass(frozen=True)
 class LoraFactors:
-    """An embedding's inputs are the tokens of the vocabulary."""
+    """An embedding's inputs are the tokens of the vocabulary. Experts are a first axis."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -36,7 +36,15 @@ class LoraFactors:
 
     @property
     def inputs(self) -> int:
-        return self.a.shape[1] * self.a_blocks
+        return self.a.shape[-1] * self.a_blocks
+
+    @property
+    def outputs(self) -> int:
+        return self.b.shape[-2]
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
 
     @property
     def is_idle(self) -> bool:
@@ -45,7 +53,7 @@ class LoraFactors:
         return is_zero and self.magnitude is None and (self.bias is None or not self.bias.any())
 
     def fits(self, inputs: int, outputs: int) -> bool:
-        return len(self.b) == outputs and inputs in (self.inputs, self.inputs * self.pooling)
+        return self.outputs == outputs and inputs in (self.inputs, self.inputs * self.pooling)
 
     def written_out(self, inputs: int) -> LoraFactors:
         """As plain factors, for a layer that it fits."""
@@ -54,7 +62,7 @@ class LoraFactors:
             a = torch.block_diag(*a.chunk(self.a_blocks))
         if self.b_blocks > 1:
             b = torch.block_diag(*b.chunk(self.b_blocks))
-        if (groups := a.shape[1]) != inputs:
+        if (groups := a.shape[-1]) != inputs:
             # PEFT multiplies each mean by the number of groups.
             a, scale = a.repeat_interleave(self.pooling, 1), scale * groups / self.pooling
         return replace(self, a=a, b=b, scale=scale, a_blocks=1, b_blocks=1, pooling=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from linfuse._files.hub import DEFAULT_HUB, HubOptions
 from linfuse._files.messages import abridged
 from linfuse._files.patterns import PatternBudget
 from linfuse._peft.config import CLASSIFIERS, AdapterConfig, parse_adapter_config
+from linfuse._peft.experts import ExpertLoras, take_experts
 from linfuse._peft.factors import LoraFactors, checked_factors
-from linfuse._peft.fields import MERGE_REMEDY
 from linfuse._peft.files import open_adapter
 from linfuse._peft.keys import TOKEN_VALUES, parse_key
 from linfuse._peft.values import checked_floats
@@ -59,8 +60,16 @@ class Adapter:
     config: AdapterConfig
     factors: dict[str, LoraFactors]
     tensors: dict[str, ModuleTensors]
+    # By the name of the module that holds a layer's experts.
+    experts: dict[str, ExpertLoras]
     # Whether its names were changed to those of another class or version.
     is_renamed: bool = False
+
+    def all_factors(self) -> Iterator[tuple[str, LoraFactors]]:
+        yield from self.factors.items()
+        for module, loras in self.experts.items():
+            for projection, by_expert in loras.items():
+                yield from ((f"{module}.{projection}", each) for each in by_expert.values())
 
 
 def read_adapter(path: str | os.PathLike[str], hub: HubOptions = DEFAULT_HUB) -> Adapter:
@@ -75,11 +84,7 @@ def read_adapter(path: str | os.PathLike[str], hub: HubOptions = DEFAULT_HUB) ->
             "the file has no lora_A.weight and lora_B.weight tensors; it holds "
             f"{abridged(list(stored)) or 'nothing'}"
         )
-    # An expert sees a subset of the tokens, which can't be traced back to their rows.
-    if experts := [module for module in lora if "experts" in module.split(".")]:
-        raise ValueError(
-            f"adapters on experts are not supported: {abridged(experts)}; {MERGE_REMEDY}"
-        )
+    experts = take_experts(lora, config)
     factors = {module: checked_factors(module, parts, config) for module, parts in lora.items()}
     tensors = {
         module: _module_tensors(module, own.get(module, {}), original.get(module, {}), config)
@@ -91,7 +96,7 @@ def read_adapter(path: str | os.PathLike[str], hub: HubOptions = DEFAULT_HUB) ->
         )
     if config.trained_tokens and not any(each.tokens for each in tensors.values()):
         raise ValueError(f"trainable_token_indices is set, but the file has no {TOKEN_VALUES}")
-    return Adapter(files.folder, config, factors, tensors)
+    return Adapter(files.folder, config, factors, tensors, experts)
 
 
 def _by_module(tensors: _Parts) -> tuple[dict[str, _Parts], dict[str, _Parts], dict[str, _Parts]]:

@@ -9,6 +9,9 @@ from linfuse._files.messages import bad_value
 from linfuse._peft.fields import MERGE_REMEDY
 from linfuse._peft.targets import endings, is_list_of_strings
 
+# In the order in which a module of experts has them. It has the first or the second.
+EXPERT_PARAMETERS = ("gate_up_proj", "up_proj", "down_proj")
+
 _MOST_NAMES = 512
 _MOST_MERGED_PARTS = 4
 _LARGEST_COUNT = 1 << 24
@@ -74,13 +77,15 @@ def read_merged_parts(fields: dict[str, Any]) -> tuple[bool, ...]:
     return tuple(value)
 
 
-def read_target_weights(fields: dict[str, Any]) -> frozenset[str]:
-    """The endings of the modules whose weights are in target_parameters."""
+def read_target_parameters(fields: dict[str, Any]) -> frozenset[str]:
+    """The endings of their names."""
     value = fields.get("target_parameters") or []
-    if not is_list_of_strings(value) or not all(name.endswith(".weight") for name in value):
-        expected = f"layers' weights: LoRA on experts is not supported; {MERGE_REMEDY}"
+    if not is_list_of_strings(value) or not all(
+        name.rpartition(".")[2] in ("weight", *EXPERT_PARAMETERS) for name in value
+    ):
+        expected = f"the weights of layers, routers or experts; {MERGE_REMEDY}"
         raise bad_value("target_parameters", value, expected)
-    return frozenset(name.removesuffix(".weight") for name in value)
+    return frozenset(value)
 
 
 def read_trained_tokens(fields: dict[str, Any]) -> TrainedTokens | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from expert_models import round_experts, routed_experts
 from family_models import as_batch
 from family_table import TABLE, markdown
 from peft import LoraConfig, get_peft_model
@@ -22,7 +23,8 @@ def train(base, family, rows):
     def config(rank):
         task = "SEQ_CLS" if family.task == "ForSequenceClassification" else None
         options = {
-            "target_modules": family.targets,
+            "target_modules": "all-linear",
+            "target_parameters": list(family.parameters) or None,
             "exclude_modules": list(family.excluded) or None,
         }
         return LoraConfig(task_type=task, r=rank, lora_alpha=8, **options)
@@ -68,6 +70,10 @@ def test_a_mixed_batch_dense_and_in_int8(family, tmp_path, device):
         for module in map(originals.get, rounded):
             matrix = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
             matrix.copy_(linfuse.pack(matrix.contiguous(), "int8").dequantize())
+        experts = routed_experts(model)
+        assert experts or not family.parameters
+        for name, module in experts.items() if weights else ():
+            round_experts(originals[name], module, "int8")
         expected = each_alone(peft, NAMES, rows)
         with torch.backends.cudnn.flags(enabled=False):  # whose convolutions are in TF32
             actual = model(**as_batch(rows, device), adapter_names=NAMES)[0]

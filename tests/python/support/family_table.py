@@ -14,7 +14,8 @@ class Family:
     fields: dict = field(default_factory=dict)
     # What all-linear has to leave out: PEFT can't train it.
     excluded: tuple = ()
-    targets: str = "all-linear"
+    # PEFT adds these to all-linear only in the families whose experts were once linear layers.
+    parameters: tuple = ()
 
     def model(self):
         return tiny_model(self.model_type, self.task, **self.fields)
@@ -29,7 +30,8 @@ def _causal(name, *excluded, **fields):
 
 
 def _with_experts(name, **fields):
-    return Family(name, "ForCausalLM", text_rows, fields, targets=r".*_attn\.\w*proj\w*")
+    parameters = "experts.gate_up_proj", "experts.down_proj"
+    return Family(name, "ForCausalLM", text_rows, fields, parameters=parameters)
 
 
 def _image_text(name, rows, *excluded, **fields):
@@ -78,9 +80,32 @@ TABLE = {
         _causal("mamba2", "out_proj", num_heads=4),
         _causal("qwen3_5_text", **_BOTH),
     ],
-    "With experts; the adapter is on attention alone": [
-        *map(_with_experts, ["glm4_moe", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]),
+    "With experts, which have LoRA too": [
+        *map(
+            _with_experts,
+            [
+                "afmoe",
+                "cohere2_moe",
+                "dots1",
+                "ernie4_5_moe",
+                "exaone_moe",
+                "flex_olmo",
+                "glm4_moe",
+                "gpt_oss",
+                "granitemoe",
+                "hunyuan_v1_moe",
+                "minimax_m2",
+                "mixtral",
+                "olmoe",
+                "qwen2_moe",
+                "qwen3_moe",
+                "solar_open",
+            ],
+        ),
+        _with_experts("deepseek_v2", **_MLA),
         _with_experts("deepseek_v3", **_MLA),
+        _with_experts("glm4_moe_lite", **_MLA),
+        _with_experts("qwen3_5_moe_text", **_BOTH),
         _with_experts("qwen3_next", **_BOTH),
     ],
     "Images or audio, and text": [

@@ -17,6 +17,8 @@ class Destination:
     is_direct: bool
     # Whether all its values end up in that one tensor, as an expert's do.
     is_whole: bool
+    # If it is one expert's: which of how many equal parts of that expert's rows.
+    part: tuple[int, int] | None = None
 
 
 class KeyMap:
@@ -30,4 +32,4 @@ class KeyMap:
             return Destination(key, is_direct=True, is_whole=True)
         is_direct = pattern is None
         is_whole = is_direct or pattern in self._rules.whole_patterns
-        return Destination(name, is_direct, is_whole)
+        return Destination(name, is_direct, is_whole, self._rules.expert_parts.get(pattern or ""))

@@ -16,13 +16,21 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from linfuse._checkpoint.methods import SETTINGS_FILES, read_method
 from linfuse._checkpoint.source import CONFIG_FILE, Source
-from linfuse._checkpoint.stored_layers import DenseLayer, LayerTensors, StoredLayer
+from linfuse._checkpoint.stored_experts import QuantizedExperts
+from linfuse._checkpoint.stored_layers import (
+    DenseLayer,
+    LayerTensors,
+    QuantizedLayer,
+    StoredLayer,
+    pack_stacked,
+)
 from linfuse._checkpoint.tensor_files import StoredTensor, open_tensors
 from linfuse._files.hub import DEFAULT_HUB, HubOptions
 from linfuse._files.messages import abridged
 from linfuse._files.reading import read_json
 from linfuse._hf.checkpoint.config import blaming_config, check_needs_no_own_code, read_config
 from linfuse._hf.checkpoint.dropped_tensors import check_none_dropped, is_inert
+from linfuse._hf.checkpoint.experts import A_LINEAR, ExpertsReader
 from linfuse._hf.checkpoint.key_map import KeyMap
 from linfuse._hf.checkpoint.missing_weights import (
     find_missing_weights,
@@ -30,6 +38,7 @@ from linfuse._hf.checkpoint.missing_weights import (
     refuse_missing,
 )
 from linfuse._hf.checkpoint.skeleton import build_skeleton
+from linfuse._hf.experts.routers import find_routers
 from linfuse._hf.linear_layers import body_layers, head_name, matrix_shape
 from linfuse._native import FLOAT_DTYPES
 
@@ -37,6 +46,11 @@ GENERATION_FILE = "generation_config.json"
 # Ignoring one of these, as Transformers does a tensor it has no place for, would change the result.
 _QUANTIZATION_SUFFIX = re.compile(
     r"qweight|qzeros|scales|g_idx|(weight|input|output|activation)_(packed|g_idx|zero_point|\w*scale\w*)"
+    r"|weight\..+"
+)
+# bitsandbytes stores what belongs to a weight under that weight's name.
+_BELOW_A_WEIGHT = re.compile(
+    r"(.*)\.(weight\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+))"
 )
 _MOST_VALUES_PER_BYTE = 2
 # Masks and tables of positions are computed, not stored, so the files say nothing of their size.
@@ -78,7 +92,13 @@ class Checkpoint:
         self.layers: dict[str, StoredLayer] = {}
         # The other tensors, which Transformers loads, and stand-ins for those layers' weights.
         self._for_transformers: dict[str, StoredTensor | torch.Tensor] = {}
-        self._sort_tensors()
+        experts = ExpertsReader(self.skeleton, self._keys, self.method)
+        self._sort_tensors(experts)
+        # Likewise the parameters of experts.
+        self.experts = experts.finish()
+        for each in self.experts:
+            stand_in = _stand_in(self.skeleton.get_parameter(each))
+            self._for_transformers[experts.stored_names.get(each, each)] = stand_in
         self._check_merged_sizes()
         self._check_size()
         places = [self._keys[key] for key in self._for_transformers]
@@ -98,7 +118,7 @@ class Checkpoint:
             self.source.check_one_version()
 
     def load_without_layers(self, attn_implementation: str | None = None) -> PreTrainedModel:
-        """The frozen model on the host. The weights of `layers` are shapes without memory."""
+        """The frozen model on the host. The weights of `layers` and `experts` are shapes without memory."""
         config = copy.deepcopy(self.skeleton.config)
         if self.head in self.layers:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -131,9 +151,16 @@ class Checkpoint:
         own = [self.source.name, str(self.source.folder.resolve())]
         return [*own, origin] if isinstance(origin, str) else own
 
+    def quantized_layers(self) -> list[QuantizedLayer]:
+        """With each projection of each expert."""
+        stacks = (each for each in self.experts.values() if isinstance(each, QuantizedExperts))
+        layers = [x for x in self.layers.values() if isinstance(x, QuantizedLayer)]
+        return layers + [layer for each in stacks for own in each.parts for layer in own]
+
     def _rearranged_tensors(self) -> list[str]:
-        """Those that Transformers merges or splits while loading them, as it does experts."""
-        return [key for key in self._for_transformers if not self._keys[key].is_direct]
+        """Those that Transformers merges or splits while loading them."""
+        stored = (k for k, x in self._for_transformers.items() if isinstance(x, StoredTensor))
+        return [key for key in stored if not self._keys[key].is_direct]
 
     def _unplaced_tensors(self) -> list[StoredTensor]:
         stored = (x for x in self._for_transformers.values() if isinstance(x, StoredTensor))
@@ -155,12 +182,13 @@ class Checkpoint:
         with blaming_config(GENERATION_FILE):
             return GenerationConfig.from_dict(fields)
 
-    def _sort_tensors(self) -> None:
+    def _sort_tensors(self, experts: ExpertsReader) -> None:
         by_module: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for key, tensor in self.tensors.items():
             if is_inert(key) and self._keys[key].name not in self._keys.state:
                 continue
-            module, _, suffix = key.rpartition(".")
+            below = _BELOW_A_WEIGHT.fullmatch(key)
+            module, suffix = below.groups() if below else key.rpartition(".")[::2]
             by_module[module][suffix] = tensor
 
         ties = self.skeleton.all_tied_weights_keys
@@ -170,12 +198,16 @@ class Checkpoint:
         if self.head:
             layers[f"{self.head}.weight"] = self.head
         modules = {name for name, _ in self.skeleton.named_modules(remove_duplicate=False)}
+        routers = {f"{name}.weight": name for name in find_routers(self.skeleton)}
 
         for stored_name, tensors in by_module.items():
             weight = self._keys[f"{stored_name}.weight"]
             if weight.is_direct and weight.name in layers:
                 tensors = self._take_layer(stored_name, layers[weight.name], tensors)
+            elif weight.is_direct and weight.name in routers:
+                tensors = self._take_router(stored_name, routers[weight.name], tensors)
             elif weight.name in self._keys.state or weight.name.rpartition(".")[0] in modules:
+                tensors = experts.take(stored_name, weight, tensors)
                 self._refuse_quantized(stored_name, tensors)
             for tensor in tensors.values():
                 self._check_fits(tensor)
@@ -216,9 +248,23 @@ class Checkpoint:
             if unused := [rest[suffix].name for suffix in rest.keys() - expected]:
                 raise ValueError(f"{layer.scheme} has no use for {abridged(sorted(unused))}")
             self.layers[name] = layer
-        stand_in = torch.full((), torch.nan, dtype=module.weight.dtype, device="cpu")
-        self._for_transformers[f"{stored_name}.weight"] = stand_in.expand(module.weight.shape)
+        self._for_transformers[f"{stored_name}.weight"] = _stand_in(module.weight)
         return rest
+
+    def _take_router(
+        self, stored_name: str, name: str, tensors: dict[str, StoredTensor]
+    ) -> dict[str, StoredTensor]:
+        """Tools quantised it while it was a linear layer. Now it needs its weight as a tensor."""
+        if not self._quantization_tensors(tensors):
+            return tensors
+        module = self.skeleton.get_submodule(name)
+        found = LayerTensors((stored_name, name), A_LINEAR, matrix_shape(module), tensors)
+        layer = self.method.read_layer(found) if self.method else None
+        if layer is not None:
+            weight = pack_stacked([layer], None, torch.float32, torch.device("cpu"))
+            self._for_transformers[f"{stored_name}.weight"] = weight.dequantize()
+        self._refuse_quantized(stored_name, found.remaining)
+        return found.remaining
 
     def _quantization_tensors(self, tensors: dict[str, StoredTensor]) -> list[str]:
         keys = [t.name for suffix, t in tensors.items() if _QUANTIZATION_SUFFIX.fullmatch(suffix)]
@@ -228,7 +274,8 @@ class Checkpoint:
         if found := self._quantization_tensors(tensors):
             raise ValueError(
                 f"the files hold {abridged(found)}, but only plain linear layers can be quantised, "
-                f"and {stored_name} is not one: embeddings, experts and activations can't"
+                f"and {stored_name} is not one: embeddings, activations and the experts that "
+                "linfuse leaves to Transformers can't"
             )
 
     def _check_fits(self, tensor: StoredTensor) -> None:
@@ -242,7 +289,11 @@ class Checkpoint:
                 f"{list(expected.shape)}"
             )
         is_code = tensor.dtype.itemsize == 1 or not tensor.dtype.is_floating_point
-        if is_code and expected.is_floating_point() and tensor.name.endswith("weight"):
+        if (
+            is_code
+            and expected.is_floating_point()
+            and (tensor.name.endswith("weight") or expected.dim() == 3)
+        ):
             raise ValueError(
                 f"{tensor.name} is {tensor.dtype} and has no scale, expected one of {FLOAT_DTYPES}"
             )
@@ -274,6 +325,10 @@ class Checkpoint:
         for name, buffer in self.skeleton.named_buffers():
             if buffer.nbytes > max(stored, _MOST_BUFFER_BYTES):
                 raise ValueError(f"{CONFIG_FILE} makes {name} take {buffer.nbytes:,} bytes")
+
+
+def _stand_in(weight: torch.Tensor) -> torch.Tensor:
+    return torch.full((), torch.nan, dtype=weight.dtype, device="cpu").expand(weight.shape)
 
 
 def _check_depth(config: Any, tensors: int) -> None:

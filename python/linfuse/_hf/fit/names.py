@@ -25,8 +25,11 @@ def with_the_models_names(adapter: Adapter, outline: Outline) -> Adapter:
     """Leaves out the modules that inference never runs. Unknown ones keep their names."""
     names = _Names(outline)
     factors, tensors = names.applied(adapter.factors), names.applied(adapter.tensors)
-    is_renamed = not factors.keys() <= adapter.factors.keys()
-    return replace(adapter, factors=factors, tensors=tensors, is_renamed=is_renamed)
+    experts = names.applied(adapter.experts)
+    is_renamed = not {*factors, *experts} <= {*adapter.factors, *adapter.experts}
+    return replace(
+        adapter, factors=factors, tensors=tensors, experts=experts, is_renamed=is_renamed
+    )
 
 
 def no_such_modules(adapter: Adapter, outline: Outline, modules: list[str]) -> ValueError:

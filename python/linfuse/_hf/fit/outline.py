@@ -12,8 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from linfuse._hf.conversion import adaptable_layers
 from linfuse._hf.embedding import adaptable_embeddings
+from linfuse._hf.experts.kinds import find_experts
+from linfuse._hf.experts.layers import ExpertAdapters, RoutedExperts
+from linfuse._hf.experts.routers import RouterAdapters, find_routers
 from linfuse._hf.layers import Adaptable, RoutedLinear
-from linfuse._hf.linear_layers import task_layers
+from linfuse._hf.linear_layers import matrix_shape, task_layers
 
 
 class Outline:
@@ -27,6 +30,15 @@ class Outline:
         self.modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary(
             model.named_modules(remove_duplicate=False)
         )
+        if layers is None:
+            self.experts, routers = find_experts(model), list(find_routers(model))
+        else:
+            modules = model.named_modules()
+            self.experts = {name: m.kind for name, m in modules if isinstance(m, RoutedExperts)}
+            routers = [each.sources[0] for each in layers if isinstance(each, RouterAdapters)]
+            layers = [x for x in layers if not isinstance(x, ExpertAdapters | RouterAdapters)]
+        # The inputs and outputs of each router that is no linear layer, and takes only LoRA.
+        self.routers = {name: matrix_shape(self.modules[name])[::-1] for name in routers}
         self._layers = {source: layer for layer in layers or () for source in layer.sources}
         # The inputs and outputs of each linear layer that adapters can change.
         self.linears = (

@@ -11,6 +11,7 @@ import torch
 
 from linfuse._files.messages import abridged
 from linfuse._hf.fit.ends import EndChange, fit_ends
+from linfuse._hf.fit.experts import fit_experts, missing_experts
 from linfuse._hf.fit.names import misfit, no_such_modules
 from linfuse._hf.fit.outline import Outline
 from linfuse._hf.fit.trained_tensors import TrainedTensors, fit_trained_tensors
@@ -22,7 +23,7 @@ from linfuse._peft.targets import endings, with_parents
 
 @dataclass(frozen=True)
 class FittedAdapter:
-    # Of the linear layers other than the head.
+    # Of the linear layers other than the head, of routers, and of the projections of experts.
     factors: dict[str, LoraFactors]
     ends: dict[str, EndChange]
     trained: TrainedTensors
@@ -32,7 +33,7 @@ def fit_adapter(adapter: Adapter, outline: Outline, replaceable: Container[str])
     """`adapter` has the model's names. Rows can differ in the tensors of `replaceable` modules."""
     adapter = _with_the_heads_bias(adapter, outline)
     trained = fit_trained_tensors(adapter, outline, replaceable)
-    factors = _fit_factors(adapter, outline)
+    factors = _fit_factors(adapter, outline) | fit_experts(adapter, outline)
     ends = fit_ends(adapter, outline)
     _check_nothing_saved_is_missing(adapter, outline)
     _check_missing_layers(adapter, outline, has_classifier=trained.classifier is not None)
@@ -57,23 +58,22 @@ def _fit_factors(adapter: Adapter, outline: Outline) -> dict[str, LoraFactors]:
     factors = {name: each for name, each in adapter.factors.items() if name not in outline.ends}
     if unknown := [name for name in factors if name not in outline.names]:
         raise no_such_modules(adapter, outline, unknown)
+    shapes = outline.linears | outline.routers
     for name, each in factors.items():
-        if each.on_embedding or name not in outline.linears:
+        if each.on_embedding or name not in shapes:
             _refuse_unless_idle(name, each, outline)
         elif each.on_parameter and outline.is_transposed(name):
             raise ValueError(
                 f"target_parameters has the weight of a Conv1D, {name}, which is not supported; "
                 f"{MERGE_REMEDY}"
             )
-        elif not each.fits(*(shape := outline.linears[name])):
+        elif not each.fits(*(shape := shapes[name])):
             raise misfit(
                 adapter,
                 f"{name} maps {shape[0]} features to {shape[1]}, but its adapter maps "
                 f"{each.inputs} to {len(each.b)}",
             )
-    return {
-        n: each for n, each in factors.items() if n in outline.linears and not each.on_embedding
-    }
+    return {n: each for n, each in factors.items() if n in shapes and not each.on_embedding}
 
 
 def _refuse_unless_idle(name: str, factors: LoraFactors, outline: Outline) -> None:
@@ -109,16 +109,18 @@ def _check_nothing_saved_is_missing(adapter: Adapter, outline: Outline) -> None:
 def _check_missing_layers(adapter: Adapter, outline: Outline, *, has_classifier: bool) -> None:
     """People do prune adapters, and PEFT leaves those layers as they start."""
     config, modules = adapter.config, set(outline.linears)
-    if config.targets is None and not config.targets_all_linear:
-        return
     if config.targets_all_linear:
         modules -= {outline.head, *outline.task_layers}
+    elif config.targets is None:
+        modules = set()
     else:
         modules |= set(outline.embeddings)
     if config.ties_head or has_classifier:
         modules -= {outline.head}
     missing = [m for m in modules - adapter.factors.keys() if not config.field_that_omits(m)]
-    if not (missing := _like_those_in(adapter, missing)):
+    routers = (name for name in outline.routers if config.targets_weight_of(name))
+    missing += [name for name in routers if name not in adapter.factors]
+    if not (missing := _like_those_in(adapter, missing) + missing_experts(adapter, outline)):
         return
     fault = f"the config selects {abridged(missing)}, but the file has no tensors for them"
     if config.starts_at_random:

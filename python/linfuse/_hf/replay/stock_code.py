@@ -17,6 +17,7 @@ import torch
 
 from linfuse import _torch_private
 from linfuse._hf import transformers_private
+from linfuse._hf.experts.kinds import is_in_registry
 from linfuse._hf.families import family_of
 
 _ROPES_THAT_CHANGE = ("dynamic", "longrope")
@@ -41,6 +42,7 @@ def looks_stock(model: Any) -> bool:
         and not any(_torch_private.global_forward_hooks())
         and all(
             not module.training
+            and not is_in_registry(module)  # Transformers' own experts may choose on the host
             and getattr(module, "rope_type", None) not in _ROPES_THAT_CHANGE
             and (module is model or _has_stock_hooks(module))
             for module in model.modules()

@@ -1,4 +1,4 @@
-"""Round a model's linear layers and write a compressed-tensors checkpoint."""
+"""Round a model's linear layers and experts, and write a checkpoint that Transformers opens."""
 
 from __future__ import annotations
 
@@ -41,6 +41,11 @@ def run(args: argparse.Namespace) -> int:
         f"Error: {report.error.relative:.2%} of the weights' norm; at most "
         f"{report.layers[worst].relative:.2%}, in {worst}"
     )
+    if report.has_dense_experts:
+        print(
+            "The experts stay unquantised, as Transformers could not open them in this format; "
+            f"load_model quantises them, with weights={args.format!r}"
+        )
     if not report.has_tokenizer:
         print(f"No tokenizer was found in {args.model}; copy its files to {args.output} yourself")
     return 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 _ACTIVATIONS = {
     "GELUActivation": "gelu",
     "GELUTanh": "gelu_tanh",
@@ -13,6 +15,8 @@ _ACTIVATIONS = {
 
 
 def epilogue_for(activation: object) -> str | None:
+    if activation is torch.nn.functional.silu:
+        return "silu"
     kind = type(activation)
     is_stock = kind.__module__.startswith(("torch.", "transformers."))
     return _ACTIVATIONS.get(kind.__name__) if is_stock else None

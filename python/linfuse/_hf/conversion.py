@@ -24,7 +24,7 @@ from linfuse._hf.blocks.block import fuse_norms_and_residuals
 from linfuse._hf.experts.conversion import adapt_router, replace_experts
 from linfuse._hf.experts.kinds import find_experts
 from linfuse._hf.experts.routers import find_routers, router_layers
-from linfuse._hf.families import GATED_MLPS, QKV, QKV_ATTENTIONS, UNGATED_MLPS, UngatedMLP
+from linfuse._hf.families import GATE_UP, GATED_MLPS, QKV, QKV_ATTENTIONS, UNGATED_MLPS, UngatedMLP
 from linfuse._hf.layer_options import LayerOptions
 from linfuse._hf.layers import (
     Adaptable,
@@ -44,8 +44,6 @@ from linfuse._hf.linear_layers import (
 )
 from linfuse._hf.stacked_state import accept_siblings_apart
 from linfuse.weight import Weight
-
-_GATE_UP = ("gate_proj", "up_proj")
 
 
 def convert_model(
@@ -152,13 +150,13 @@ class _Converter:
     def _fuse_gated_mlp(self, name: str) -> None:
         mlp: Any = self._model.get_submodule(name)
         is_stacked = hasattr(mlp, "gate_up_proj")
-        siblings = [f"{name}.{each}" for each in (["gate_up_proj"] if is_stacked else _GATE_UP)]
+        siblings = [f"{name}.{each}" for each in (["gate_up_proj"] if is_stacked else GATE_UP)]
         activation = epilogue_for(mlp.activation_fn if is_stacked else mlp.act_fn)
         if activation is None or not self._can_stack(siblings):
             return
         fused = GatedMLP(self._stack(siblings, activation, "stacked"), mlp.down_proj)
         self._model.set_submodule(name, fused)
-        accept_siblings_apart(fused, "gate_up_proj", _GATE_UP)
+        accept_siblings_apart(fused, "gate_up_proj", GATE_UP)
 
     def _fuse_ungated_mlp(self, name: str, kind: UngatedMLP) -> None:
         mlp, layers = self._model.get_submodule(name), [f"{name}.{kind.layer}"]

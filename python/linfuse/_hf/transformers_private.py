@@ -86,6 +86,11 @@ def unused_key_patterns(model: PreTrainedModel) -> Collection[str]:
     return model._keys_to_ignore_on_load_unexpected or ()
 
 
+def fp32_patterns(model: PreTrainedModel) -> Collection[str]:
+    """Parts of the names of the modules that it keeps in fp32, and that quantisers leave out."""
+    return model._keep_in_fp32_modules or ()
+
+
 def mark_uninitialised(module: torch.nn.Module) -> None:
     """So that `initialize_weights` visits it again."""
     vars(module).pop("_is_hf_initialized", None)

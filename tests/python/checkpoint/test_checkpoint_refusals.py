@@ -38,7 +38,7 @@ def folder(llama, tmp_path):
 @pytest.mark.parametrize(
     ("method", "path", "value"),
     [
-        (gptq(), "quant_method", "bitsandbytes"),
+        (gptq(), "quant_method", "hqq"),
         (gptq(), "quant_method", None),
         (gptq(), "bits", 3),
         (gptq(), "bits", "4"),
@@ -58,7 +58,7 @@ def folder(llama, tmp_path):
         (fp8(), "activation_scheme", "tensor"),
         (fp8(), "weight_block_size", [128]),
         (fp8(), "weight_block_size", [0, 128]),
-        (compressed(), "format", "nvfp4-pack-quantized"),
+        (compressed(), "format", "marlin-24"),
         (compressed(), "format", "dense"),
         (compressed(), "transform_config", {"config_groups": {}}),
         (compressed(), "sparsity_config.format", "sparse-24-bitmask"),
@@ -215,8 +215,8 @@ def test_an_activation_that_awq_rescaled(stored):
 
 
 @pytest.mark.parametrize("method", [gptq(), fp8(128), compressed()])
-def test_quantised_experts(tmp_path, method):
-    base = Checkpoint(save_model(tmp_path / "base", "mixtral", **EXPERTS), {})
+def test_quantised_experts_with_an_activation_that_moe_lacks(tmp_path, method):
+    base = Checkpoint(save_model(tmp_path / "base", "mixtral", **EXPERTS, hidden_act="relu2"), {})
     with refused("experts.0.w1 is not one"):
         Stored(base, tmp_path, method, layers=r".*_proj|.*\.w\d").load()
 
@@ -259,8 +259,8 @@ def test_an_absurd_size_that_no_stored_tensor_shows(tmp_path):
 @pytest.mark.parametrize(
     ("pattern", "rows", "message"),
     [
-        (r"0\..*experts\.1\.w1", None, "gate_up_proj hold 4,608 values, but config.json gives"),
-        (r"0\..*experts\.1\.w2", 5, "down_proj hold 1,696 values, but config.json gives"),
+        (r"0\..*experts\.1\.w1", None, "no gate_proj of expert 1 in model.layers.0.mlp.experts"),
+        (r"0\..*experts\.1\.w2", 5, "experts.1.w2.weight has shape [5, 32], expected [48, 32]"),
         (r"0\..*experts", None, "no weights for model.layers.0.mlp.experts"),
     ],
 )
@@ -272,8 +272,16 @@ def test_missing_or_misshapen_experts(command, tmp_path, pattern, rows, message)
     save_file({key: t.clone() for key, t in tensors.items()}, folder / "model.safetensors")
     with refused(message):
         linfuse.load_model(folder)
-    # It copies the experts unmerged, so Transformers would not be there to notice.
     assert message in command("quantize", folder, "--format", "fp8", "-o", tmp_path / "out")[2]
+
+
+def test_a_missing_expert_that_transformers_would_merge(tmp_path):
+    folder = save_model(tmp_path, "mixtral", **EXPERTS, hidden_act="relu2")
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.layers.0.block_sparse_moe.experts.1.w1.weight"]
+    save_file({key: t.clone() for key, t in tensors.items()}, folder / "model.safetensors")
+    with refused("gate_up_proj hold 4,608 values, but config.json gives"):
+        linfuse.load_model(folder)
 
 
 def test_a_generation_config_of_the_wrong_types(folder):

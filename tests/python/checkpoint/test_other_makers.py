@@ -109,8 +109,8 @@ def test_modelopts_own_file_and_mixed_precision(stored):
     file = checkpoint.save() / "hf_quant_config.json"
     file.write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": fields}))
     checkpoint.assert_logits_match(checkpoint.load())
-    file.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(ValueError, match=r"quant_algo is 'NVFP4', expected .*weights='int4'"):
+    file.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_SVD"}}))
+    with pytest.raises(ValueError, match=r"quant_algo is 'NVFP4_SVD', expected .*weights='int4'"):
         checkpoint.load()
 
 
@@ -279,8 +279,7 @@ def test_exaone_with_the_scales_of_its_cache(tmp_path):
 
 
 @needs_published
-@pytest.mark.parametrize(("name", "message"), [("c04", "'mxfp4'"), ("c16", "needs custom code")])
-def test_the_published_configs_that_are_refused(tmp_path, name, message):
-    (tmp_path / "config.json").write_bytes((PUBLISHED / f"{name}.json").read_bytes())
-    with pytest.raises(ValueError, match=message):
+def test_a_published_config_that_needs_custom_code(tmp_path):
+    (tmp_path / "config.json").write_bytes((PUBLISHED / "c16.json").read_bytes())
+    with pytest.raises(ValueError, match="needs custom code"):
         linfuse.load_model(tmp_path)

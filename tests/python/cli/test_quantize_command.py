@@ -24,8 +24,7 @@ from tiny_models import assert_logits_close, random_tokens, save_model
 from transformers import AutoModelForCausalLM
 
 import linfuse
-from linfuse._checkpoint import shard_writer
-from linfuse._hf.checkpoint import writer
+from linfuse._checkpoint import shard_writer, written_layers
 
 FORMATS = {
     "int8": {},
@@ -98,7 +97,7 @@ def test_tied_and_renamed_weights_and_odd_widths(quantize, tiny, tmp_path, famil
 )
 def test_it_writes_only_what_transformers_opens(quantize, tmp_path, family, fields, obstacle):
     folder = save_model(tmp_path / "base", family, **fields)
-    status, _, errors = quantize("int4 --group-size channel", folder)
+    status, _, errors = quantize("int4 --group-size channel --zero-point", folder)
     assert status == 1
     assert re.search(f"Transformers can't open int4 .*{obstacle}.* pass --format fp8", errors)
     assert quantize("fp8", folder)[0] == 0
@@ -294,7 +293,7 @@ def test_what_it_cannot_quantise_leaves_nothing(quantize, grouped, tiny, tmp_pat
 def test_a_format_that_compressed_tensors_lacks_is_refused_by_name(
     command, llama, tmp_path, monkeypatch
 ):
-    monkeypatch.delitem(writer._CODE_TYPES, "int4")
+    monkeypatch.delitem(written_layers._CODE_TYPES, "int4")
     status, _, error = command("quantize", llama.folder, "--format", "int4", "-o", tmp_path / "out")
     assert status == 1
     assert "int4 can't be written as compressed-tensors, expected one of int8, fp8" in error

@@ -186,7 +186,7 @@ def test_a_cached_adapter_loads_at_once(llama, folder, tmp_path, monkeypatch, fa
         ({"model.norm.scale": torch.ones(48)}, "no tensor named model.norm.scale"),
         ({"score.weight": torch.ones(2, 48)}, "no module named score"),
         ({f"{LAST}.lora_A.weight": torch.ones(8, 0)}, "floating-point matrix"),
-        ({"model.layers.0.mlp.experts.3.up_proj.lora_A.weight": torch.ones(8, 48)}, "on experts"),
+        ({"model.layers.0.mlp.experts.3.fc.lora_A.weight": torch.ones(8, 48)}, "on experts"),
     ],
 )
 def test_a_tensor_that_cannot_be_used_is_named(llama, folder, changes, message):

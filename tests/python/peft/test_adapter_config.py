@@ -82,7 +82,7 @@ def test_scale(fields, scale):
         *(("modules_to_save", x) for x in ("lm_head", [""], [1])),
         ("layer_replication", [[0, 2], [1, 2]]),
         *(("trainable_token_indices", x) for x in ([-1], [0.5], {"wte": 3}, 7)),
-        ("target_parameters", ["experts.down_proj"]),
+        ("target_parameters", ["mixer.A_log"]),
         ("alora_invocation_tokens", [5]),
         ("arrow_config", {"top_k": 2}),
         ("kasa_config", {}),
@@ -116,7 +116,7 @@ def test_a_refusal_names_the_field(field, value):
         ({"init_lora_weights": "loftq"}, "altered base weights.*merge_and_unload"),
         ({"peft_type": "IA3"}, "IA3.*merge_and_unload"),
         ({"lora_parameters": {"rank": 8}}, "MLX.*mlx_lm.fuse"),
-        ({"target_parameters": ["experts.down_proj"]}, "experts.*merge_and_unload"),
+        ({"target_parameters": ["mixer.A_log"]}, "experts.*merge_and_unload"),
         ({"use_dora": True, "lora_bias": True}, "use_dora and lora_bias are both set"),
     ],
 )

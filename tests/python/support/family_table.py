@@ -54,6 +54,8 @@ _TILES = prompt_rows(4, pixel_values=(1, 1, 3, 16, 16))
 _MEL = {"num_mel_bins": 8, "max_source_positions": 8}
 _WAVE = speech_rows("input_values", 2000)
 _CONVOLUTIONS = {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4}
+_PLAIN_EXPERTS = "aria_text glm4_moe granitemoe minimax_m2 mixtral olmoe qwen2_moe qwen3_moe"
+_CLAMPED = {"swiglu_limit": 0.5}
 
 TABLE = {
     "Causal": [
@@ -81,32 +83,20 @@ TABLE = {
         _causal("qwen3_5_text", **_BOTH),
     ],
     "With experts, which have LoRA too": [
-        *map(
-            _with_experts,
-            [
-                "afmoe",
-                "cohere2_moe",
-                "dots1",
-                "ernie4_5_moe",
-                "exaone_moe",
-                "flex_olmo",
-                "glm4_moe",
-                "gpt_oss",
-                "granitemoe",
-                "hunyuan_v1_moe",
-                "minimax_m2",
-                "mixtral",
-                "olmoe",
-                "qwen2_moe",
-                "qwen3_moe",
-                "solar_open",
-            ],
+        *map(_with_experts, _PLAIN_EXPERTS.split()),
+        *(
+            _with_experts(name, **fields)
+            for name, fields in {
+                **dict.fromkeys(["deepseek_v3", "deepseek_v32", "glm4_moe_lite"], _MLA),
+                **dict.fromkeys(["qwen3_5_moe_text", "qwen3_next"], _BOTH),
+                "deepseek_v2": {**_MLA, "num_experts_per_tok": 2},
+                "ernie4_5_moe": {"moe_k": 2},
+                "gpt_oss": _CLAMPED,
+                "hunyuan_v1_moe": {"head_dim": 16, "moe_topk": 2},
+                "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+                "minimax_m3_vl_text": _CLAMPED,
+            }.items()
         ),
-        _with_experts("deepseek_v2", **_MLA),
-        _with_experts("deepseek_v3", **_MLA),
-        _with_experts("glm4_moe_lite", **_MLA),
-        _with_experts("qwen3_5_moe_text", **_BOTH),
-        _with_experts("qwen3_next", **_BOTH),
     ],
     "Images or audio, and text": [
         _image_text(

@@ -118,7 +118,7 @@ class Checkpoint:
             self.source.check_one_version()
 
     def load_without_layers(self, attn_implementation: str | None = None) -> PreTrainedModel:
-        """The frozen model on the host. The weights of `layers` and `experts` are shapes without memory."""
+        """The frozen model on the host. `layers` and `experts` are shapes without memory."""
         config = copy.deepcopy(self.skeleton.config)
         if self.head in self.layers:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

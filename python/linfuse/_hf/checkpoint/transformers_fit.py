@@ -1,4 +1,4 @@
-"""What a compressed-tensors checkpoint must be like for Transformers to open it rightly.
+"""What a quantised checkpoint must be like for Transformers to open it rightly.
 
 Many valid ones make it raise, and some make it fill weights with noise.
 """
@@ -11,6 +11,8 @@ from collections.abc import Collection
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
+from linfuse._checkpoint.stored_layers import PackScheme
+from linfuse._checkpoint.written_layers import is_packed, method_of
 from linfuse._hf.checkpoint.config import read_config
 from linfuse._hf.checkpoint.key_map import KeyMap
 from linfuse._hf.checkpoint.reader import Checkpoint
@@ -53,15 +55,16 @@ class Opener:
         towers = filter(None, self.towers(quantized))
         return {key for keys in towers if not self._initialises_without(keys) for key in keys}
 
-    def obstacle(self, quantized: Collection[str], format: str, is_packed: bool) -> str | None:
+    def obstacle(self, quantized: Collection[str], scheme: PackScheme) -> str | None:
         for module in self._model.modules():
-            if is_swapped_for_quantization(type(module).__name__, "compressed-tensors"):
+            if is_swapped_for_quantization(type(module).__name__, method_of(scheme)):
                 return f"beside the unquantised {type(module).__name__}"
         for key, place in self._places.items():
             is_layer = place.name.removesuffix(".weight") in self._linear
-            if not place.is_direct and (format != "fp8" or is_layer):
+            is_harmless = key in quantized or (scheme.format in ("fp8", "nf4") and not is_layer)
+            if not place.is_direct and not is_harmless:
                 return f"beside unquantised weights that it merges or splits, such as {key}"
-        if is_packed and not self._initialises_without(quantized):
+        if is_packed(scheme) and not self._initialises_without(quantized):
             return f"in {type(self._model).__name__}'s layers"
         return None
 
@@ -84,6 +87,13 @@ class Opener:
         except AttributeError:
             return False
         return True
+
+
+def opens_experts_in(scheme: PackScheme) -> bool:
+    """It expands each expert from its codes and one scale tensor, and drops anything else."""
+    if scheme.format == "fp8":
+        return scheme.group_size is None
+    return is_packed(scheme) and not scheme.zero_point and scheme.format != "nvfp4"
 
 
 def openers(checkpoint: Checkpoint) -> list[Opener]:

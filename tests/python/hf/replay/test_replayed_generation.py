@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from adapter_kinds import BASE, Kinds
+from family_models import tiny_model
 from recorders import REPLAYS, TOKENS, Counted, assert_same, check, scored
 from tiny_models import (
     FAMILIES,
@@ -20,6 +21,7 @@ from tiny_models import (
     base_model,
     left_padded_batch,
     random_tokens,
+    save_adapter,
     save_model,
 )
 from trained import trained
@@ -27,6 +29,8 @@ from transformers import DynamicCache, MaxLengthCriteria
 
 from linfuse._hf import families
 from linfuse._hf.replay import decode_step, generation, static_cache
+
+WITH_EXPERTS = ("glm4_moe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 
 
 @pytest.fixture
@@ -74,7 +78,25 @@ def test_the_active_adapter(model, recorder):
 
 
 def test_every_replayed_family_is_tested():
-    assert {name for name, each in families.FAMILIES.items() if each.replays} == set(FAMILIES)
+    replayed = {name for name, each in families.FAMILIES.items() if each.replays}
+    assert replayed == {*FAMILIES, *WITH_EXPERTS}
+
+
+@pytest.mark.parametrize("family", WITH_EXPERTS)
+def test_experts_and_routers_follow_each_new_token(tmp_path, family, device, recorder):
+    tiny_model(family).save_pretrained(base := tmp_path / "base")
+    adapters = {
+        name: save_adapter(base, tmp_path / name, r=rank, target_modules="all-linear")
+        for name, rank in [("wide", 8), ("narrow", 3)]
+    }
+    check(Checkpoint(base, adapters).load(weights="int8", device=device))
+    assert (recorder.records, recorder.replays) == (1, REPLAYS)
+
+
+def test_experts_that_are_left_to_transformers_stay_eager(tmp_path, device, recorder):
+    tiny_model("mixtral", hidden_act="relu2").save_pretrained(tmp_path)
+    check(Checkpoint(tmp_path, {}).load(device=device), None)
+    assert recorder.records == 0
 
 
 @pytest.mark.parametrize(

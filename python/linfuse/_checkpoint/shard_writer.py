@@ -19,14 +19,15 @@ class ShardWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._pending: dict[str, torch.Tensor] = {}
+        self._pending_bytes = 0
         self._written: list[list[str]] = []
         self.nbytes = 0
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
-        held = sum(each.nbytes for each in self._pending.values())
-        if self._pending and held + tensor.nbytes > SHARD_BYTES:
+        if self._pending and self._pending_bytes + tensor.nbytes > SHARD_BYTES:
             self._flush()
         self._pending[name] = tensor.contiguous()
+        self._pending_bytes += tensor.nbytes
         self.nbytes += tensor.nbytes
 
     def finish(self) -> None:
@@ -50,7 +51,7 @@ class ShardWriter:
         save_file(self._pending, path, metadata={"format": "pt"})
         path.chmod(usual_mode)
         self._written.append(list(self._pending))
-        self._pending = {}
+        self._pending, self._pending_bytes = {}, 0
 
     def _unnamed(self, index: int) -> Path:
         return self._folder / f"shard-{index}"

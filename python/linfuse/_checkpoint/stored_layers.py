@@ -122,7 +122,7 @@ def _pack(
         zeros = torch.cat([layer.read_zeros() for layer in layers if layer.read_zeros])
 
     def by_expert(by_row: torch.Tensor) -> torch.Tensor:
-        return by_row.unflatten(0, (*experts, -1))
+        return torch.unflatten(by_row, 0, (*experts, -1))
 
     def for_each_row(values: list[float]) -> torch.Tensor | None:
         if all(value == 1 for value in values):

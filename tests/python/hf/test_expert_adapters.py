@@ -202,7 +202,9 @@ def test_what_does_not_fit_is_refused(model, tmp_path, factors, fields, message)
 
 
 def test_a_saved_router_is_refused(bases, model, tmp_path):
-    save_adapter(bases / "qwen3_moe", tmp_path, r=3, target_modules=["q_proj"], modules_to_save=["gate"])
+    save_adapter(
+        bases / "qwen3_moe", tmp_path, r=3, target_modules=["q_proj"], modules_to_save=["gate"]
+    )
     with pytest.raises(ValueError, match=r"its own model\.layers\.0\.mlp\.gate\.weight"):
         model.load_adapter("a", tmp_path)
 

@@ -60,7 +60,7 @@ def test_quantising_on_load(qwen, format, device):
     [
         ("deepseek_v4", {"swiglu_limit": 0.5}),
         ("hy_v4", {"swiglu_limit": 0.5}),
-        ("beam", {}),
+        ("beam", {"mlp_layer_types": ["sparse"] * 2}),
         ("openai_privacy_filter", {"swiglu_limit": 0.5}),
         ("nemotron_h", {"mlp_hidden_act": "relu"}),
         ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),

@@ -42,8 +42,8 @@ def assert_quantised_weights_are(model, theirs, dtype=torch.float32):
 
 def save_wide(folder, family, dtype=torch.float32, **fields):
     """Its rows hold several groups."""
-    sizes = {"hidden_size": 128, "intermediate_size": 64, "initializer_range": 0.05}
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "initializer_range": 0.05}
     if family.startswith(("qwen", "deepseek")):
-        sizes |= {"moe_intermediate_size": 64}
+        sizes |= {"moe_intermediate_size": 192}
     tiny_model(family, **sizes | {"head_dim": 32} | fields).to(dtype).save_pretrained(folder)
     return folder

@@ -30,14 +30,14 @@ def _causal(name, *excluded, **fields):
 
 
 def _with_experts(name, **fields):
-    parameters = "experts.gate_up_proj", "experts.down_proj"
-    return Family(name, "ForCausalLM", text_rows, fields, parameters=parameters)
+    return Family(name, "ForCausalLM", text_rows, fields, parameters=_EXPERTS)
 
 
 def _image_text(name, rows, *excluded, **fields):
     return Family(name, "ForImageTextToText", rows, fields, excluded)
 
 
+_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 _BOTH = {"layer_types": ["linear_attention", "full_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16}
 _MLA = {"head_dim": 8}
@@ -96,6 +96,16 @@ TABLE = {
                 "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
                 "minimax_m3_vl_text": _CLAMPED,
             }.items()
+        ),
+        Family(
+            "qwen3_vl_moe",
+            "ForImageTextToText",
+            _GRID,
+            {
+                "text_config": _MROPE,
+                "vision_config": {**_PATCHES, "deepstack_visual_indexes": [0, 1]},
+            },
+            parameters=_EXPERTS,
         ),
     ],
     "Images or audio, and text": [

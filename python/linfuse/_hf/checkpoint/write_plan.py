@@ -116,7 +116,7 @@ def _experts(checkpoint: Checkpoint, classes: list[Opener], scheme: PackScheme) 
 
 def _siblings(model: torch.nn.Module, layers: dict[str, StoredTensor]) -> dict[str, list[str]]:
     """Those that run as one layer, here and in servers that take one NVFP4 scale for a layer."""
-    siblings = {}
+    siblings: dict[str, list[str]] = {}
     for name, module in model.named_modules():
         kind = type(module).__name__
         parts = QKV if kind in QKV_ATTENTIONS else GATE_UP if kind in GATED_MLPS else ()

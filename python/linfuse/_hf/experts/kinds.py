@@ -119,7 +119,7 @@ def experts_kind(module: Any) -> ExpertsKind | None:
 
 
 def _is_untouched(module: Any) -> bool:
-    kind = type(module)
+    kind: Any = type(module)
     return (
         kind.__module__.startswith("transformers.models.")
         and stock_class(kind, kind.forward) is not None

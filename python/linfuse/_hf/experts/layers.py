@@ -54,8 +54,8 @@ class RoutedExperts(torch.nn.Module):
         self.batch_invariant = batch_invariant
         self._gate = asdict(kind.gate)
         for name, weight in weights.items():
-            is_packed = isinstance(weight, Weight)
-            setattr(self, name, weight if is_packed else _frozen(kind.as_matrices(weight)))
+            own = weight if isinstance(weight, Weight) else _frozen(kind.as_matrices(weight))
+            setattr(self, name, own)
             self.register_parameter(f"{name}_bias", _frozen(biases[name]) if biases else None)
 
     def forward(

@@ -53,5 +53,5 @@ def _from_codes(held: Weight, name: str, given: dict[str, torch.Tensor]) -> Weig
     expected = list(_quantized_state(held, ""))
     if list(given) != expected:
         raise ValueError(f"the state has {list(given)} of {name}, expected {expected}")
-    parts = {_QUANTIZED_KEYS[key]: tensor for key, tensor in given.items()}
+    parts: dict[str, Any] = {_QUANTIZED_KEYS[key]: tensor for key, tensor in given.items()}
     return pack_quantized(**(held._options() | parts), device=held.device)

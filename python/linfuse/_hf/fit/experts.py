@@ -10,7 +10,7 @@ import torch
 from linfuse._hf.experts.kinds import ExpertsKind
 from linfuse._hf.fit.names import misfit, no_such_modules
 from linfuse._hf.fit.outline import Outline
-from linfuse._peft.experts import ExpertLoras, targeted_parameters
+from linfuse._peft.experts import PROJECTIONS, ExpertLoras, targeted_parameters
 from linfuse._peft.factors import LoraFactors
 from linfuse._peft.fields import MERGE_REMEDY
 from linfuse._peft.folder import Adapter
@@ -22,7 +22,7 @@ _KNOWS_THE_INPUTS = (0, 22)
 def fit_experts(adapter: Adapter, outline: Outline) -> dict[str, LoraFactors]:
     if unknown := [name for name in adapter.experts if name not in outline.names]:
         raise no_such_modules(adapter, outline, unknown)
-    fitted = {}
+    fitted: dict[str, LoraFactors] = {}
     for name, loras in adapter.experts.items():
         if (kind := outline.experts.get(name)) is None:
             raise ValueError(
@@ -46,7 +46,8 @@ def missing_experts(adapter: Adapter, outline: Outline) -> list[str]:
                 missing.append(f"{name}.{parameter}")
         for projection, by_expert in loras.items():
             absent = (e for e in range(kind.count) if None not in by_expert and e not in by_expert)
-            names = (f"{name}.{expert}.{projection}" for expert in absent)
+            spellings = [stored for stored, meant in PROJECTIONS.items() if meant == projection]
+            names = (f"{name}.{expert}.{stored}" for expert in absent for stored in spellings)
             missing += [each for each in names if not adapter.config.field_that_omits(each)]
     return missing
 

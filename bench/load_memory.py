@@ -43,7 +43,7 @@ def main() -> int:
     model = load_model(args.model, args.weights, None, DTYPES.get(args.dtype), "cpu", **options)
     peak, seconds = resident_bytes("VmHWM") - before, time.perf_counter() - start
 
-    weights = (getattr(module, "weight", None) for module in model.modules())
+    weights = (value for module in model.modules() for value in vars(module).values())
     size = sum(weight.nbytes for weight in weights if isinstance(weight, Weight))
     size += sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     bound = size + 2 * largest * torch.float32.itemsize

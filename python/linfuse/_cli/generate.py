@@ -209,7 +209,7 @@ def _up_to_stop(tokens: list[int], stops: list[int]) -> list[int]:
 
 
 def _formats(model: torch.nn.Module) -> str:
-    weights = (getattr(module, "weight", None) for module in model.modules())
+    weights = (value for module in model.modules() for value in vars(module).values())
     return " and ".join(sorted({w.format for w in weights if isinstance(w, Weight)})) or "dense"
 
 

@@ -48,7 +48,8 @@ def assert_as_on_load(tmp_path, format):
 def test_it_stores_what_quantising_on_load_gives(quantize, tmp_path, family, format):
     # compressed-tensors expands the 4-bit floats to bf16, whatever the model's type.
     dtype = BF16 if format.endswith("fp4") else torch.float32
-    status, output, _ = quantize(family, format, dtype)
+    # So that o_proj has several groups: a single one opens as a scale per channel.
+    status, output, _ = quantize(family, format, dtype, head_dim=64)
     assert (status, NOTE in output) == (0, False)
     model = assert_as_on_load(tmp_path, format)
     assert len(expert_weights(model)) == (0 if family == "llama" else 4)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 QKV = ("q_proj", "k_proj", "v_proj")
+GATE_UP = ("gate_proj", "up_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +140,9 @@ FAMILIES = {
             mlp_norms=("post_attention_layernorm", "post_mlp_layernorm"),
         ),
     ),
-    "glm4_moe": _like_llama("Glm4Moe", attention=Attention(unless=lambda each: each.use_qk_norm)),
+    "glm4_moe": _like_llama(
+        "Glm4Moe", attention=Attention(unless=lambda each: each.use_qk_norm), replays=True
+    ),
     "gpt2": Family(ungated_mlp=UngatedMLP("GPT2MLP", "c_fc", "act"), plain_rows=True, replays=True),
     "gpt_neox": Family(plain_rows=True, replays=True),
     "granite": _like_llama("Granite", block=Block(multiplier="residual_multiplier")),
@@ -149,19 +152,19 @@ FAMILIES = {
     "ministral": _like_llama("Ministral"),
     "ministral3": _like_llama("Ministral3", attention=None),
     "mistral": _like_llama("Mistral", **_ON_EVERY_PATH),
-    "mixtral": _like_llama("Mixtral", gated_mlp=None),
+    "mixtral": _like_llama("Mixtral", gated_mlp=None, replays=True),
     "olmo": _like_llama("Olmo", attention=Attention(unless=_clips), rms_norm=None),
     "olmo2": _like_llama("Olmo2", attention=_WHOLE_NORMS, block=_NORMS_AFTER),
     "olmo3": _like_llama("Olmo3", attention=_WHOLE_NORMS, block=_NORMS_AFTER),
-    "olmoe": _like_llama("Olmoe", attention=replace(_WHOLE_NORMS, unless=_clips)),
+    "olmoe": _like_llama("Olmoe", attention=replace(_WHOLE_NORMS, unless=_clips), replays=True),
     "phi": _layers_only(
         "Phi", gated_mlp=None, ungated_mlp=UngatedMLP("PhiMLP", "fc1", "activation_fn")
     ),
     "phi3": _like_llama("Phi3", block=Block(dropouts=("resid_attn_dropout", "resid_mlp_dropout"))),
     "qwen2": _like_llama("Qwen2", **_ON_EVERY_PATH),
-    "qwen2_moe": _like_llama("Qwen2Moe"),
+    "qwen2_moe": _like_llama("Qwen2Moe", replays=True),
     "qwen3": _like_llama("Qwen3", attention=_HEAD_NORMS, **_ON_EVERY_PATH),
-    "qwen3_moe": _like_llama("Qwen3Moe", attention=_HEAD_NORMS),
+    "qwen3_moe": _like_llama("Qwen3Moe", attention=_HEAD_NORMS, replays=True),
     "seed_oss": _like_llama("SeedOss"),
     "smollm3": _like_llama("SmolLM3", attention=Attention(unless=lambda each: not each.use_rope)),
     "stablelm": _layers_only("StableLm"),

@@ -14,7 +14,8 @@ class Family:
     fields: dict = field(default_factory=dict)
     # What all-linear has to leave out: PEFT can't train it.
     excluded: tuple = ()
-    targets: str = "all-linear"
+    # PEFT adds these to all-linear only in the families whose experts were once linear layers.
+    parameters: tuple = ()
 
     def model(self):
         return tiny_model(self.model_type, self.task, **self.fields)
@@ -29,13 +30,14 @@ def _causal(name, *excluded, **fields):
 
 
 def _with_experts(name, **fields):
-    return Family(name, "ForCausalLM", text_rows, fields, targets=r".*_attn\.\w*proj\w*")
+    return Family(name, "ForCausalLM", text_rows, fields, parameters=_EXPERTS)
 
 
 def _image_text(name, rows, *excluded, **fields):
     return Family(name, "ForImageTextToText", rows, fields, excluded)
 
 
+_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 _BOTH = {"layer_types": ["linear_attention", "full_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16}
 _MLA = {"head_dim": 8}
@@ -52,6 +54,8 @@ _TILES = prompt_rows(4, pixel_values=(1, 1, 3, 16, 16))
 _MEL = {"num_mel_bins": 8, "max_source_positions": 8}
 _WAVE = speech_rows("input_values", 2000)
 _CONVOLUTIONS = {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4}
+_PLAIN_EXPERTS = "aria_text glm4_moe granitemoe minimax_m2 mixtral olmoe qwen2_moe qwen3_moe"
+_CLAMPED = {"swiglu_limit": 0.5}
 
 TABLE = {
     "Causal": [
@@ -78,10 +82,31 @@ TABLE = {
         _causal("mamba2", "out_proj", num_heads=4),
         _causal("qwen3_5_text", **_BOTH),
     ],
-    "With experts; the adapter is on attention alone": [
-        *map(_with_experts, ["glm4_moe", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]),
-        _with_experts("deepseek_v3", **_MLA),
-        _with_experts("qwen3_next", **_BOTH),
+    "With experts, which have LoRA too": [
+        *map(_with_experts, _PLAIN_EXPERTS.split()),
+        *(
+            _with_experts(name, **fields)
+            for name, fields in {
+                **dict.fromkeys(["deepseek_v3", "deepseek_v32", "glm4_moe_lite"], _MLA),
+                **dict.fromkeys(["qwen3_5_moe_text", "qwen3_next"], _BOTH),
+                "deepseek_v2": {**_MLA, "num_experts_per_tok": 2},
+                "ernie4_5_moe": {"moe_k": 2},
+                "gpt_oss": _CLAMPED,
+                "hunyuan_v1_moe": {"head_dim": 16, "moe_topk": 2},
+                "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+                "minimax_m3_vl_text": _CLAMPED,
+            }.items()
+        ),
+        Family(
+            "qwen3_vl_moe",
+            "ForImageTextToText",
+            _GRID,
+            {
+                "text_config": _MROPE,
+                "vision_config": {**_PATCHES, "deepstack_visual_indexes": [0, 1]},
+            },
+            parameters=_EXPERTS,
+        ),
     ],
     "Images or audio, and text": [
         _image_text(

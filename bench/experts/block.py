@@ -69,9 +69,9 @@ class Block:
             )
 
         rows = torch.randperm(tokens, device=self.device)[:_CHECKED_TOKENS]
-        expert_ids, weights, slots = (each if each is None else each[rows] for each in routings[0])
-        assert expert_ids is not None and weights is not None
-        expected = self._in_fp32(x[rows], expert_ids, weights, slots)
+        expert_ids, weights, slots = routings[0]
+        own = None if slots is None else slots[rows]
+        expected = self._in_fp32(x[rows], expert_ids[rows], weights[rows], own)
         # A hidden value that rounds the other way may move its fp8 code by an eighth.
         allowed = (
             0.1 if self._weights[0][0].activations else 0.04

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from linfuse._bench.cases import FOUR_BIT_FLOATS, LLAMA_3_8B, OPS, Case, Layer
 
-# The ops that take the cases of a recorded one. Where only our own call differs, they take its peers
-# too.
+# The ops that take the cases of a recorded one. Where only our own call differs, they take its
+# peers too.
 _SAME_PEERS = ("layer_w8a16_between", "layer_w8a16_invariant")
 _SAME_CASES = {
     "layer_w8a16": (*_SAME_PEERS, "layer_w4a16", "layer_w8a8", "layer_w8a8block"),

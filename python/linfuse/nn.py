@@ -9,20 +9,10 @@ import torch
 
 from linfuse._ops import linear
 from linfuse._pool import AdapterPool
-from linfuse.weight import Weight, pack, pack_quantized
+from linfuse._weight_state import quantized_state, read_weight
+from linfuse.weight import Weight, pack
 
 __all__ = ["Linear"]
-
-# The state of a quantised weight, and the argument of pack_quantized that each part is.
-_QUANTIZED_KEYS = {
-    "weight_codes": "codes",
-    "weight_scales": "scales",
-    "weight_zeros": "zeros",
-    "weight_g_idx": "g_idx",
-    "weight_activation_scale": "activation_scale",
-    "weight_global_scale": "global_scale",
-    "weight_global_divisor": "global_divisor",
-}
 
 
 class Linear(torch.nn.Module):
@@ -172,7 +162,7 @@ class Linear(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         if isinstance(self.weight, Weight):
-            destination.update(_quantized_state(self.weight, prefix))
+            destination.update(quantized_state(self.weight, prefix))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -185,40 +175,19 @@ class Linear(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        held = _quantized_state(self.weight, prefix) if isinstance(self.weight, Weight) else {}
+        rest = dict(state_dict)
         # Another format is an error even with strict=False, which would keep the old weight.
         try:
-            weight = self._weight_from_state(state_dict, prefix, held)
+            weight = read_weight(self.weight, rest, prefix + "weight", prefix, missing_keys)
         except (TypeError, ValueError) as error:
-            error_msgs.append(str(error))
+            error_msgs.append(f"Linear: {error}")
             return
-        missing_keys.extend(key for key in held if key not in state_dict)
-        rest = {key: value for key, value in state_dict.items() if key not in held}
         known_errors = len(error_msgs)
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         if weight is not None and len(error_msgs) == known_errors:
             self.weight = weight
-
-    def _weight_from_state(
-        self, state_dict: dict[str, Any], prefix: str, held: dict[str, torch.Tensor]
-    ) -> Weight | None:
-        """The quantised weight in `state_dict`, or None if there is none to load."""
-        expected = list(held) or [prefix + "weight"]
-        given = [prefix + key for key in ("weight", *_QUANTIZED_KEYS) if prefix + key in state_dict]
-        if given and given != expected:
-            raise ValueError(f"Linear: the state has {given}, but this layer holds {expected}")
-        if not given or not isinstance(self.weight, Weight):
-            return None
-        for key, tensor in held.items():
-            shape = getattr(state_dict[key], "shape", ())
-            if shape != tensor.shape:
-                raise ValueError(
-                    f"Linear: {key} has shape {tuple(shape)}, expected {tuple(tensor.shape)}"
-                )
-        parts: Any = {name: state_dict.get(prefix + key) for key, name in _QUANTIZED_KEYS.items()}
-        return pack_quantized(**(self.weight._options() | parts), device=self.weight.device)
 
 
 def _frozen(name: str, tensor: torch.Tensor) -> torch.nn.Parameter:
@@ -227,14 +196,3 @@ def _frozen(name: str, tensor: torch.Tensor) -> torch.nn.Parameter:
     if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
         return tensor  # The same object, so that tied weights stay tied.
     return torch.nn.Parameter(tensor.detach(), requires_grad=False)
-
-
-def _quantized_state(weight: Weight, prefix: str) -> dict[str, torch.Tensor]:
-    parts = weight._contents()
-    if weight.activation_scale is not None:
-        parts["activation_scale"] = torch.tensor(weight.activation_scale, dtype=torch.float32)
-    return {
-        prefix + key: parts[name].to(weight.device)
-        for key, name in _QUANTIZED_KEYS.items()
-        if parts.get(name) is not None
-    }

@@ -133,6 +133,7 @@ class _Converter:
             activation=None,
             pool=pool,
             sources=[name],
+            scheme=PackScheme("dense"),
             batch_invariant=self._options.batch_invariant,
         )
         self._model.set_submodule(name, layer)
@@ -197,6 +198,7 @@ class _Converter:
             activation=activation,
             pool=pool,
             sources=names,
+            scheme=self._options.scheme,
             batch_invariant=self._options.batch_invariant,
         )
         layer.was_conv1d = isinstance(modules[0], Conv1D)

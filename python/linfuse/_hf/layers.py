@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from linfuse._checkpoint.stored_layers import PackScheme
 from linfuse._hf.routing import RowLayout, running, running_ids
+from linfuse._hf.stored_forms import StoredForms
 from linfuse._pool import AdapterPool
 from linfuse._serving.dora import squared_row_norms
 from linfuse._slices import SliceFactors
@@ -73,12 +75,14 @@ class RoutedLinear(Linear, Adaptable):
         pool: AdapterPool,
         sources: list[str],
         batch_invariant: bool,
+        scheme: PackScheme,
     ) -> None:
         super().__init__(
             weight, bias, activation=activation, adapters=pool, batch_invariant=batch_invariant
         )
         self.pool = pool
         self.sources = sources
+        self._forms = StoredForms("weight", weight, self.gate, scheme)
 
     def forward(
         self,
@@ -109,6 +113,27 @@ class RoutedLinear(Linear, Adaptable):
 
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         return squared_row_norms(self.weight, self.pool.widths, slices)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        with self._forms.following(self, state_dict, (prefix + "weight", prefix), error_msgs):
+            super()._load_from_state_dict(
+                state_dict,
+                prefix,
+                local_metadata,
+                strict,
+                missing_keys,
+                unexpected_keys,
+                error_msgs,
+            )
 
 
 class WideLinear(RoutedLinear):

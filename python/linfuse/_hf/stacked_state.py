@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
-_BY_ROWS = ("weight", "bias", "weight_codes", "weight_scales", "weight_zeros")
-_IN_COMMON = ("weight_g_idx", "weight_activation_scale")
+_BY_ROWS = (
+    *("weight", "bias", "weight_codes", "weight_scales", "weight_zeros"),
+    *("weight_global_scale", "weight_global_divisor"),
+)
+_IN_COMMON = ("weight_g_idx", "weight_activation_scale", "weight_format")
 
 
 def accept_siblings_apart(parent: torch.nn.Module, fused: str, siblings: Sequence[str]) -> None:

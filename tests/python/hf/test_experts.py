@@ -221,17 +221,15 @@ def test_states(tmp_path, family):
     torch.testing.assert_close({key: dense.state_dict()[key] for key in original}, original)
     state, expected = quantised.state_dict(), expert_weights(quantised)
 
-    # A state from when experts stayed dense is quantised on its way in.
-    quantised.load_state_dict({key: 2 * value for key, value in original.items()}, strict=False)
-    doubled = {name: 2 * weight for name, weight in expected.items()}
-    torch.testing.assert_close(expert_weights(quantised), doubled, rtol=0, atol=0)
+    quantised.load_state_dict(original, strict=False)
+    assert not expert_weights(quantised)
     quantised.load_state_dict(state)
     torch.testing.assert_close(expert_weights(quantised), expected, rtol=0, atol=0)
 
     experts = {key: value for key, value in state.items() if ".experts." in key}
-    with pytest.raises(RuntimeError, match="quantised, but these experts are dense"):
+    with pytest.raises(RuntimeError, match="quantised, but the model is dense"):
         dense.load_state_dict(experts, strict=False)
-    with pytest.raises(RuntimeError, match=r"weight_global_scale.* expected"):
+    with pytest.raises(RuntimeError, match=r"weight_global_scale.* this layer holds"):
         linfuse.load_model(tmp_path, "int8").load_state_dict(experts, strict=False)
     with pytest.raises(RuntimeError, match=r"Missing key.*down_proj\.weight_codes"):
         quantised.load_state_dict({k: v for k, v in state.items() if "down_proj." not in k})

@@ -296,7 +296,9 @@ def test_a_write_to_a_norm_acts(family, device):
     assert_logits_close(steps(model), steps(original))
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "int4", "zero_point": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": "int4", "zero_point": True}, {"weights": "nvfp4"}], ids=str
+)
 def test_a_state_with_siblings_apart_loads(options):
     original = original_model("gemma", attention_bias=True)
     with mock.patch.object(conversion._Converter, "fuse_layers"):

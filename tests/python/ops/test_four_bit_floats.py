@@ -109,6 +109,20 @@ def test_copies_states_and_shards_keep_the_values(device, format):
     assert_equal(take_columns(w, range(96, 200), w.device).dequantize(), matrix[:, 96:])
 
 
+@pytest.mark.parametrize(
+    ("saved", "held"), [("nf4", "int8"), ("mxfp4", "int8"), ("mxfp4", "nf4"), ("int8", "nf4")]
+)
+def test_a_state_of_another_format_with_the_same_shapes_is_refused(saved, held):
+    matrix = torch.rand(4, 64)
+    source, layer = (
+        linfuse.nn.Linear(linfuse.pack(matrix, format, group_size=32)) for format in (saved, held)
+    )
+    weight = layer.weight
+    with pytest.raises(RuntimeError, match="weight_format"):
+        layer.load_state_dict(source.state_dict(), strict=False)
+    assert layer.weight is weight
+
+
 def test_a_cut_through_a_group_with_a_byte_for_a_scale_is_refused():
     w = linfuse.pack(torch.randn(4, 96), "mxfp4")
     with pytest.raises(ValueError, match="start at 48, expected a multiple of 32"):

@@ -11,7 +11,7 @@ from linfuse._checkpoint.scratch import scratch_matrix
 from linfuse._checkpoint.stored_experts import QuantizedExperts, StoredExperts
 from linfuse._checkpoint.stored_layers import pack_experts
 from linfuse._files.messages import prefixing
-from linfuse._hf.experts.kinds import DOWN, ExpertsKind
+from linfuse._hf.experts.kinds import ExpertsKind
 from linfuse._hf.experts.layers import ExpertAdapters, RoutedExperts
 from linfuse._hf.experts.routers import RouterAdapters
 from linfuse._hf.layer_options import LayerOptions
@@ -30,16 +30,17 @@ def replace_experts(
     weights, biases, adapters = {}, {}, []
     for parameter, (_, k) in kind.shapes().items():
         own, key = getattr(original, parameter), f"{name}.{parameter}"
-        gate = None if parameter == DOWN else kind.layout
         with prefixing(key):
-            weights[parameter] = _pack(own, kind, gate, options, stored.get(key))
+            weights[parameter] = _pack(
+                own, kind, kind.layout_of(parameter), options, stored.get(key)
+            )
         if original.has_bias:
             biases[parameter] = getattr(original, f"{parameter}_bias").to(options.device)
         slices = kind.slices(parameter)
         pool = options.pool(k, list(slices.values()), own.dtype, kind.count)
         adapters.append(ExpertAdapters(name, list(slices), pool))
     first, down = adapters
-    experts = RoutedExperts(kind, weights, biases, (first, down), options.batch_invariant)
+    experts = RoutedExperts(kind, weights, biases, (first, down), options)
     for alias, module in list(model.named_modules(remove_duplicate=False)):
         if module is original:
             model.set_submodule(alias, experts)

@@ -41,6 +41,9 @@ class ExpertsKind:
         """The name of the parameter before down_proj."""
         return "gate_up_proj" if self.layout else "up_proj"
 
+    def layout_of(self, parameter: str) -> str | None:
+        return None if parameter == DOWN else self.layout
+
     def shapes(self) -> dict[str, tuple[int, int]]:
         """One expert's N and K in each parameter."""
         rows = self.width * (2 if self.layout else 1)
@@ -48,7 +51,7 @@ class ExpertsKind:
 
     def slices(self, parameter: str) -> dict[str, int]:
         """The projections whose rows are consecutive in it, and their widths."""
-        if parameter != DOWN and self.layout == "stacked":
+        if self.layout_of(parameter) == "stacked":
             return dict.fromkeys(["gate_proj", "up_proj"], self.width)
         return {parameter: self.shapes()[parameter][0]}
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from linfuse._hf.experts.kinds import DOWN, ExpertsKind
-from linfuse._hf.experts.state import load_packed_state, packed_state
+from linfuse._hf.layer_options import LayerOptions
 from linfuse._hf.layers import Adaptable
 from linfuse._hf.routing import running_ids
+from linfuse._hf.stored_forms import StoredForms
 from linfuse._moe import moe
 from linfuse._pool import AdapterPool
 from linfuse._slices import SliceFactors
+from linfuse._weight_state import quantized_state, read_weight
 from linfuse.weight import Weight
 
 
@@ -44,15 +47,19 @@ class RoutedExperts(torch.nn.Module):
         weights: Mapping[str, Weight | torch.Tensor],
         biases: Mapping[str, torch.Tensor],
         adapters: tuple[ExpertAdapters, ExpertAdapters],
-        batch_invariant: bool,
+        options: LayerOptions,
     ) -> None:
         """`weights` are [E, N, K], and they and `biases` are by the names of the parameters."""
         super().__init__()
         self.kind = kind
         self.num_experts = kind.count
         self.adapters = adapters
-        self.batch_invariant = batch_invariant
+        self.batch_invariant = options.batch_invariant
         self._gate = asdict(kind.gate)
+        self._forms = {
+            name: StoredForms(name, each, kind.layout_of(name), options.scheme, kind.is_transposed)
+            for name, each in weights.items()
+        }
         for name, weight in weights.items():
             own = weight if isinstance(weight, Weight) else _frozen(kind.as_matrices(weight))
             setattr(self, name, own)
@@ -99,7 +106,7 @@ class RoutedExperts(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         for name, weight in self.packed_weights().items():
-            destination.update(packed_state(weight, prefix + name))
+            destination.update(quantized_state(weight, f"{prefix}{name}."))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -113,17 +120,19 @@ class RoutedExperts(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         rest, loaded, known_errors = dict(state_dict), {}, len(error_msgs)
-        for name in self.kind.shapes():
-            try:
-                loaded[name] = load_packed_state(
-                    getattr(self, name), self.kind, rest, prefix + name, missing_keys
-                )
-            except (TypeError, ValueError) as error:
-                error_msgs.append(str(error))
+        with ExitStack() as stack:
+            for name, forms in self._forms.items():
+                keys = prefix + name, f"{prefix}{name}."
+                stack.enter_context(forms.following(self, rest, keys, error_msgs))
+                try:
+                    loaded[name] = read_weight(getattr(self, name), rest, *keys, missing_keys)
+                except (TypeError, ValueError) as error:
+                    error_msgs.append(str(error))
+            if len(error_msgs) > known_errors:
                 return
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+            super()._load_from_state_dict(
+                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
         if len(error_msgs) == known_errors:
             vars(self).update({name: each for name, each in loaded.items() if each is not None})
 

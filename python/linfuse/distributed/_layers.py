@@ -15,7 +15,7 @@ from linfuse import _native
 from linfuse._ops import linear
 from linfuse._pool import AdapterPool, Factors
 from linfuse._slices import SliceFactors, prepare_slices
-from linfuse.distributed._shards import take_columns, take_rows
+from linfuse.distributed._shards import column_step, take_columns, take_rows
 from linfuse.distributed._split import Split, rows_by_slice
 from linfuse.distributed._whole_adapter import checked_slices
 from linfuse.nn import Linear
@@ -204,6 +204,7 @@ class RowParallelLinear(_ParallelLinear):
         split: Split,
         make_pool: partial[AdapterPool],
     ) -> None:
+        split.check_starts(self.in_features, column_step(weight), weight.format)
         self.columns = split.part(self.in_features, replicate=False)
         self.activation, self.gate = activation, weight.gate
         self.out_features = weight.out_features

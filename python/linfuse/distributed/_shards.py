@@ -23,6 +23,12 @@ def take_rows(weight: Weight, rows: torch.Tensor, device: torch.device) -> Weigh
     return _packed(contents, device)
 
 
+def column_step(weight: Weight) -> int:
+    """Columns must start at a multiple of this, as MXFP4's and NVFP4's groups can't be cut."""
+    info = FORMATS[weight.format]
+    return info.group_size if info.group_size and info.scale_dtype else 1
+
+
 def take_columns(weight: Weight, columns: range, device: torch.device) -> Weight:
     """The result has no gate, since that applies to the sum over all columns."""
     contents: dict[str, Any] = weight._contents(weight.device) | {"gate": None}
@@ -49,11 +55,6 @@ def _regroup(
     """
     inputs = torch.arange(columns.start, columns.stop, device="cpu")
     if FORMATS[weight.format].scale_dtype:
-        if columns.start % size:
-            raise ValueError(
-                f"this rank's inputs start at {columns.start}, expected a multiple of {size}, as "
-                f"{weight.format}'s groups can't be cut"
-            )
         return size, None, inputs[::size] // size
     g_idx = weight.g_idx
     if g_idx is None and (smaller := math.gcd(size, columns.start)) % _SMALLEST_GROUP == 0:

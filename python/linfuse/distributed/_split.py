@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -42,6 +42,15 @@ class Split:
             )
         first = heads * self.rank // self.ranks
         return range(first * size, (first + max(1, heads // self.ranks)) * size)
+
+    def check_starts(self, width: int, step: int, format: str) -> None:
+        """Of every rank's part, so that all refuse together."""
+        for rank in range(self.ranks):
+            if (start := replace(self, rank=rank).part(width, replicate=False).start) % step:
+                raise ValueError(
+                    f"{self.operation}: rank {rank}'s inputs start at {start}, expected a multiple "
+                    f"of {step}, as {format}'s groups can't be cut"
+                )
 
     def rows(self, widths: Sequence[int], gate: str | None) -> torch.Tensor:
         """A part of each slice, in order. A gate's row stays with its partner."""

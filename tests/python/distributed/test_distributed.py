@@ -313,6 +313,17 @@ def test_bad_layers(ranks):
     ranks.run(4, bad_layers)
 
 
+def cuts_through_groups(group):
+    # Ranks 0 and 2 start at a group, and would wait for the others in their first call.
+    for format, k in ("mxfp4", 192), ("nvfp4", 96):
+        with pytest.raises(ValueError, match=f"RowParallelLinear: rank 1's .* start at {k // 4}"):
+            RowParallelLinear(linfuse.pack(torch.ones(4, k), format), group=group)
+
+
+def test_every_rank_refuses_a_cut_through_a_group_with_a_byte_for_a_scale(ranks):
+    ranks.run(4, cuts_through_groups)
+
+
 def on_a_device(group, device):
     whole = Whole(linfuse.pack(torch.randn(48, 256), "int8"), [32, 16])
     exact, magnitude = whole.before_activation(), whole.before_activation(torch.abs)

@@ -123,12 +123,6 @@ def test_a_state_of_another_format_with_the_same_shapes_is_refused(saved, held):
     assert layer.weight is weight
 
 
-def test_a_cut_through_a_group_with_a_byte_for_a_scale_is_refused():
-    w = linfuse.pack(torch.randn(4, 96), "mxfp4")
-    with pytest.raises(ValueError, match="start at 48, expected a multiple of 32"):
-        take_columns(w, range(48, 96), w.device)
-
-
 @pytest.mark.parametrize(
     ("format", "change", "message"),
     [

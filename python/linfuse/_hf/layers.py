@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +58,19 @@ class Adaptable(ABC):
     def own_part(self, index: int, factors: SliceFactors) -> SliceFactors:
         """What the pool holds of a source's adapter."""
         return factors
+
+
+def refuse_conversion(
+    subject: str, pools: Iterable[AdapterPool], convert: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """to(), half(), cuda() and the rest arrive at a module as a function of one tensor."""
+    for dtype, device in dict.fromkeys((pool.dtype, pool.device) for pool in pools):
+        target = convert(torch.empty(0, dtype=dtype, device=device))
+        if (target.dtype, target.device) != (dtype, device):
+            raise RuntimeError(
+                f"{subject} is fixed to {dtype} on {device}; for {target.dtype} on "
+                f"{target.device}, pass dtype and device to linfuse.load_model"
+            )
 
 
 class RoutedLinear(Linear, Adaptable):

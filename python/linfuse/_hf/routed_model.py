@@ -23,7 +23,7 @@ from linfuse._hf.ignored_inputs import (
     refuse_unknown_inputs,
     refuse_unknown_tokens,
 )
-from linfuse._hf.layers import Adaptable
+from linfuse._hf.layers import Adaptable, refuse_conversion
 from linfuse._hf.model_class import Forward
 from linfuse._hf.replay.generation import replaying_forward
 from linfuse._hf.routing import BASE_NAME, ForwardPass, calling, generating, holding, running
@@ -148,13 +148,7 @@ class RoutedModel(BatchWidths, torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         # Refuse here, before the embedding is converted and the first pool refuses.
         pools = (module.pool for module in self.modules() if isinstance(module, Adaptable))
-        for dtype, device in dict.fromkeys((pool.dtype, pool.device) for pool in pools):
-            target = fn(torch.empty(0, dtype=dtype, device=device))
-            if (target.dtype, target.device) != (dtype, device):
-                raise RuntimeError(
-                    f"this model is fixed to {dtype} on {device}; for {target.dtype} on "
-                    f"{target.device}, pass dtype and device to linfuse.load_model"
-                )
+        refuse_conversion("this model", pools, fn)
         return super()._apply(fn, recurse)
 
     @contextmanager

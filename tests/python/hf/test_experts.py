@@ -185,6 +185,17 @@ def test_a_router_that_is_a_linear_layer_stays_dense(tmp_path):
     assert isinstance(block.experts.down_proj, linfuse.Weight)
 
 
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_experts_keep_their_type_and_device(qwen, weights):
+    model, tokens = load(qwen, weights), random_tokens()
+    experts, expected = model.model.layers[0].mlp.experts, model(tokens).logits
+    for target in torch.float16, "meta":
+        with pytest.raises(RuntimeError, match=r"fixed to torch\.float32 on cpu"):
+            experts.to(target)
+    assert experts.float() is experts
+    assert torch.equal(model(tokens).logits, expected)
+
+
 def test_parameters_and_footprint(qwen):
     theirs = base_model(qwen / "base")
     dense, small = (linfuse.load_model(qwen / "base", weights) for weights in (None, "int4"))

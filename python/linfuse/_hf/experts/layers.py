@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from linfuse._hf.experts.kinds import DOWN, ExpertsKind
 from linfuse._hf.layer_options import LayerOptions
-from linfuse._hf.layers import Adaptable
+from linfuse._hf.layers import Adaptable, refuse_conversion
 from linfuse._hf.routing import running_ids
 from linfuse._hf.stored_forms import StoredForms
 from linfuse._moe import moe
@@ -101,6 +101,10 @@ class RoutedExperts(torch.nn.Module):
     def _matrices(self, name: str) -> Weight | torch.Tensor:
         weight = getattr(self, name)
         return weight if isinstance(weight, Weight) else self.kind.as_matrices(weight)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        refuse_conversion("a layer of experts", (each.pool for each in self.adapters), fn)
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

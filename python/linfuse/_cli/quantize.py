@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if report.has_dense_experts:
         print(
             "The experts stay unquantised, as Transformers could not open them in this format; "
-            f"load_model quantises them, with weights={args.format!r}"
+            f"to quantise them, give load_model the original, with weights={args.format!r}"
         )
     if not report.has_tokenizer:
         print(f"No tokenizer was found in {args.model}; copy its files to {args.output} yourself")

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 import linfuse
 
 BF16 = torch.bfloat16
-NOTE = "The experts stay unquantised"
+NOTE = "to quantise them, give load_model the original"
 
 
 @pytest.fixture

@@ -190,7 +190,7 @@ class _Group:
             read_scales,
             self._take_zeros(layer, groups),
             g_idx=g_idx,
-            activation_scale=layer.take_activation_scale() if self._is_static else None,
+            activation_scale=layer.take_number("input_scale") if self._is_static else None,
             skipped_activations=self._skipped_activations,
         )
 

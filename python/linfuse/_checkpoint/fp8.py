@@ -63,7 +63,7 @@ class _NativeFp8:
         read_scales = layer.take_scales(scale_name, rows, groups)
         codes = layer.take("weight", [torch.float8_e4m3fn], (layer.n, layer.k))
         input_name = "activation_scale" if "activation_scale" in layer else "input_scale"
-        input_scale = layer.take_activation_scale(input_name) if self._is_static else None
+        input_scale = layer.take_number(input_name) if self._is_static else None
         # Beside blocks, activations have a scale for each group of a block's width.
         has_kernel_groups = columns == INPUT_GROUP and not (self._is_static or self._rounds_scales)
         activations = "fp8" if block is None or has_kernel_groups else None

@@ -70,7 +70,7 @@ class ModelOpt:
             (layer.n, layer.k),
             codes.copy_to,
             read_scales,
-            activation_scale=layer.take_activation_scale() if is_static else None,
+            activation_scale=layer.take_number("input_scale") if is_static else None,
         )
 
 

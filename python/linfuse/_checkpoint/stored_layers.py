@@ -203,9 +203,6 @@ class LayerTensors:
     def take_scales(self, suffix: str, rows: int | None, groups: int) -> Callable[[], torch.Tensor]:
         return self.take_tiled(suffix, _SCALE_TYPES, rows, groups)
 
-    def take_activation_scale(self, suffix: str = "input_scale") -> float:
-        return self.take_number(suffix)
-
     def take_number(self, suffix: str) -> float:
         tensor = self.take(suffix, FLOAT_DTYPES, *_ONE_VALUE)
         scale = float(tensor.read())

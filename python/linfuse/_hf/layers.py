@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from linfuse._checkpoint.stored_layers import PackScheme
 from linfuse._hf.routing import RowLayout, running, running_ids
+from linfuse._hf.stored_forms import StoredForms
 from linfuse._pool import AdapterPool
 from linfuse._serving.dora import squared_row_norms
 from linfuse._slices import SliceFactors
@@ -58,6 +60,19 @@ class Adaptable(ABC):
         return factors
 
 
+def refuse_conversion(
+    subject: str, pools: Iterable[AdapterPool], convert: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """to(), half(), cuda() and the rest arrive at a module as a function of one tensor."""
+    for dtype, device in dict.fromkeys((pool.dtype, pool.device) for pool in pools):
+        target = convert(torch.empty(0, dtype=dtype, device=device))
+        if (target.dtype, target.device) != (dtype, device):
+            raise RuntimeError(
+                f"{subject} is fixed to {dtype} on {device}; for {target.dtype} on "
+                f"{target.device}, pass dtype and device to linfuse.load_model"
+            )
+
+
 class RoutedLinear(Linear, Adaptable):
     """One or more of the original model's layers, stacked, with the running batch's adapters."""
 
@@ -73,12 +88,14 @@ class RoutedLinear(Linear, Adaptable):
         pool: AdapterPool,
         sources: list[str],
         batch_invariant: bool,
+        scheme: PackScheme,
     ) -> None:
         super().__init__(
             weight, bias, activation=activation, adapters=pool, batch_invariant=batch_invariant
         )
         self.pool = pool
         self.sources = sources
+        self._forms = StoredForms("weight", weight, self.gate, scheme)
 
     def forward(
         self,
@@ -109,6 +126,27 @@ class RoutedLinear(Linear, Adaptable):
 
     def squared_norms(self, slices: Sequence[SliceFactors | None]) -> torch.Tensor:
         return squared_row_norms(self.weight, self.pool.widths, slices)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        with self._forms.following(self, state_dict, (prefix + "weight", prefix), error_msgs):
+            super()._load_from_state_dict(
+                state_dict,
+                prefix,
+                local_metadata,
+                strict,
+                missing_keys,
+                unexpected_keys,
+                error_msgs,
+            )
 
 
 class WideLinear(RoutedLinear):

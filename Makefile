@@ -18,7 +18,7 @@ IN_PAIRS := OMP_WAIT_POLICY=passive
 CTEST := $(IN_PAIRS) ctest --output-on-failure --no-tests=error --parallel 2
 
 .PHONY: all configure demo test test-build test-cpp test-python test-install test-vllm sanitize \
-  lint lint-quick tidy format clean
+  check-driver-calls lint lint-quick tidy format clean
 
 all: configure
 	cmake --build $(BUILD) --target linfuse_torch
@@ -71,6 +71,9 @@ sanitize: $(VENV)/.installed
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
 	cmake --build $(BUILD)-sanitize
 	$(CTEST) --test-dir $(BUILD)-sanitize --exclude-regex /cuda
+
+check-driver-calls:
+	scripts/check-driver-calls
 
 lint: lint-quick tidy
 

@@ -27,11 +27,12 @@ class Shape:
 
 
 def _pack_options(format: str, shape: Shape) -> dict[str, Any]:
-    return {
+    special: dict[str, dict[str, Any]] = {
         "bf16": {"format": "dense"},
         "fp8": {"format": "fp8", "activations": "fp8"},
         "int4": {"format": "int4", "group_size": math.gcd(128, shape.hidden, shape.width)},
-    }.get(format, {"format": format})
+    }
+    return special.get(format, {"format": format})
 
 
 class Block:

@@ -28,7 +28,7 @@ void check_options(const PoolOptions& options) {
   for (const std::int64_t width : options.widths) {
     kCheckCreate.range("a width", width, 1, kMaxWidth);
   }
-  kCheckCreate.range("experts", options.experts, 0, kMaxExperts);
+  if (options.experts != 0) kCheckCreate.range("experts", options.experts, 1, kMaxExperts);
   kCheckCreate.range("slots", options.slots, 1,
                      std::min(kMaxSlots, kMaxTableSlots / table_slots_per_slot(options)));
   kCheckCreate.range("max_rank", options.max_rank, 1, kMaxRank);

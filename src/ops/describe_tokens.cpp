@@ -69,7 +69,10 @@ AdapterData describe_adapters(const Check& check, const PoolView& pool, const Te
   if (pool.table == nullptr || pool.slices < 1)
     check.fail("adapters has no table, expected AdapterPool::view()");
   if (pool.experts != experts) {
-    check.fail("adapters is for ", pool.experts, " experts, expected ", experts);
+    const auto text = [](int count) {
+      return count > 0 ? concat(count, " experts") : "a plain layer";
+    };
+    check.fail("adapters is for ", text(pool.experts), ", expected a pool for ", text(experts));
   }
   if (pool.k != problem.k || pool.n != problem.n) {
     check.fail("adapters maps ", pool.k, " inputs to ", pool.n, " outputs, expected ", problem.k,

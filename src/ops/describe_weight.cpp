@@ -125,7 +125,10 @@ PackOptions checked_options(const Check& check, PackOptions options, bool zero_p
 }
 
 void check_matrices(const Check& check, std::string_view name, const TensorView& tensor) {
-  if (tensor.axes != 3) return check.axes(name, tensor, 2);
+  if (tensor.axes == 2) return;
+  if (tensor.axes != 3) {
+    check.fail(name, " has shape ", shape_text(tensor), ", expected 2 axes, or 3 for experts");
+  }
   check.range("the number of experts", tensor.sizes[0], 1, kMaxExperts);
 }
 

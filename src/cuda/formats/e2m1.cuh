@@ -65,6 +65,9 @@ struct Mxfp4 : Mxfp4Groups<T> {
       this->scales[row] = static_cast<std::uint16_t>(bits);
     }
   }
+
+  /// Scaling the sums of groups this short would save nothing, and spills registers.
+  float group_scale(int row) const = delete;
 };
 
 /// A mainloop reads the scales of two groups at once, and a code times its scale is exact in T. The

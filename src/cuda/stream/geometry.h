@@ -55,8 +55,7 @@ inline constexpr int kTallRows = 48;
 /// Converting groups leaves no registers for tall tiles above 8 tokens, and short ones leave none
 /// at all.
 constexpr int most_deep_rows(std::int64_t tokens, bool converts_groups, Variant variant) {
-  const bool is_tight =
-      tokens > 8 || variant == Variant::kInt4ShortGroups || variant == Variant::kMxfp4;
+  const bool is_tight = tokens > 8 || variant == Variant::kInt4ShortGroups;
   return converts_groups && is_tight ? kDeepRows : kTallRows;
 }
 

@@ -208,7 +208,10 @@ def test_wrong_arguments_are_named():
         "expert_ids is float32, expected int32 or int64": {"expert_ids": weights},
         r"expert_weights has shape \[4, 1\], expected \[4, 2\]": {"expert_weights": weights[:, :1]},
         r"down_bias has shape \[48\], expected \[5, 48\]": {"down_bias": x[0]},
-        "adapters is for 0 experts, expected 5": {"adapters": (plain, None), "adapter_ids": slots},
+        "adapters is for a plain layer, expected a pool for 5 experts": {
+            "adapters": (plain, None),
+            "adapter_ids": slots,
+        },
         "adapters maps 24 inputs": {"adapters": block.pools[::-1], "adapter_ids": slots},
         "got only adapters": {"adapters": block.pools},
         "got only adapter_ids": {"adapter_ids": slots},
@@ -223,7 +226,9 @@ def test_wrong_arguments_are_named():
             linfuse.moe(x, **right | change)
     with pytest.raises(ValueError, match=r"linear: weight has shape \[5, 48, 48\]"):
         linfuse.linear(x, block.gate_up)
-    with pytest.raises(ValueError, match="linear: adapters is for 5 experts, expected 0"):
+    with pytest.raises(
+        ValueError, match="linear: adapters is for 5 experts, expected a pool for a plain"
+    ):
         linfuse.linear(x, up[0], adapters=block.pools[0], adapter_ids=slots)
 
 

@@ -16,7 +16,7 @@ from vllm.lora.request import LoRARequest
 
 def generate(llm, job):
     adapters = {
-        name: LoRARequest(name, number, path)
+        name: LoRARequest(name, number, path, is_3d_lora_weight=name in job.get("3d", ()))
         for number, (name, path) in enumerate(job["adapters"].items(), 1)
     }
     answers = llm.generate(

@@ -14,9 +14,9 @@ def set_adapter(pool: linfuse.AdapterPool, slot: int, a: Factors, b: Factors) ->
     device, k = pool.device, pool.k
     pool.set(
         slot,
-        [None if each is None else _fitted(each, len(each), k, device) for each in a],
+        [None if each is None else _fitted(each, each.shape[-2], k, device) for each in a],
         [
-            None if each is None else _fitted(each, width, each.shape[1], device)
+            None if each is None else _fitted(each, width, each.shape[-1], device)
             for each, width in zip(b, pool.widths, strict=True)
         ],
     )
@@ -24,7 +24,7 @@ def set_adapter(pool: linfuse.AdapterPool, slot: int, a: Factors, b: Factors) ->
 
 def _fitted(factor: torch.Tensor, rows: int, columns: int, device: torch.device) -> torch.Tensor:
     """vLLM pads some layers, and then takes a smaller factor as if zeros followed it."""
-    height, width = factor.shape
+    height, width = factor.shape[-2:]
     if height < rows or width < columns:
         padding = (0, max(columns - width, 0), 0, max(rows - height, 0))
         factor = torch.nn.functional.pad(factor, padding)

@@ -6,6 +6,7 @@ adapters. Only code that runs in each capture can leave the adapters out of the 
 
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,28 +26,17 @@ class Routing:
     has_adapters: bool = False
 
 
-class LayerCall:
-    def __init__(self, layer: Any, activation: str | None) -> None:
-        self.activation = activation
+class Call:
+    """What an op finds by its handle."""
+
+    def __init__(self, layer: Any) -> None:
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
-        self.gate = "stacked" if activation else None
-        self.columns = sum(layer.output_partition_sizes) // (2 if activation else 1)
-        self.weight: linfuse.Weight | None = None  # or else the layer's own plain one
-        self.pool: linfuse.AdapterPool | None = None
         self.routing: Routing | None = None
-        self._layer = weakref.ref(layer)
+        self.layer: Callable[[], Any] = weakref.ref(layer)
         number = next(_NUMBERS)
         _CALLS[number] = self
         # As a tensor it is an input of the graph, so all blocks share one compiled piece.
         self.handle = torch.tensor([number], device="cpu")
-
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = torch.ops.vllm.linfuse_linear(x, bias, self.handle, self.columns)
-        return y
-
-    def add_lora(self, y: Tensor, x: Tensor) -> Tensor:
-        torch.ops.vllm.linfuse_add_lora(y, x, self.handle)
-        return y
 
     def ids_of(self, x: Tensor) -> Tensor | None:
         """None if no token has an adapter."""
@@ -56,19 +46,45 @@ class LayerCall:
         ids = self.routing.ids[: tokens.numel()]
         return ids if len(tokens) == 1 else ids.view(tokens)
 
+
+class LayerCall(Call):
+    def __init__(self, layer: Any, activation: str | None) -> None:
+        super().__init__(layer)
+        self.activation = activation
+        self.gate = "stacked" if activation else None
+        self.columns = sum(layer.output_partition_sizes) // (2 if activation else 1)
+        self.weight: linfuse.Weight | None = None  # or else the layer's own plain one
+        self.pool: linfuse.AdapterPool | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.weight is not None
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y: Tensor = torch.ops.vllm.linfuse_linear(x, bias, self.handle, self.columns)
+        return y
+
+    def add_lora(self, y: Tensor, x: Tensor) -> Tensor:
+        torch.ops.vllm.linfuse_add_lora(y, x, self.handle)
+        return y
+
     def current_weight(self) -> linfuse.Weight | Tensor:
         if self.weight is not None:
             return self.weight
-        plain: Tensor = self._layer().weight  # type: ignore[union-attr]
+        plain: Tensor = self.layer().weight
         return plain
 
 
 _NUMBERS = itertools.count()
-_CALLS: weakref.WeakValueDictionary[float, LayerCall] = weakref.WeakValueDictionary()
+_CALLS: weakref.WeakValueDictionary[float, Call] = weakref.WeakValueDictionary()
+
+
+def call_of(handle: Tensor) -> Any:
+    return _CALLS[handle.item()]
 
 
 def _run(handle: Tensor, x: Tensor, bias: Tensor | None, **norm: Any) -> Tensor:
-    call = _CALLS[handle.item()]
+    call: LayerCall = call_of(handle)
     ids = call.ids_of(x)
     return linfuse.linear(
         x,
@@ -116,7 +132,7 @@ def _empty_output_and_sum(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _add_lora(y: Tensor, x: Tensor, handle: Tensor) -> None:
-    call = _CALLS[handle.item()]
+    call: LayerCall = call_of(handle)
     if call.pool is not None and (ids := call.ids_of(x)) is not None:
         linfuse.add_lora(y, x, call.pool, ids)
 

@@ -4,18 +4,26 @@ from collections import Counter
 from typing import Any
 
 from vllm import envs
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 
 from linfuse.integrations.vllm._call import LayerCall
+from linfuse.integrations.vllm._experts import format_of_experts, projections_of, why_not_plain
+from linfuse.integrations.vllm._experts_call import ExpertsCall
+from linfuse.integrations.vllm._experts_method import fused_experts_method
 from linfuse.integrations.vllm._formats import Format, format_of
 from linfuse.integrations.vllm._method import FusedDenseMethod, FusedMethod
-from linfuse.integrations.vllm._rounding import RoundingMethod
+from linfuse.integrations.vllm._rounding import RoundingExpertsMethod, RoundingMethod
 from linfuse.integrations.vllm._targets import is_target, take_activation
 
 _HOPPER = 90
+# The cards on which LINFUSE_VLLM=1 takes experts and the 4-bit floats, which are not yet timed.
+_CARDS_FOR_NEW_KERNELS = (_HOPPER,)
+_NEW_FORMATS = ("mxfp4", "nvfp4")
 _SPECIAL_MODELS = "vllm.models."  # they hand their weights to kernels of their own
 _PLAIN_BLOCKS = ("vllm.model_executor.models.", "transformers")
+_READS_WEIGHTS = "a model that may read their weights itself"
 
 
 def take_layers(model: Any, config: Any, is_draft: bool, mode: str) -> str:
@@ -29,6 +37,12 @@ def take_layers(model: Any, config: Any, is_draft: bool, mode: str) -> str:
                     f"stock ({reason})" if reason else _take(parent, name, layer, config, mode)
                 )
                 outcomes[outcome] += 1
+    for layer in list(model.modules()):
+        if isinstance(layer, RoutedExperts) and not hasattr(layer, "linfuse_call"):
+            reason = _why_stock_engine(config) or _why_stock_model(model, is_draft)
+            reason = reason or why_not_plain(layer)
+            outcome = f"stock ({reason})" if reason else _take_experts(layer, config, mode)
+            outcomes[f"of experts, {outcome}"] += 1
     listed = "; ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
     return f"linfuse, on the linear layers of {type(model).__name__}: {listed or 'there are none'}"
 
@@ -67,17 +81,42 @@ def _take(parent: Any, name: str, layer: Any, config: Any, mode: str) -> str:
     return outcome + (f" beside vLLM's adapters ({stock_adapters})" if stock_adapters else "")
 
 
+def _take_experts(layer: Any, config: Any, mode: str) -> str:
+    """Their adapters come between the two products, so linfuse takes all of the layer or none."""
+    lora = config.lora_config if layer.moe_config.is_lora_enabled else None
+    format = format_of_experts(layer)
+    reason = lora and _why_stock_adapters(lora, layer)
+    reason = reason or _why_impossible(format, projections_of(layer)[0], config)
+    if not (reason or isinstance(layer.quant_method, RoundingExpertsMethod)):
+        reason = _why_slower(format, takes_adapters=bool(lora), mode=mode, is_experts=True)
+    if reason or isinstance(format, str):
+        return f"stock ({reason})"
+    layer.linfuse_call = ExpertsCall(layer)
+    layer.quant_method = fused_experts_method(layer.linfuse_call, format.pack, layer.quant_method)
+    return f"fused in {format.name}"
+
+
 def _why_stock(model: Any, parent: Any, layer: Any, config: Any, is_draft: bool) -> str | None:
+    if reason := _why_stock_engine(config):
+        return reason
+    if not is_target(layer):
+        return "no plain q, k, v, o, gate, up or down projection"
+    if not type(parent).__module__.startswith(_PLAIN_BLOCKS):
+        return _READS_WEIGHTS
+    return _why_stock_model(model, is_draft)
+
+
+def _why_stock_engine(config: Any) -> str | None:
     if not isinstance(config.additional_config, dict):
         return "an additional_config that can't key the compile cache"
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         return "neither CUDA nor a CPU"
-    if not is_target(layer):
-        return "no plain q, k, v, o, gate, up or down projection"
-    is_special = any(kind.__module__.startswith(_SPECIAL_MODELS) for kind in type(model).__mro__)
-    if is_draft or is_special or not type(parent).__module__.startswith(_PLAIN_BLOCKS):
-        return "a model that may read their weights itself"
     return None
+
+
+def _why_stock_model(model: Any, is_draft: bool) -> str | None:
+    is_special = any(kind.__module__.startswith(_SPECIAL_MODELS) for kind in type(model).__mro__)
+    return _READS_WEIGHTS if is_draft or is_special else None
 
 
 def _why_stock_adapters(lora: Any, layer: Any) -> str | None:
@@ -96,17 +135,22 @@ def _why_impossible(format: Format | str, layer: Any, config: Any) -> str | None
         return "offloaded weights"
     if format.pack and needs_direct_reload(config):
         return "weights that reload directly"
-    has_static_scale = getattr(layer, "input_scale", None) is not None
+    has_static_scale = format.quantizes_inputs and getattr(layer, "input_scale", None) is not None
     if has_static_scale and config.load_config.load_format == "dummy":
         return "input scales that a reload would change"
     return None
 
 
-def _why_slower(format: Any, takes_adapters: bool, mode: str) -> str | None:
+def _why_slower(
+    format: Any, takes_adapters: bool, mode: str, is_experts: bool = False
+) -> str | None:
     if mode != "1":
         return "LINFUSE_VLLM is lora" if mode == "lora" else None
     if current_platform.is_cuda() and not current_platform.is_device_capability(_HOPPER):
         return "not a Hopper card"
+    is_new = current_platform.is_cuda() and (is_experts or format.name in _NEW_FORMATS)
+    if is_new and not any(map(current_platform.is_device_capability, _CARDS_FOR_NEW_KERNELS)):
+        return "kernels that are not known to gain on this card"
     if takes_adapters or envs.VLLM_BATCH_INVARIANT:
         return None
     if format.pack is None:

@@ -10,7 +10,10 @@ from vllm.logger import init_logger
 from vllm.lora import layers as lora_layers
 from vllm.lora import utils as lora_utils
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.lora.layers.fused_moe import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload import direct
@@ -19,7 +22,9 @@ from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLo
 import linfuse
 from linfuse.integrations.vllm._adapters import set_adapter
 from linfuse.integrations.vllm._call import Routing
+from linfuse.integrations.vllm._experts_adapters import expert_pools, set_expert_adapter
 from linfuse.integrations.vllm._method import FusedMethod
+from linfuse.integrations.vllm._namesake import namesake
 from linfuse.integrations.vllm._norms import NormFusion
 from linfuse.integrations.vllm._policy import needs_direct_reload, take_layers
 from linfuse.integrations.vllm._rounding import RoundingConfig
@@ -43,6 +48,14 @@ _SEAMS: list[tuple[Any, str, set[str]]] = [
     (BaseLinearLayerWithLoRA, "apply", {"_apply_sync", "_enable_aux_cuda_stream"}),
     (BaseLinearLayerWithLoRA, "_apply_sync", {"_apply_lora_to_output"}),
     (BaseLinearLayerWithLoRA, "_apply_base_forward", {"_apply_lora_to_output"}),
+    (FusedMoEWithLoRA, "__init__", {"_shared_experts", "_ep_check", "_w13_slices", "n_slices"}),
+    (FusedMoEWithLoRA, "create_lora_weights", {"device", "lora_a_stacked", "lora_b_stacked"}),
+    (FusedMoEWithLoRA, "_verify_lora_config", {"expert_lora_slot_rank"}),
+    (LoRAModelManager, "create_dummy_lora", {"__name__", "lora_a_stacked", "lora_slots"}),
+    (RoutedExperts, "weight_loader", {"quant_method", "__name__"}),
+    (RoutedExperts, "forward_modular", {"quant_method", "apply"}),
+    (MoERunner, "_apply_quant_method", {"is_monolithic", "forward_modular"}),
+    (MoERunner, "_maybe_pad_hidden_states", {"skip_forward_padding"}),
     (PunicaWrapperBase, "_update_base_metadata", {"mapping", "_token_lora_indices"}),
     (direct, "direct_reload_enabled", {"direct_reload_refusal"}),
     (ShardedStateLoader, "save_model", {"model"}),
@@ -92,7 +105,7 @@ def _refuse_to_save_packed_weights() -> None:
 
     def save_model(model: Any, *arguments: Any, **options: Any) -> None:
         calls = (getattr(module, "linfuse_call", None) for module in model.modules())
-        if any(call is not None and call.weight is not None for call in calls):
+        if any(call is not None and call.is_packed for call in calls):
             raise RuntimeError(
                 "save_sharded_state: linfuse has packed these weights in a layout that is never "
                 "stored. Save them without LINFUSE_VLLM"
@@ -134,6 +147,8 @@ def _add_lora_layers() -> None:
             # The compile cache pickles classes by name.
             globals()[name] = type(name, (_WithPool, kind), {"__module__": __name__})
             classes.append(globals()[name])
+        elif kind in (FusedMoEWithLoRA, FusedMoE3DWithLoRA):
+            classes.append(namesake(_ExpertsWithPools, kind))
         classes.append(kind)
     lora_utils._all_lora_classes = tuple(classes)
 
@@ -212,3 +227,46 @@ class _WithPool(BaseLinearLayerWithLoRA):  # type: ignore[misc]
         if not self.is_fused:  # a fused product has its adapters already
             self.call.add_lora(output, x)
         return output
+
+
+class _ExpertsWithPools(lora_layers.BaseLayerWithLoRA):  # type: ignore[misc]
+    """Goes in front of a stock layer, so that vLLM reads adapters and picks this rank's experts."""
+
+    @classmethod
+    def can_replace_layer(cls, source_layer: Any, **options: Any) -> bool:
+        is_ours = hasattr(getattr(source_layer, "routed_experts", None), "linfuse_call")
+        return bool(is_ours and super().can_replace_layer(source_layer=source_layer, **options))
+
+    def __init__(self, base_layer: Any) -> None:
+        torch.nn.Module.__init__(self)  # the stock one needs a kernel of vLLM's
+        self.base_layer, self.moe_config = base_layer, base_layer.moe_config
+        self._shared_experts = base_layer._shared_experts
+        self._ep_check()
+        self.tp_size, self.tp_rank = self.moe_config.tp_size, self.moe_config.tp_rank
+        self._w13_slices = 1 if isinstance(self, FusedMoE3DWithLoRA) else 2
+        self.enable_moe_shared_loras = False
+        self.n_slices = 3 * self.local_num_experts
+        self.call = base_layer.routed_experts.linfuse_call
+
+    def create_lora_weights(self, max_loras: int, lora_config: Any, *rest: Any) -> None:
+        self.device = torch.device("meta")  # vLLM reads only the stacks' shapes and number
+        super().create_lora_weights(1, lora_config, *rest)
+        if self._w13_slices == 2:
+            self.lora_a_stacked *= max_loras
+            self.lora_b_stacked *= max_loras
+        layer = self.base_layer.routed_experts
+        self.device = next(layer.parameters()).device
+        self.call.pools = expert_pools(
+            layer, self._w13_slices, max_loras, self.expert_lora_slot_rank
+        )
+
+    def set_mapping(self, punica_wrapper: Any) -> None:
+        self.punica_wrapper = punica_wrapper
+        self.call.routing = _routing_of(punica_wrapper)
+
+    def reset_lora(self, index: int) -> None:
+        for pool in self.call.pools:
+            pool.set(index, None, None)
+
+    def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
+        set_expert_adapter(self.call, index, lora_a, lora_b)

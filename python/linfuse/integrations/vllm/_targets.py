@@ -12,11 +12,22 @@ _CLASSES = (
     *(linear.RowParallelLinear, linear.ReplicatedLinear),
 )
 _NAMES = {f"{name}_proj" for name in ("q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down")}
+# By name, since importing a model takes time.
+_GPT_OSS = "GptOssRoutedExperts"
+_EXPERT_CLASSES = ("RoutedExperts", "TransformersRoutedExperts", _GPT_OSS)
 
 
 def is_target(layer: Any) -> bool:
     """Other linear layers, and subclasses, often have their weights read by other kernels."""
     return type(layer) in _CLASSES and layer.prefix.rpartition(".")[2] in _NAMES
+
+
+def is_plain_experts(layer: Any) -> bool:
+    return type(layer).__name__ in _EXPERT_CLASSES
+
+
+def is_gpt_oss(experts: Any) -> bool:
+    return type(experts).__name__ == _GPT_OSS
 
 
 class AlreadyActivated(torch.nn.Module):

@@ -6,6 +6,8 @@ An engine's name is WEIGHTS-LORA-BACKEND, such as int8-on-linfuse.
   BACKEND  stock; marlin (stock without Machete); dual (stock with its LoRA options for speed);
            both (those two); or linfuse, lora or all (the values of LINFUSE_VLLM)
 
+The model has the shape of Llama-3-8B or of Qwen3-30B-A3B, whose adapters cover every expert.
+
 The engines start side by side, and are then timed one at a time, so all must fit the GPU.
 """
 
@@ -113,6 +115,9 @@ def main() -> int:
     parser.add_argument("engines", nargs="+", type=engine_name)
     parser.add_argument("--model", choices=workload.MODELS, default="8b")
     arguments = parser.parse_args()
+    has_load = any("-load-" in name for name in arguments.engines)
+    if has_load and not workload.MODELS[arguments.model].requests_under_load:
+        parser.error(f"--model {arguments.model} has no requests under load, expected on or off")
     earlier = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
     with tempfile.TemporaryDirectory() as root:
         new = measure(Path(root), arguments.model, list(dict.fromkeys(arguments.engines)))

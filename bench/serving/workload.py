@@ -1,4 +1,4 @@
-"""A Llama with seeded random weights, its adapters, and requests for them."""
+"""A Llama or a Qwen3-MoE with seeded random weights, its adapters, and requests for them."""
 
 import json
 import random
@@ -41,11 +41,17 @@ class Model:
     prompts_under_load: tuple[int, int]
     requests_under_load: int
     kv_cache_mib: int
+    experts: int = 0  # each is then `inner` wide
+    choices: int = 0
+    head_size: int = 128
 
 
 MODELS = {
     "8b": Model(4096, 14336, 32, 32, 8, 128256, (1, 32, 128), 128, 64, (50, 2000), 256, 4200),
-    "tiny": Model(256, 512, 2, 4, 2, 1024, (1, 3), 8, 2, (5, 20), 12, 64),
+    "tiny": Model(256, 512, 2, 4, 2, 1024, (1, 3), 8, 2, (5, 20), 12, 64, head_size=64),
+    # With no requests under load, whose 64 adapters would take 200 GB.
+    "30b-a3b": Model(2048, 768, 48, 32, 4, 151936, (1, 32), 128, 64, (0, 0), 0, 1100, 128, 8),
+    "tiny-experts": Model(256, 128, 2, 4, 2, 1024, (1, 3), 8, 2, (0, 0), 0, 64, 6, 2),
 }
 
 
@@ -65,13 +71,23 @@ def write_config(folder: Path, model: Model, weights: str) -> None:
         "rms_norm_eps": 1e-5,
         "tie_word_embeddings": False,
     }
+    if model.experts:
+        config |= {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "head_dim": model.head_size,
+            "moe_intermediate_size": model.inner,
+            "num_experts": model.experts,
+            "num_experts_per_tok": model.choices,
+            "norm_topk_prob": True,
+        }
     if scheme := SCHEMES[weights]:
         config["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": "float-quantized" if weights == "fp8" else "pack-quantized",
             "config_groups": {"group_0": {"targets": ["Linear"], **scheme}},
-            "ignore": ["lm_head"],
+            "ignore": ["lm_head", r"re:.*mlp\.gate$"],
         }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -85,11 +101,14 @@ def write_adapter(root: Path, model: Model, number: int, rank: int) -> None:
     folder = adapter_folder(root, number, rank)
     if (folder / "adapter_config.json").exists():
         return
-    hidden, inner, kv = model.hidden, model.inner, model.hidden // model.heads * model.kv_heads
-    widths = zip("qkvo", (hidden, kv, kv, hidden), strict=True)
+    hidden, inner = model.hidden, model.inner
+    q, kv = model.head_size * model.heads, model.head_size * model.kv_heads
+    widths = zip("qkv", (q, kv, kv), strict=True)
     shapes = {f"self_attn.{letter}_proj": (hidden, n) for letter, n in widths}
-    shapes |= {f"mlp.{name}_proj": (hidden, inner) for name in ("gate", "up")}
-    shapes["mlp.down_proj"] = inner, hidden
+    shapes["self_attn.o_proj"] = q, hidden
+    for mlp in [f"mlp.experts.{expert}" for expert in range(model.experts)] or ["mlp"]:
+        shapes |= {f"{mlp}.{name}_proj": (hidden, inner) for name in ("gate", "up")}
+        shapes[f"{mlp}.down_proj"] = inner, hidden
     seeded = torch.Generator().manual_seed(number)
     tensors = {
         f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight": (
@@ -101,7 +120,7 @@ def write_adapter(root: Path, model: Model, number: int, rank: int) -> None:
     }
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
-    targets = [name.partition(".")[2] for name in shapes]
+    targets = sorted({name.rpartition(".")[2] for name in shapes})
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * RANK, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
@@ -122,7 +141,7 @@ def seed_parameter(name: str, data: torch.Tensor, weights: str) -> None:
         data.copy_(wide.normal_(0, _CODE_DEVIATIONS["fp8"], generator=seeded).clamp_(-448, 448))
     elif "norm" in name:
         data.fill_(1)
-    elif data.is_floating_point() and data.ndim == 2:
+    elif data.is_floating_point() and data.ndim >= 2:
         data.normal_(0, 1 if "embed" in name else _WEIGHT_DEVIATION, generator=seeded)
 
 

@@ -16,6 +16,8 @@ GRAPHS = {"enforce_eager": False, "compilation_config": {"cudagraph_capture_size
 DTYPE = "float16" if ON_GPU else "float32"
 # In the log-probabilities, which the adapters move by over 1.
 ROUNDING = 0.03 if ON_GPU else 2e-4
+# PEFT does not round the inputs. Steps of 1 / 127 and 1 / 8 move a log-probability this far.
+INPUT_ROUNDING = {"int8": 0.15, "fp8": 0.45, "block fp8": 0.45}
 
 
 def base_model(root, family="llama", **fields):
@@ -99,15 +101,17 @@ def with_strategy(method):
     return config, make
 
 
-def w8a8(format, static=False):
+def w8a8(format, static=False, by_tensor=False):
     def make(n, k):
-        layer = random_codes(n, k, format, dtype=torch.float32)
+        layer = random_codes(n, k, format, rows=None if by_tensor else 1, dtype=torch.float32)
         scale = {"input_scale": torch.tensor([STATIC_RANGE / 448])} if static else {}
-        return layer, {"weight": layer.codes, "weight_scale": layer.scales, **scale}
+        scales = layer.scales[0] if by_tensor else layer.scales
+        return layer, {"weight": layer.codes, "weight_scale": scales, **scale}
 
     kind = {"num_bits": 8, "type": "float" if format == "fp8" else "int"}
     inputs = kind | {"strategy": "tensor" if static else "token", "dynamic": not static}
-    scheme = {"weights": kind | {"strategy": "channel"}, "input_activations": inputs}
+    scheme = {"weights": kind | {"strategy": "tensor" if by_tensor else "channel"}}
+    scheme["input_activations"] = inputs
     config = {"quant_method": "compressed-tensors", "format": f"{kind['type']}-quantized"}
     groups = {"group_0": {"targets": ["Linear"], **scheme}}
     return config | {"config_groups": groups, "ignore": ["lm_head"]}, make

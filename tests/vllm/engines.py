@@ -6,12 +6,19 @@ import sys
 import traceback
 from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import torch
-from vllm import LLM, SamplingParams
-from vllm.distributed import cleanup_dist_env_and_memory
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    cleanup_dist_env_and_memory,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader import get_model_loader
 
 
 def generate(llm, job):
@@ -34,7 +41,26 @@ def generate(llm, job):
     ]
 
 
+def quick_collections():
+    """vLLM collects the whole heap ten times to free a GPU, which is most of an engine's time."""
+    if torch.cuda.is_available():
+        return nullcontext()
+    return mock.patch("gc.collect", lambda generation=0, collect=gc.collect: collect(0))
+
+
+def only_build(job):
+    """For layers that stay stock, where vLLM may have no kernel to run."""
+    config = EngineArgs(**job["options"], skip_tokenizer_init=True).create_engine_config()
+    with set_current_vllm_config(config), TemporaryDirectory() as folder:
+        init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        initialize_model_parallel(backend="gloo")
+        get_model_loader(config.load_config).create_model(config, config.model_config)
+    return {}
+
+
 def run(job):
+    if job.get("only_build"):
+        return only_build(job)
     llm = LLM(**job["options"], skip_tokenizer_init=True, max_logprobs=-1)
     try:
         result = {"rows": generate(llm, job)}
@@ -66,11 +92,15 @@ if __name__ == "__main__":
     for name, job in json.loads((folder / "jobs.json").read_text()).items():
         print("=== next engine", flush=True)
         try:
-            with mock.patch(*job["patch"]) if "patch" in job else nullcontext():
+            with (
+                mock.patch(*job["patch"]) if "patch" in job else nullcontext(),
+                quick_collections(),
+            ):
                 results[name] = run(job)
         except Exception:
             results[name] = {"error": traceback.format_exc()}
         gc.collect()
-        cleanup_dist_env_and_memory()
+        with quick_collections():
+            cleanup_dist_env_and_memory()
         torch.compiler.reset()
     (folder / "results.json").write_text(json.dumps(results))

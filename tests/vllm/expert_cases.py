@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 
 import torch
-from cases import ROUNDING, TOKENS, Case
+from cases import ROUNDING, TOKENS, Case, account
 from four_bit_floats import random_mxfp4
 from safetensors.torch import load_file, save_file
 from stored_checkpoints import Stored, save
@@ -13,8 +13,7 @@ from tiny_models import Checkpoint, base_model, peft_alone, save_adapter, save_m
 
 EXPERTS, HIDDEN, WIDTH = 4, 128, 256
 HALF, HALF_ROUNDING = {"dtype": "float16"}, 0.03
-# It has three bits fewer than float16.
-BFLOAT, BFLOAT_ROUNDING = {"dtype": "bfloat16"}, 8 * HALF_ROUNDING
+BFLOAT, BFLOAT_ROUNDING = {"dtype": "bfloat16"}, 0.1
 _SIZES = {"hidden_size": HIDDEN, "num_hidden_layers": 1, "vocab_size": 128, "head_dim": 64}
 _SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": False}
 _SIZES |= {"initializer_range": 0.05}
@@ -26,6 +25,12 @@ _FAMILIES = {
         "moe_intermediate_size": WIDTH,
         "shared_expert_intermediate_size": 128,
     },
+    "glm4_moe": {
+        "n_routed_experts": EXPERTS,
+        "moe_intermediate_size": WIDTH,
+        "first_k_dense_replace": 0,
+        "routed_scaling_factor": 1.5,
+    },
     # Two ranks get two blocks of MXFP4 and one, and both sizes get padded.
     "gpt_oss": {"num_local_experts": EXPERTS, "intermediate_size": 96},
 }
@@ -36,7 +41,12 @@ _STACKED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 def expert_model(folder, family="qwen3_moe", choices=EXPERTS, **fields):
     """In 16 bits, a near tie could send a token to other experts than PEFT's: so all are chosen."""
     sizes = _SIZES | _FAMILIES[family] | {"num_experts_per_tok": choices} | fields
-    return save_model(folder, family, **sizes)
+
+    def with_router_biases(tensors):
+        biases = (key for key in tensors if key.endswith("e_score_correction_bias"))
+        return tensors | {key: 0.1 * torch.randn(EXPERTS) for key in biases}
+
+    return edit_tensors(save_model(folder, family, **sizes), with_router_biases)
 
 
 def edit_tensors(folder, change, name="model.safetensors"):
@@ -105,6 +115,10 @@ def stacked_adapters(adapters, root):
     }
 
 
+def of_experts(result):
+    return account(result).partition(". On its expert layers: ")[2]
+
+
 @dataclass
 class ExpertCase(Case):
     tolerance: float = ROUNDING
@@ -116,8 +130,8 @@ class ExpertCase(Case):
     @classmethod
     def stored(cls, folder, adapters, root, method, tolerance=HALF_ROUNDING, **options):
         settings, make = method
-        if "ignore" in settings:
-            settings = settings | {"ignore": ["lm_head", "re:.*gate$", "*mlp.gate"]}
+        skipped = "modules_to_not_convert" if settings["quant_method"] == "fp8" else "ignore"
+        settings = settings | {skipped: ["lm_head", "model.layers.0.mlp.gate"]}
         stored = Stored(Checkpoint(folder, adapters), root, (settings, make))
         exact = save(root / "dequantised", stored.dense_config, stored.dense)
         checkpoints = (Checkpoint(each, adapters) for each in (stored.save(), exact))

@@ -4,6 +4,7 @@ import re
 
 import transformers
 from cases import ALL_DENSE, GRAPHS, SIZES, Case, account, base_model
+from expert_cases import ExpertCase, expert_model, module_adapters, of_experts
 from processes import HERE, run_engines, run_python
 
 
@@ -63,3 +64,13 @@ def test_adapters_beside_vllms_base_kernel(tmp_path):
     base = base_model(tmp_path)
     result = run(tmp_path, "lora", adapted=Case.dense(base, **GRAPHS))["adapted"]
     assert account(result) == "8 with vLLM's base kernel and add_lora (LINFUSE_VLLM is lora)"
+
+
+def test_experts_follow_their_adapters_in_a_compiled_model(tmp_path):
+    base = expert_model(tmp_path / "base")
+    case = ExpertCase.plain(base, module_adapters(base, tmp_path), **GRAPHS)
+    # A router's adapters are stock ones, which don't compile on a CPU.
+    case.options["lora_target_modules"] = ["q_proj", "experts"]
+    results = run(tmp_path, "1", first=case, again=case)
+    assert [of_experts(each) for each in results.values()] == ["1 fused in dense"] * 2
+    assert [is_cached(each) for each in results.values()] == [False, True]

@@ -4,20 +4,20 @@ import shutil
 
 import pytest
 import torch
-from cases import DTYPE, GRAPHS, account, awq_with_zeros, w8a8, with_strategy
+from cases import DTYPE, GRAPHS, INPUT_ROUNDING, account, awq_with_zeros, w8a8, with_strategy
 from expert_cases import (
     EXPERTS,
     ExpertCase,
     edit_tensors,
     expert_model,
     module_adapters,
+    of_experts,
     parameter_adapters,
     stacked_adapters,
 )
 from four_bit_floats import modelopt_nvfp4, mxfp4, nvfp4
 from processes import ON_GPU, run_engines
 from stored_checkpoints import compressed, fp8, gptq
-from test_formats import INPUT_ROUNDING
 from tiny_models import Checkpoint
 
 import linfuse
@@ -30,13 +30,16 @@ FORMATS = {
     "packed4-zeros": (with_strategy(compressed(4, 64, zeros=True)), "int4"),
     "int8": (w8a8("int8"), "int8 W8A8"),
     "fp8": (w8a8("fp8"), "fp8 W8A8"),
+    "fp8-static": (w8a8("fp8", static=True, by_tensor=True), "fp8 W8A8"),
     "fp8-tensor": (fp8(), "fp8 W8A8"),
     "fp8-blocks": (fp8(128), "block fp8 W8A8"),
     "mxfp4": (mxfp4(), "mxfp4"),
+    "mxfp4-w4a4": (mxfp4(has_inputs=True), "mxfp4"),
     "nvfp4": (nvfp4(), "nvfp4"),
     "modelopt": (modelopt_nvfp4(), "nvfp4"),
 }
-DENSE = ["modules", "mixtral", "transformers", "mixed-forms", "shared", "gpt-oss", "gpt-oss-mixed"]
+DENSE = ["modules", "parameters", "mixed-forms", "shared"]
+DENSE += ["mixtral", "transformers", "glm", "gpt-oss", "gpt-oss-mixed"]
 
 
 def rounded_to_int8(folder, copy):
@@ -62,6 +65,13 @@ def with_a_nan_in_every_expert(folder, copy):
     return edit_tensors(shutil.copytree(folder, copy), change, "adapter_model.safetensors")
 
 
+def with_no_experts(folder, copy):
+    def change(tensors):
+        return {key: each * ("experts" not in key) for key, each in tensors.items()}
+
+    return edit_tensors(shutil.copytree(folder, copy), change, "adapter_model.safetensors")
+
+
 def adapter_cases(root):
     qwen = expert_model(root / "qwen", choices=CHOICES)
     modules, parameters = module_adapters(qwen, root / "a"), parameter_adapters(qwen, root / "b")
@@ -69,20 +79,26 @@ def adapter_cases(root):
     mixed = {"enable_mixed_moe_lora_format": True}
     cases = {
         "modules": ExpertCase.plain(qwen, modules, max_loras=1, max_num_batched_tokens=16),
+        "parameters": ExpertCase.plain(qwen, parameters),
         "mixed-forms": ExpertCase.plain(qwen, modules | {"wide": parameters["wide"]}, **mixed),
         "shared": ExpertCase.plain(qwen, shared, enable_moe_shared_loras=True),
-        "rounding": ExpertCase.plain(qwen, modules, quantization="linfuse"),
         "lora-off": ExpertCase.plain(qwen, {}, enable_lora=False),
         "unrounded": ExpertCase.plain(qwen, {}, enable_lora=False, quantization="linfuse"),
     }
+    # As Qwen3-VL and Gemma 4 say of themselves.
+    is_3d = "vllm.model_executor.models.qwen3_moe.Qwen3MoeForCausalLM.is_3d_moe_weight"
+    cases["parameters"].extras = {"patch": [is_3d, True]}
     cases["mixed-forms"].extras = {"3d": ["wide"]}
     cases["shared"].served = Checkpoint(qwen, stacked_adapters(shared, root / "d"))
-    cases["rounding"].exact = Checkpoint(rounded_to_int8(qwen, root / "int8"), modules)
     special = "linfuse.integrations.vllm._policy._SPECIAL_MODELS", "vllm."
     cases["unrounded"].extras = {"patch": special}
-    for name, family in ("mixtral", "mixtral"), ("transformers", "qwen2_moe"):
+    for name, family in ("mixtral", "mixtral"), ("transformers", "qwen2_moe"), ("glm", "glm4_moe"):
         folder = expert_model(root / name, family, CHOICES)
         cases[name] = ExpertCase.plain(folder, module_adapters(folder, root / f"{name}-a"))
+    # Its experts' layer also holds the router's bias, which must outlive their packing.
+    glm = cases["glm"].served
+    int8 = Checkpoint(rounded_to_int8(glm.folder, root / "int8"), glm.adapters)
+    cases["rounding"] = ExpertCase(glm, int8, {"quantization": "linfuse"})
 
     # From NaN logits, vLLM samples past a vocabulary that is smaller than one block of its kernel.
     large = expert_model(root / "large", choices=CHOICES, vocab_size=2048)
@@ -119,9 +135,21 @@ def format_cases(root):
     return cases
 
 
+def stock_cases(root):
+    folder = expert_model(root / "base", moe_intermediate_size=192)
+    cases = {
+        "sharded": ExpertCase.plain(folder, {}, fully_sharded_loras=True),
+        "split-blocks": ExpertCase.stored(folder, {}, root / "fp8", fp8(128)),
+        "split-groups": ExpertCase.stored(folder, {}, root / "gptq", gptq(4, 128)),
+    }
+    for case in cases.values():
+        case.extras = {"only_build": True}
+    return cases
+
+
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    makers = adapter_cases, gpt_oss_cases, format_cases
+    makers = adapter_cases, gpt_oss_cases, format_cases, stock_cases
     made = (make(tmp_path_factory.mktemp(make.__name__)) for make in makers)
     return {name: case for each in made for name, case in each.items()}
 
@@ -134,26 +162,35 @@ def results(cases, tmp_path_factory):
 
 @pytest.mark.parametrize("name", DENSE)
 def test_each_family_and_form_of_adapter(cases, results, name):
-    assert "1 of experts, fused in dense" in account(results[name])
+    assert of_experts(results[name]) == "1 fused in dense"
     cases[name].check(results[name])
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_in_experts_and_in_attention(cases, results, name):
     format = FORMATS[name][1]
-    assert f"2 fused in {format}; 1 of experts, fused in {format};" in account(results[name])
+    assert account(results[name]).startswith(f"2 fused in {format}; 1 stock (no plain")
+    assert of_experts(results[name]) == f"1 fused in {format}"
     cases[name].check(results[name])
 
 
 def test_gpt_oss_in_mxfp4(cases, results):
-    assert "1 of experts, fused in mxfp4" in account(results["gpt-oss-mxfp4"])
+    assert of_experts(results["gpt-oss-mxfp4"]) == "1 fused in mxfp4"
     cases["gpt-oss-mxfp4"].check(results["gpt-oss-mxfp4"])
 
 
 @pytest.mark.parametrize("name", ["rounding", "gpt-oss-rounding"])
 def test_quantization_linfuse_rounds_experts_to_int8(cases, results, name):
-    assert "1 of experts, fused in int8" in account(results[name])
+    assert of_experts(results[name]) == "1 fused in int8"
     cases[name].check(results[name])
+
+
+@pytest.mark.parametrize("name", ["fp8", "gpt-oss-mxfp4"])
+def test_the_widest_tolerances_would_show_a_lost_adapter(cases, results, name, tmp_path):
+    case = cases[name]
+    lost = {key: with_no_experts(each, tmp_path / key) for key, each in case.exact.adapters.items()}
+    errors = case.errors(results[name]["rows"], Checkpoint(case.exact.folder, lost))
+    assert [error > case.tolerance for error in errors] == [each in lost for each in case.names]
 
 
 def test_a_reload_reaches_packed_experts(cases, results):
@@ -177,5 +214,17 @@ def test_a_nan_in_an_adapters_experts_harms_no_other_row(cases, results):
     ],
 )
 def test_they_stay_on_stock_layers(cases, results, name, reason):
-    assert f"1 of experts, stock ({reason})" in account(results[name])
+    assert of_experts(results[name]) == f"1 stock ({reason})"
     cases[name].check(results[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("sharded", "fully sharded adapters"),
+        ("split-blocks", "fp8 blocks that span two ranks or projections"),
+        ("split-groups", "a format that linfuse lacks, MoeWNA16Method"),
+    ],
+)
+def test_what_linfuse_cannot_take_is_named(results, name, reason):
+    assert of_experts(results[name]) == f"1 stock ({reason})"

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from cases import Case, account, awq_with_zeros, base_model, w8a8, with_strategy
+from cases import INPUT_ROUNDING, Case, account, awq_with_zeros, base_model, w8a8, with_strategy
+from four_bit_floats import modelopt_nvfp4, mxfp4, nvfp4
 from processes import run_engines
 from stored_checkpoints import compressed, fp8, gptq
 
@@ -15,6 +16,9 @@ WEIGHT_ONLY = {
     "packed4-zeros": (with_strategy(compressed(4, 64, zeros=True)), "int4"),
     "packed8": (with_strategy(compressed(8, None)), "int8"),
     "packed8-zeros": (with_strategy(compressed(8, 128, zeros=True)), "int8"),
+    "mxfp4": (mxfp4(), "mxfp4"),
+    "nvfp4": (nvfp4(), "nvfp4"),
+    "modelopt-nvfp4": (modelopt_nvfp4(), "nvfp4"),
 }
 W8A8 = {
     "int8": (w8a8("int8"), "int8"),
@@ -23,8 +27,6 @@ W8A8 = {
     "fp8-tensor": (fp8(), "fp8"),
     "fp8-blocks": (fp8(128), "block fp8"),
 }
-# PEFT does not round the inputs. Steps of 1 / 127 and 1 / 8 move a log-probability this far.
-INPUT_ROUNDING = {"int8": 0.15, "fp8": 0.45, "block fp8": 0.45}
 # Llama, Qwen2 and Gemma run on vLLM's Transformers back end.
 FAMILIES = {
     "llama": ({}, "silu"),

@@ -29,28 +29,36 @@ _READS_WEIGHTS = "a model that may read their weights itself"
 def take_layers(model: Any, config: Any, is_draft: bool, mode: str) -> str:
     """Gives `linfuse_call` to each layer that linfuse has a part in. Returns the account."""
     outcomes: Counter[str] = Counter()
+    seen = set()  # a router has two parents
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
-            if isinstance(layer, LinearBase) and not hasattr(layer, "linfuse_call"):
+            is_new = layer not in seen and not hasattr(layer, "linfuse_call")
+            if isinstance(layer, LinearBase) and is_new:
+                seen.add(layer)
                 reason = _why_stock(model, parent, layer, config, is_draft)
                 outcome = (
                     f"stock ({reason})" if reason else _take(parent, name, layer, config, mode)
                 )
                 outcomes[outcome] += 1
-    for layer in list(model.modules()):
-        if isinstance(layer, RoutedExperts) and not hasattr(layer, "linfuse_call"):
-            reason = _why_stock_engine(config) or _why_stock_model(model, is_draft)
-            reason = reason or why_not_plain(layer)
-            outcome = f"stock ({reason})" if reason else _take_experts(layer, config, mode)
-            outcomes[f"of experts, {outcome}"] += 1
-    listed = "; ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
-    return f"linfuse, on the linear layers of {type(model).__name__}: {listed or 'there are none'}"
+    experts = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    of_experts = Counter(
+        _take_experts(model, layer, config, is_draft, mode)
+        for layer in experts
+        if not hasattr(layer, "linfuse_call")
+    )
+    account = f"linfuse, on the linear layers of {type(model).__name__}: {_listed(outcomes)}"
+    return account + (f". On its expert layers: {_listed(of_experts)}" if of_experts else "")
 
 
 def needs_direct_reload(config: Any) -> bool:
     """That writes a checkpoint into the kernels' own memory, so nothing may be packed."""
     backend = getattr(config.weight_transfer_config, "backend", None)
     return bool(envs.VLLM_RELOAD_MODE == "direct" or backend == "sharded_rdt")
+
+
+def _listed(outcomes: Counter[str]) -> str:
+    listed = "; ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
+    return listed or "there are none"
 
 
 def _take(parent: Any, name: str, layer: Any, config: Any, mode: str) -> str:
@@ -81,11 +89,14 @@ def _take(parent: Any, name: str, layer: Any, config: Any, mode: str) -> str:
     return outcome + (f" beside vLLM's adapters ({stock_adapters})" if stock_adapters else "")
 
 
-def _take_experts(layer: Any, config: Any, mode: str) -> str:
+def _take_experts(model: Any, layer: Any, config: Any, is_draft: bool, mode: str) -> str:
     """Their adapters come between the two products, so linfuse takes all of the layer or none."""
+    reason = _why_stock_engine(config) or _why_stock_model(model, is_draft) or why_not_plain(layer)
+    if reason:
+        return f"stock ({reason})"
     lora = config.lora_config if layer.moe_config.is_lora_enabled else None
     format = format_of_experts(layer)
-    reason = lora and _why_stock_adapters(lora, layer)
+    reason = _why_stock_adapters(lora, layer) if lora else None
     reason = reason or _why_impossible(format, projections_of(layer)[0], config)
     if not (reason or isinstance(layer.quant_method, RoundingExpertsMethod)):
         reason = _why_slower(format, takes_adapters=bool(lora), mode=mode, is_experts=True)

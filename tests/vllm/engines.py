@@ -19,6 +19,7 @@ from vllm.distributed import (
 )
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 
 def generate(llm, job):
@@ -48,13 +49,24 @@ def quick_collections():
     return mock.patch("gc.collect", lambda generation=0, collect=gc.collect: collect(0))
 
 
+def activate_dummy_adapters(worker):
+    """As vLLM does to warm up, on a GPU."""
+    runner = worker.model_runner
+    with runner.maybe_setup_dummy_loras(runner.lora_config):
+        manager = runner.lora_manager
+        for number in manager.list_adapters():
+            manager.pin_adapter(number)
+        return len(manager.list_adapters())
+
+
 def only_build(job):
     """For layers that stay stock, where vLLM may have no kernel to run."""
     config = EngineArgs(**job["options"], skip_tokenizer_init=True).create_engine_config()
     with set_current_vllm_config(config), TemporaryDirectory() as folder:
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         initialize_model_parallel(backend="gloo")
-        get_model_loader(config.load_config).create_model(config, config.model_config)
+        with set_default_torch_dtype(config.model_config.dtype):
+            get_model_loader(config.load_config).create_model(config, config.model_config)
     return {}
 
 
@@ -63,6 +75,8 @@ def run(job):
         return only_build(job)
     llm = LLM(**job["options"], skip_tokenizer_init=True, max_logprobs=-1)
     try:
+        if job.get("warm_up"):
+            assert all(llm.collective_rpc(activate_dummy_adapters))
         result = {"rows": generate(llm, job)}
         if job.get("alone"):
             llm.reset_prefix_cache()

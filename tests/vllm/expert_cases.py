@@ -67,13 +67,14 @@ def parameter_adapters(base, root):
     }
 
 
-def module_adapters(base, root, shared=False):
+def module_adapters(base, root, shared=False, router=False):
     """A module for each projection. With `shared`, the factors that face x and y are all alike."""
     weights = load_file(base / "model.safetensors")
     layers = [
         key.removesuffix(".weight") for key in weights if "experts." in key or "q_proj" in key
     ]
     layers = [name for name in layers if f"{name}.weight" in weights]
+    layers += ["model.layers.0.mlp.gate"] * router
     torch.manual_seed(1)
     for name, rank in _RANKS.items():
         tensors, first = {}, {}
@@ -151,6 +152,10 @@ class ExpertCase(Case):
         folders = save(root / "quantised", quantised, tensors), save(root / "exact", config, dense)
         checkpoints = (Checkpoint(each, adapters) for each in folders)
         return cls(*checkpoints, BFLOAT | options, tolerance=BFLOAT_ROUNDING)
+
+    def job(self):
+        job = super().job()
+        return job | {"warm_up": bool(job["adapters"])}
 
     def errors(self, rows, exact=None):
         """PEFT can't mix adapters on experts, so each gets a model of its own."""

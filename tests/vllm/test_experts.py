@@ -75,10 +75,11 @@ def with_no_experts(folder, copy):
 def adapter_cases(root):
     qwen = expert_model(root / "qwen", choices=CHOICES)
     modules, parameters = module_adapters(qwen, root / "a"), parameter_adapters(qwen, root / "b")
+    routed = module_adapters(qwen, root / "routed", router=True)
     shared = module_adapters(qwen, root / "c", shared=True)
     mixed = {"enable_mixed_moe_lora_format": True}
     cases = {
-        "modules": ExpertCase.plain(qwen, modules, max_loras=1, max_num_batched_tokens=16),
+        "modules": ExpertCase.plain(qwen, routed, max_loras=1, max_num_batched_tokens=16),
         "parameters": ExpertCase.plain(qwen, parameters),
         "mixed-forms": ExpertCase.plain(qwen, modules | {"wide": parameters["wide"]}, **mixed),
         "shared": ExpertCase.plain(qwen, shared, enable_moe_shared_loras=True),
@@ -94,7 +95,9 @@ def adapter_cases(root):
     cases["unrounded"].extras = {"patch": special}
     for name, family in ("mixtral", "mixtral"), ("transformers", "qwen2_moe"), ("glm", "glm4_moe"):
         folder = expert_model(root / name, family, CHOICES)
-        cases[name] = ExpertCase.plain(folder, module_adapters(folder, root / f"{name}-a"))
+        cases[name] = ExpertCase.plain(
+            folder, module_adapters(folder, root / f"{name}-a", router=name == "glm")
+        )
     # Its experts' layer also holds the router's bias, which must outlive their packing.
     glm = cases["glm"].served
     int8 = Checkpoint(rounded_to_int8(glm.folder, root / "int8"), glm.adapters)
@@ -124,9 +127,11 @@ def gpt_oss_cases(root):
 
 def format_cases(root):
     folder = expert_model(root / "base")
-    adapters, cases = module_adapters(folder, root), {}
+    padded = expert_model(root / "padded", moe_intermediate_size=160)
+    bases = [(each, module_adapters(each, root / f"{each.name}-a")) for each in (folder, padded)]
+    cases = {}
     for name, (method, format) in (FORMATS | {"reloaded": FORMATS["gptq4"]}).items():
-        cases[name] = ExpertCase.stored(folder, adapters, root / name, method)
+        cases[name] = ExpertCase.stored(*bases[format == "mxfp4"], root / name, method)
         if format.endswith("W8A8"):
             cases[name].tolerance = INPUT_ROUNDING[format.removesuffix(" W8A8")]
     cases["gptq4"].extras = {"reload": cases["reloaded"].served.folder, "save": root / "saved"}

@@ -15,29 +15,34 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="would need two GPUs")
 TWO = {"tensor_parallel_size": 2}
 
 
-def check(case, folder, format):
-    result = run_engines(folder, {"": case.job()})[""]
-    assert of_experts(result) == f"1 fused in {format}"
-    case.check(result)
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    root = tmp_path_factory.mktemp("parallel")
+    qwen, sparse = expert_model(root / "qwen"), expert_model(root / "sparse", choices=2)
+    gpt_oss = expert_model(root / "gpt-oss", "gpt_oss")
+    modules = module_adapters(qwen, root / "a")
+    mixed = modules | {"wide": parameter_adapters(sparse, root / "b")["wide"]}
+    split = {"enable_expert_parallel": True, "enable_mixed_moe_lora_format": True}
+    cases = {
+        "halves": ExpertCase.stored(qwen, modules, root / "awq", awq_with_zeros(32), **TWO),
+        "uneven-shares": ExpertCase.gpt_oss_in_mxfp4(
+            gpt_oss, parameter_adapters(gpt_oss, root / "c"), root / "mxfp4", **TWO
+        ),
+        "whole-experts": ExpertCase.plain(sparse, mixed, **TWO, **split),
+    }
+    cases["whole-experts"].extras = {"3d": ["wide"]}
+    return cases
 
 
-def test_halves_of_each_expert(tmp_path):
-    base = expert_model(tmp_path / "base")
-    adapters = module_adapters(base, tmp_path)
-    check(ExpertCase.stored(base, adapters, tmp_path, awq_with_zeros(32), **TWO), tmp_path, "int4")
+@pytest.fixture(scope="module")
+def results(cases, tmp_path_factory):
+    jobs = {name: case.job() for name, case in cases.items()}
+    return run_engines(tmp_path_factory.mktemp("engines"), jobs)
 
 
-def test_uneven_shares_of_gpt_oss(tmp_path):
-    base = expert_model(tmp_path / "base", "gpt_oss")
-    adapters = parameter_adapters(base, tmp_path)
-    check(ExpertCase.gpt_oss_in_mxfp4(base, adapters, tmp_path, **TWO), tmp_path, "mxfp4")
-
-
-def test_half_of_the_experts(tmp_path):
-    base = expert_model(tmp_path / "base", choices=2)
-    adapters = module_adapters(base, tmp_path / "modules")
-    adapters["wide"] = parameter_adapters(base, tmp_path / "parameters")["wide"]
-    options = {"enable_expert_parallel": True, "enable_mixed_moe_lora_format": True}
-    case = ExpertCase.plain(base, adapters, **TWO, **options)
-    case.extras = {"3d": ["wide"]}
-    check(case, tmp_path, "dense")
+@pytest.mark.parametrize(
+    ("name", "format"), [("halves", "int4"), ("uneven-shares", "mxfp4"), ("whole-experts", "dense")]
+)
+def test_two_ranks(cases, results, name, format):
+    assert of_experts(results[name]) == f"1 fused in {format}"
+    cases[name].check(results[name])

@@ -15,7 +15,8 @@ _BIASES = ("w13_bias", "w2_bias")
 
 def fused_experts_method(call: ExpertsCall, pack: Pack | None, stock: Any) -> Any:
     """A copy of the stock method, since vLLM's loaders go on reading that."""
-    method: Any = object.__new__(namesake(FusedExpertsMethod, type(stock)))
+    kind: type = type(stock)
+    method: Any = object.__new__(namesake(FusedExpertsMethod, kind))
     vars(method).update(vars(stock), call=call, pack=pack, supports_pre_processed_weights=False)
     method.experts_cls = FusedExpertsMethod  # or vLLM's log would name the kernel that it chose
     return method

@@ -22,6 +22,7 @@ from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLo
 import linfuse
 from linfuse.integrations.vllm._adapters import set_adapter
 from linfuse.integrations.vllm._call import Routing
+from linfuse.integrations.vllm._experts import width_of
 from linfuse.integrations.vllm._experts_adapters import expert_pools, set_expert_adapter
 from linfuse.integrations.vllm._method import FusedMethod
 from linfuse.integrations.vllm._namesake import namesake
@@ -247,6 +248,22 @@ class _ExpertsWithPools(lora_layers.BaseLayerWithLoRA):  # type: ignore[misc]
         self.enable_moe_shared_loras = False
         self.n_slices = 3 * self.local_num_experts
         self.call = base_layer.routed_experts.linfuse_call
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """vLLM hands over the router's LoRA layer here, where nothing would ever call it."""
+        if isinstance(value, lora_layers.BaseLayerWithLoRA):
+            setattr(self.base_layer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    # vLLM warms up with an adapter of these sizes, which for its own kernels have padding.
+    @property
+    def hidden_size(self) -> int:
+        return int(self.moe_config.hidden_dim_unpadded)
+
+    @property
+    def intermediate_size_per_partition(self) -> int:
+        return width_of(self.base_layer.routed_experts)
 
     def create_lora_weights(self, max_loras: int, lora_config: Any, *rest: Any) -> None:
         self.device = torch.device("meta")  # vLLM reads only the stacks' shapes and number

@@ -103,8 +103,9 @@ struct Nvfp4 {
     Codes().fragment(a, packed, step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto scale = static_cast<std::uint16_t>(scale_pairs[i % 2] >> step % 2 * 16);
-      a[i] = multiply_pairs<T>(a[i], twice(scale));
+      const std::uint32_t scale =
+          __byte_perm(scale_pairs[i % 2], 0, step % 2 == 0 ? 0x1010 : 0x3232);
+      a[i] = multiply_pairs<T>(a[i], scale);
     }
   }
 };

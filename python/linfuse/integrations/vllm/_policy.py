@@ -18,9 +18,6 @@ from linfuse.integrations.vllm._rounding import RoundingExpertsMethod, RoundingM
 from linfuse.integrations.vllm._targets import is_target, take_activation
 
 _HOPPER = 90
-# The cards on which LINFUSE_VLLM=1 takes experts and the 4-bit floats, which are not yet timed.
-_CARDS_FOR_NEW_KERNELS = (_HOPPER,)
-_NEW_FORMATS = ("mxfp4", "nvfp4")
 _SPECIAL_MODELS = "vllm.models."  # they hand their weights to kernels of their own
 _PLAIN_BLOCKS = ("vllm.model_executor.models.", "transformers")
 _READS_WEIGHTS = "a model that may read their weights itself"
@@ -99,7 +96,7 @@ def _take_experts(model: Any, layer: Any, config: Any, is_draft: bool, mode: str
     reason = _why_stock_adapters(lora, layer) if lora else None
     reason = reason or _why_impossible(format, projections_of(layer)[0], config)
     if not (reason or isinstance(layer.quant_method, RoundingExpertsMethod)):
-        reason = _why_slower(format, takes_adapters=bool(lora), mode=mode, is_experts=True)
+        reason = _why_slower(format, takes_adapters=bool(lora), mode=mode)
     if reason or isinstance(format, str):
         return f"stock ({reason})"
     layer.linfuse_call = ExpertsCall(layer)
@@ -152,16 +149,11 @@ def _why_impossible(format: Format | str, layer: Any, config: Any) -> str | None
     return None
 
 
-def _why_slower(
-    format: Any, takes_adapters: bool, mode: str, is_experts: bool = False
-) -> str | None:
+def _why_slower(format: Any, takes_adapters: bool, mode: str) -> str | None:
     if mode != "1":
         return "LINFUSE_VLLM is lora" if mode == "lora" else None
     if current_platform.is_cuda() and not current_platform.is_device_capability(_HOPPER):
         return "not a Hopper card"
-    is_new = current_platform.is_cuda() and (is_experts or format.name in _NEW_FORMATS)
-    if is_new and not any(map(current_platform.is_device_capability, _CARDS_FOR_NEW_KERNELS)):
-        return "kernels that are not known to gain on this card"
     if takes_adapters or envs.VLLM_BATCH_INVARIANT:
         return None
     if format.pack is None:

@@ -8,8 +8,8 @@
 
 namespace linfuse {
 
-LINFUSE_SHARED float bias_of(const Problem& problem, std::int64_t row, int expert = 0) {
-  return problem.bias.data != nullptr ? problem.bias.load(expert, row) : 0.0F;
+LINFUSE_SHARED float bias_of(const Problem& problem, std::int64_t output, int expert = 0) {
+  return problem.bias.data != nullptr ? problem.bias.load(expert, output) : 0.0F;
 }
 
 /// `sum_of(row)` is the base product plus the adapter's part, for one row of W.

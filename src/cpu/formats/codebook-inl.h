@@ -14,20 +14,22 @@
 HWY_BEFORE_NAMESPACE();
 namespace linfuse::cpu::HWY_NAMESPACE {
 
-template <Format kFormat>
-alignas(kCacheLineBytes) inline constexpr auto kCodebook = [] {
-  std::array<float, 16> values{};
-  for (int bits = 0; bits < 16; ++bits) {
-    values[bits] =
-        info_of(kFormat).encoding == Encoding::kE2M1 ? e2m1_value(bits) : nf4_value(bits);
+struct alignas(kCacheLineBytes) Codebook {
+  constexpr explicit Codebook(float (*value_of)(int)) {
+    for (int bits = 0; bits < 16; ++bits) values[bits] = value_of(bits);
   }
-  return values;
-}();
+
+  std::array<float, 16> values{};
+};
+
+inline constexpr Codebook kE2M1Values(e2m1_value);
+inline constexpr Codebook kNf4Values(nf4_value);
 
 /// The values of the low four bits of each lane.
 template <Format kFormat>
 HWY_INLINE Vec look_up(hn::Vec<Ints> stored) {
-  const float* values = kCodebook<kFormat>.data();
+  constexpr bool kIsE2M1 = info_of(kFormat).encoding == Encoding::kE2M1;
+  const float* values = (kIsE2M1 ? kE2M1Values : kNf4Values).values.data();
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   return hn::TableLookupLanes(load(values), hn::Indices512<float>{stored.raw});
 #elif HWY_TARGET == HWY_AVX2

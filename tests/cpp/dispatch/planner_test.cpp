@@ -193,13 +193,13 @@ TEST(CudaPlanner, ANarrowLayerSplitsKToFillTheCard) {
     EXPECT_GT(choose(kCheckLinear, problem, gpu).tiling.k_splits, 1);
 }
 
-TEST(CudaPlanner, OlderCardsAndFloat32GoToCublasLt) {
+TEST(CudaPlanner, OlderCardsGoToMmaAndFloat32ToCublasLt) {
   const auto kernel_for = [](DType dtype, int tokens, const DeviceInfo& gpu) {
     return choose(kCheckLinear, problem_of(gpu.type, dtype, tokens, 4096, 4096, true), gpu)
         .kernel->name;
   };
-  EXPECT_EQ(kernel_for(DType::kBFloat16, 33, kGpus[1]), "cuda_cublaslt");
-  EXPECT_EQ(kernel_for(DType::kFloat16, 4096, kGpus[2]), "cuda_cublaslt");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 33, kGpus[1]), "cuda_mma");
+  EXPECT_EQ(kernel_for(DType::kFloat16, 4096, kGpus[2]), "cuda_mma");
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, kGpus[0]), "cuda_cublaslt");
 }
 

@@ -60,6 +60,7 @@ std::vector<Change> single_changes() {
       LINFUSE_CHANGE(p.weight.exceeds_float16 = true),
       LINFUSE_CHANGE(p.weight.places = static_cast<std::int32_t*>(address(8))),
       LINFUSE_CHANGE(p.weight.place_count *= 2),
+      LINFUSE_CHANGE(p.weight.global_scales = static_cast<float*>(address(8))),
       LINFUSE_CHANGE(p.adapters.table = p.has_adapters() ? nullptr : address(4)),
       LINFUSE_CHANGE(p.adapters.slices = 7),
       LINFUSE_CHANGE(p.adapters.slots = 1000),

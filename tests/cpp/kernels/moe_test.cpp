@@ -1,5 +1,6 @@
 // Every kernel of `moe` against fp64, on every format.
 #include <map>
+#include <memory>
 
 #include "core/check.h"
 #include "dispatch/kernel_list.h"
@@ -17,7 +18,8 @@ class Moe : public DeviceTest {
  protected:
   void SetUp() override {
     DeviceTest::SetUp();
-    if (!IsSkipped()) suite_.emplace(backend(), from_environment("LINFUSE_TEST_SEED", 0));
+    if (!IsSkipped())
+      suite_ = std::make_unique<Suite>(backend(), from_environment("LINFUSE_TEST_SEED", 0));
   }
 
   void TearDown() override {
@@ -76,7 +78,7 @@ class Moe : public DeviceTest {
     }
   }
 
-  std::optional<Suite> suite_;
+  std::unique_ptr<Suite> suite_;
   std::map<std::string_view, int> runs_;
 };
 

@@ -137,7 +137,7 @@ TEST(PackErrors, NameTheArgument) {
   EXPECT_EQ(refusal_of([&] {
               pack({matrix[0], DType::kFloat32, {}, {12}});
             }),
-            "pack: weight has shape [12], expected 2 axes");
+            "pack: weight has shape [12], expected 2 axes, or 3 for experts");
   matrix[2][1] = INFINITY;
   EXPECT_EQ(refusal_of([&] { pack(matrix.view(), {.format = Format::kInt8}); }),
             "pack: weight has a NaN or an infinity in row 2, expected finite values to quantise");

@@ -75,7 +75,7 @@ def test_words_give_the_same_weight_as_their_codes(device, format, words, k, shu
     ("options", "message"),
     [
         ({"words": "marlin"}, "words is 'marlin', expected one of"),
-        ({"words": "gptq", "format": "fp8"}, "words is set, expected none for fp8"),
+        ({"words": "gptq", "format": "fp8"}, "words is set to a layout of integers, .* for fp8"),
         ({"words": "gptq", "k": 12}, "k is 12, expected 13 to 16"),
         ({"words": "gptq", "k": 17}, "k is 17, expected 13 to 16"),
         ({"words": "gptq", "k": 0}, "k is 0"),

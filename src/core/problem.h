@@ -138,7 +138,7 @@ struct Problem {
   BaseInputs base;
   NormData norm;
   bool batch_invariant = false;
-  /// Only an expert's layer has one that is not plain, and the GPU's layer kernels get none.
+  /// Plain unless it is an expert's layer. The stream and wgmma kernels get no such layer.
   Swiglu swiglu;
 
   /// Whether W would overflow if its groups' scales were applied in x's type.

@@ -9,6 +9,7 @@ option(LINFUSE_LIBRARY "Build and install liblinfuse, for C and C++" ON)
 option(LINFUSE_TORCH "Build the PyTorch ops" OFF)
 option(LINFUSE_TESTS "Build the C++ tests" OFF)
 option(LINFUSE_STRICT "Treat warnings and register spills as errors" OFF)
+set(LINFUSE_HOPPER_AS "" CACHE STRING "80 or 89, to run that card's code and limits on Hopper")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

@@ -7,8 +7,8 @@ from linfuse._bench.operands import POOL_SLOTS
 
 _EXPRESSIONS = (
     "blend({latency} + geometry.panels * ((four_bits ? {latency_4bit} : {latency_panel})"
-    " + {latency_token} * tokens)",
-    "products * ((four_bits ? {issue_4bit} : {issue_panel}) + {issue_token} * tokens + adding),",
+    " + {latency_token} * tokens + 3 * converting)",
+    "products * ((four_bits ? {issue_4bit} : {issue_panel}) + {issue_token} * tokens + adding",
     "(schedule.token_tiles > 1 ? {shared_weights} : 1);",
     "return {join} + {join_split} * geometry.k_splits + {join_area} * area_of(geometry);",
     "(geometry.multicast ? {output_multicast} : {output}) + {output_area} * area_of(geometry);",

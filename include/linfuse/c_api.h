@@ -212,8 +212,10 @@ typedef struct linfuse_moe_args {
   double swiglu_beta;
 } linfuse_moe_args;
 
-/* As for linfuse_linear. Fewer tokens never need more scratch. */
+/* As for linfuse_linear. */
 LINFUSE_API linfuse_status linfuse_moe_scratch_bytes(const linfuse_moe_args* args, size_t* bytes);
+LINFUSE_API linfuse_status linfuse_moe_max_scratch_bytes(const linfuse_moe_args* args,
+                                                         size_t* bytes);
 LINFUSE_API linfuse_status linfuse_moe(const linfuse_moe_args* args, void* scratch,
                                        size_t scratch_bytes, void* stream);
 LINFUSE_API linfuse_status linfuse_moe_explain(const linfuse_moe_args* args, const char** text);

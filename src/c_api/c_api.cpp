@@ -297,6 +297,12 @@ linfuse_status linfuse_moe_scratch_bytes(const linfuse_moe_args* args, size_t* b
   });
 }
 
+linfuse_status linfuse_moe_max_scratch_bytes(const linfuse_moe_args* args, size_t* bytes) {
+  return guarded("moe", [&](const Arguments& in) {
+    in.required("bytes", bytes) = max_scratch_bytes(call_of(in, args));
+  });
+}
+
 linfuse_status linfuse_moe(const linfuse_moe_args* args, void* scratch, size_t scratch_bytes,
                            void* stream) {
   return guarded("moe", [&](const Arguments& in) {

@@ -41,12 +41,12 @@ inline constexpr float kGeluTanhLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
 inline constexpr float kGeluTanhCubic = 0.044715F * kGeluTanhLinear;
 inline constexpr float kSqrtHalf = 0.7071067811865476F;
 
-/// Every activation keeps a NaN.
-LINFUSE_SHARED float activate(Activation activation, float z) {
+/// Every activation keeps a NaN. `alpha` is Swiglu's.
+LINFUSE_SHARED float activate(Activation activation, float z, float alpha = 1.0F) {
   switch (activation) {
     case Activation::kNone: break;
     case Activation::kRelu: return z < 0.0F ? 0.0F : z;
-    case Activation::kSilu: return times_sigmoid(z, z);
+    case Activation::kSilu: return times_sigmoid(z, alpha * z);
     case Activation::kGelu: return 0.5F * z * (1.0F + erff(z * kSqrtHalf));
     case Activation::kGeluTanh:
       return times_sigmoid(z, z * (kGeluTanhLinear + kGeluTanhCubic * z * z));
@@ -57,14 +57,17 @@ LINFUSE_SHARED float activate(Activation activation, float z) {
 /// A gated layer's output, from its activated gate.
 LINFUSE_SHARED float combine(float gate, float up) { return gate * up; }
 
-/// The same from its sums, with an expert's clamps. Those keep a NaN.
-LINFUSE_SHARED float apply_gate(Activation activation, const Swiglu& swiglu, float gate, float up) {
-  const auto& [limit, alpha, beta] = swiglu;
+/// An expert's clamps, which keep a NaN.
+LINFUSE_SHARED void apply_clamps(const Swiglu& swiglu, float& gate, float& up) {
+  const float limit = swiglu.limit;
   gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up < -limit ? -limit : up;
-  const bool is_silu = activation == Activation::kSilu;
-  return combine(is_silu ? times_sigmoid(gate, alpha * gate) : activate(activation, gate),
-                 up + beta);
+  up = (up > limit ? limit : up < -limit ? -limit : up) + swiglu.beta;
+}
+
+/// A gated layer's output, from its sums.
+LINFUSE_SHARED float apply_gate(Activation activation, const Swiglu& swiglu, float gate, float up) {
+  apply_clamps(swiglu, gate, up);
+  return combine(activate(activation, gate, swiglu.alpha), up);
 }
 
 /// Calls `visit` with the activation as a constant, unless there is none. That is one branch for

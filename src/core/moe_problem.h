@@ -29,6 +29,11 @@ struct MoeProblem {
     return load_index(expert_ids.data, expert_ids.dtype, token * expert_ids.stride + choice);
   }
 
+  /// Their data is null if neither layer has adapters.
+  [[nodiscard]] Rows adapter_ids() const {
+    return up.has_adapters() ? up.adapters.ids : down.has_adapters() ? down.adapters.ids : Rows{};
+  }
+
   /// Of `layer`'s table.
   [[nodiscard]] LINFUSE_SHARED int slot(const Problem& layer, std::int64_t token,
                                         int expert) const {

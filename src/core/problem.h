@@ -138,17 +138,20 @@ struct Problem {
   BaseInputs base;
   NormData norm;
   bool batch_invariant = false;
-  /// Plain unless it is an expert's layer. The stream and wgmma kernels get no such layer.
+  /// Plain unless it is an expert's layer. The stream kernel gets no such layer.
   Swiglu swiglu;
 
   /// Whether W would overflow if its groups' scales were applied in x's type.
   [[nodiscard]] bool scaled_weights_overflow() const {
     return weight.grouped() && weight.exceeds_float16 && x.dtype == DType::kFloat16;
   }
-  /// Whether the result is x · Wᵀ on a dense W, with nothing to fuse after it.
+  /// Whether the result is x · Wᵀ.
+  [[nodiscard]] bool fuses_nothing() const {
+    return !has_adapters() && bias.data == nullptr && activation == Activation::kNone && !gated() &&
+           residual.data == nullptr;
+  }
   [[nodiscard]] bool is_bare_product() const {
-    return weight.format == Format::kDense && !has_adapters() && bias.data == nullptr &&
-           activation == Activation::kNone && !gated() && residual.data == nullptr;
+    return weight.format == Format::kDense && fuses_nothing();
   }
   [[nodiscard]] bool empty() const { return tokens == 0 || (n == 0 && norm.sum.data == nullptr); }
   [[nodiscard]] bool has_norm() const { return norm.weight.data != nullptr; }

@@ -12,7 +12,12 @@ endif()
 
 # A card runs the code of an earlier minor version, as sm_86 does sm_80's. Cards that have none
 # compile sm_100's PTX.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+if(LINFUSE_HOPPER_AS)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real ${LINFUSE_HOPPER_AS}-real)
+  list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+  set_property(SOURCE src/cuda/common/runtime.cpp PROPERTY COMPILE_DEFINITIONS
+    LINFUSE_HOPPER_AS=${LINFUSE_HOPPER_AS})
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90a-real 100 120-real)
 endif()
 set(CMAKE_CUDA_STANDARD 20)
@@ -50,6 +55,12 @@ endfunction()
 
 function(linfuse_add_cuda_objects name architectures)
   add_library(${name} OBJECT ${ARGN})
+  if(LINFUSE_HOPPER_AS)
+    string(REGEX REPLACE ".*([0-9][0-9])-real$" "\\1" newest "${architectures}")
+    target_compile_options(${name} PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_${newest},code=sm_90>")
+    set(architectures OFF)
+  endif()
   set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES ${architectures})
   target_include_directories(${name} PRIVATE include src)
   target_link_libraries(${name} PRIVATE linfuse_warnings CUDA::cudart_static)
@@ -60,8 +71,8 @@ function(linfuse_add_cuda_objects name architectures)
   target_sources(linfuse_core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-linfuse_sources(common cuda/common cuda/formats cuda/lora/gather cuda/lora/small_batch cuda/stream
-  cuda/sm80 cuda/reference cuda/cublaslt)
+linfuse_sources(common cuda/common cuda/formats cuda/lora/gather cuda/lora/small_batch cuda/experts
+  cuda/stream cuda/sm80 cuda/reference cuda/cublaslt)
 linfuse_variant_sources(stream_variants stream)
 linfuse_variant_sources(sm80_variants sm80)
 list(APPEND common ${stream_variants} ${sm80_variants})

@@ -60,6 +60,9 @@ std::span<const MoeKernel* const> kernel_list() {
   static constexpr std::array kKernels{
 #ifdef LINFUSE_WITH_CUDA
       &cuda::kMoeMma,
+#ifdef LINFUSE_WITH_SM90
+      &cuda::kMoeWgmma,
+#endif
       &cuda::kMoeReference,
 #endif
       &cpu::kMoeByExpert,

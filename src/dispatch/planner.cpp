@@ -28,11 +28,7 @@ template <class P>
 const char* objection(const KernelOf<P>& kernel, const Offer& offer, const P& problem,
                       const DeviceInfo& device) {
   if (offer.refusal != nullptr || problem.empty()) return offer.refusal;
-  if constexpr (std::is_same_v<P, MoeProblem>) {
-    return nullptr;  // the list's order says all
-  } else {
-    return deferral(kernel, offer, problem, device);
-  }
+  return deferral(kernel, offer, problem, device);
 }
 
 template <class P>
@@ -140,6 +136,19 @@ std::size_t max_scratch_bytes(const Check& check, Problem problem, const DeviceI
   problem.tokens = 1;
   problem.x.stride = problem.norm.residual.stride = problem.norm.sum.stride = problem.k;
   problem.out.stride = problem.residual.stride = problem.columns();
+  return std::max(most, bytes());
+}
+
+std::size_t max_scratch_bytes(const Check& check, MoeProblem problem, const DeviceInfo& device,
+                              std::string_view forced) {
+  const auto bytes = [&] {
+    problem.up.tokens = problem.down.tokens = problem.tokens;
+    return choose(check, problem, device, forced).scratch_bytes;
+  };
+  std::size_t most = 0;
+  for (; problem.tokens > 0; --problem.tokens) most = std::max(most, bytes());
+  problem.tokens = 1;
+  problem.up.x.stride = problem.up.k;
   return std::max(most, bytes());
 }
 

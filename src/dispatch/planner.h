@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/kernel.h"
+#include "core/moe_problem.h"
 
 namespace linfuse {
 
@@ -32,6 +33,8 @@ ChoiceOf<P> choose(const Check& check, const P& problem, const DeviceInfo& devic
 
 /// Over the problem's first token, its first two, and so on. Fewer tokens may need more.
 std::size_t max_scratch_bytes(const Check& check, Problem problem, const DeviceInfo& device,
+                              std::string_view forced = {});
+std::size_t max_scratch_bytes(const Check& check, MoeProblem problem, const DeviceInfo& device,
                               std::string_view forced = {});
 
 /// Why each other kernel was not chosen.

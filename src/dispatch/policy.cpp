@@ -26,15 +26,21 @@ bool can_run(std::string_view name, const Problem& problem, const DeviceInfo& de
 
 /// Without adapters, wgmma measures up to 30% faster than wide tiles. With them, it gains where the
 /// finish kernel would have many rows of B, and on large weights; on small ones its shrink ends
-/// last.
+/// last, as it does in 4 bits and after a prologue. Its four warpgroups also convert 4 bits up to
+/// 10% sooner, where they fill the card.
 bool suits_wgmma(const Problem& p, const DeviceInfo& device) {
   constexpr std::int64_t kManyRows = 6000;
   constexpr std::int64_t kLargeWeightBytes = 24'000'000;
   const bool is_wide = p.tokens > kDeepTokens;
   const std::int64_t bytes = p.n * p.weight.depth(p.k) * info_of(p.weight.format).bits / 8;
-  const bool gains = p.has_adapters() ? (p.tokens > kDeepTokens / 2 && p.n >= kManyRows) ||
-                                            (is_wide && bytes >= kLargeWeightBytes)
-                                      : is_wide;
+  const bool has_many_rows = p.n >= (p.weight.grouped() && !is_wide ? kLargeSide : kManyRows);
+  const bool has_four_bits = info_of(p.weight.format).bits == 4;
+  const bool hides_shrink =
+      bytes >= kLargeWeightBytes && !has_four_bits && !p.weight.quantizes_inputs;
+  const bool converts_sooner = has_four_bits && p.n >= 200 * device.processors;
+  const bool is_half_full = p.tokens > kDeepTokens / 2;
+  const bool gains = p.has_adapters() ? (is_half_full && has_many_rows) || (is_wide && hides_shrink)
+                                      : is_wide || (is_half_full && converts_sooner);
   return gains && can_run("cuda_wgmma", p, device);
 }
 
@@ -46,6 +52,12 @@ bool suits_cublaslt(const Problem& p) {
   const bool is_large = std::max(p.k, p.n) >= kLargeSide;
   return p.is_bare_product() && in_place &&
          p.tokens > (is_large ? kWgmmaTileTokens : kDecodeTokens);
+}
+
+/// From 1024 tokens on, dequantising and finishing add under a half to cuBLASLt's time. The mma
+/// kernel takes over twice that time on an H100. W8A8 would lose its 8-bit products.
+bool suits_dequantizing(const Problem& p, const DeviceInfo& device) {
+  return p.tokens >= 1024 && !p.weight.quantizes_inputs && can_run("cuda_cublaslt", p, device);
 }
 
 /// With scales by row, cuBLASLt works in pairs of 128 × 128 tiles. Where those fill the card it
@@ -62,6 +74,10 @@ bool suits_cublaslt(const MatmulProblem& p, const DeviceInfo& device) {
                       static_cast<double>(rounds * device.processors * kTile * kTile);
   return fill >= (rounds == 1 ? 0.7 : 0.83) && offer_of("cuda_cublaslt", p, device).is_one_launch;
 }
+
+/// The mma kernel measures 2 to 16% faster at 8 pairs an expert. At 16, wgmma is up to 15% faster
+/// in 4 bits, and about level otherwise.
+bool suits_wgmma(const MoeProblem& p) { return p.pairs() > std::int64_t{12} * p.experts; }
 
 /// With AVX2 on int8 4096 × 4096, and much the same on dense, cpu_decode takes about 0.8 of
 /// cpu_prefill's time at 12 tokens, the same at 15, and 1.1 times as long at 16.
@@ -88,6 +104,9 @@ const char* deferral(const Kernel& kernel, const Offer& offer, const Problem& pr
   if (name == "cuda_mma" && problem.is_bare_product()) {
     return "leaves a plain dense product to cuBLASLt";
   }
+  if (name == "cuda_mma" && suits_dequantizing(problem, device)) {
+    return "leaves this many tokens to cuBLASLt, on dequantised weights";
+  }
   if (name == "cuda_segmented_lora" && problem.tokens <= kDecodeTokens &&
       can_run("cuda_lora", problem, device)) {
     return "is for more than 32 tokens";
@@ -100,6 +119,15 @@ const char* deferral(const MatmulKernel& kernel, const Offer& /*offer*/,
                      const MatmulProblem& problem, const DeviceInfo& device) {
   if (kernel.name == "cuda_scaled_layer" && suits_cublaslt(problem, device)) {
     return "leaves a large product to cuBLASLt if that fuses its epilogue";
+  }
+  return nullptr;
+}
+
+const char* deferral(const MoeKernel& kernel, const Offer& /*offer*/, const MoeProblem& problem,
+                     const DeviceInfo& device) {
+  if (problem.up.batch_invariant || kernel.name != "cuda_mma") return nullptr;
+  if (suits_wgmma(problem) && offer_of("cuda_wgmma", problem, device).refusal == nullptr) {
+    return "leaves experts with this many tokens to wgmma";
   }
   return nullptr;
 }

@@ -3,6 +3,7 @@
 
 #include "core/kernel.h"
 #include "core/matmul_problem.h"
+#include "core/moe_problem.h"
 
 namespace linfuse {
 
@@ -10,6 +11,8 @@ namespace linfuse {
 const char* deferral(const Kernel& kernel, const Offer& offer, const Problem& problem,
                      const DeviceInfo& device);
 const char* deferral(const MatmulKernel& kernel, const Offer& offer, const MatmulProblem& problem,
+                     const DeviceInfo& device);
+const char* deferral(const MoeKernel& kernel, const Offer& offer, const MoeProblem& problem,
                      const DeviceInfo& device);
 
 }  // namespace linfuse

@@ -95,8 +95,9 @@ void for_each_input(const MoeProblem& p,
     const bool is_up = layer == &p.up;
     visit(is_up ? "gate_up_bias" : "down_bias", {layer->bias, p.experts, layer->n});
     visit("adapter_ids", {layer->adapters.ids, p.tokens, 1});
-    for_each_footprint(layer->weight, layer->k, layer->x.dtype,
-                       [&](const Footprint& array) { visit(is_up ? "gate_up" : "down", array); });
+    for_each_footprint(
+        layer->weight, layer->k, layer->x.dtype,
+        [&](const Footprint& array) { visit(is_up ? "gate_up" : "down", array); }, p.experts);
   }
 }
 

@@ -42,7 +42,7 @@ WeightData describe_experts(const Check& check, std::string_view name, const Wei
 /// Calls `visit` with the memory of each of the weight's arrays.
 template <class Visit>
 void for_each_footprint(const WeightData& weight, std::int64_t k, DType dense_dtype,
-                        const Visit& visit) {
+                        const Visit& visit, int experts = 1) {
   std::int64_t rows = 0;
   for (const WeightData::Part& part : std::span(weight.parts, weight.part_count)) {
     const Rows bytes{const_cast<std::byte*>(part.data), part.stride_bytes, DType::kInt8};
@@ -53,7 +53,7 @@ void for_each_footprint(const WeightData& weight, std::int64_t k, DType dense_dt
   for (const Rows& table : {weight.scales, weight.zeros}) {
     visit(weight.grouped() ? Footprint(table, rows, table.stride) : Footprint(table, 1, rows));
   }
-  visit(Footprint({const_cast<std::int32_t*>(weight.places), k, DType::kInt32}, 1, k));
+  visit(Footprint({const_cast<std::int32_t*>(weight.places), k, DType::kInt32}, experts, k));
   visit(Footprint({const_cast<float*>(weight.global_scales), 2, DType::kFloat32}, rows, 2));
 }
 

@@ -50,8 +50,10 @@ Plan::Plan(const MoeArgs& args) : state_(std::make_shared<MoeCall>(args)) {}
 
 void moe(const MoeArgs& args, Scratch scratch, Stream stream) { Plan(args).run(scratch, stream); }
 
-// Each kernel's scratch grows with the tokens, and fewer tokens never choose another kernel.
-std::size_t max_scratch_bytes(const MoeArgs& args) { return Plan(args).scratch_bytes(); }
+std::size_t max_scratch_bytes(const MoeArgs& args) {
+  const MoeProblem problem = describe(args);
+  return max_scratch_bytes(kCheckMoe, problem, query_device(problem.device), args.kernel);
+}
 
 Explanation explain(const MoeArgs& args) { return Plan(args).explain(); }
 

@@ -13,7 +13,7 @@ LINES = [
     "cuda/ptx",
     "cuda/common",
     "cuda/formats",
-    "cuda/lora",
+    "cuda/lora cuda/experts",
     "cuda/lora/small_batch cuda/lora/segmented cuda/lora/gather",
     "cuda/stream cuda/sm80 cuda/sm90 cuda/reference cpu",
     "cuda/cublaslt",

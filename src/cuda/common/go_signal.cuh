@@ -22,13 +22,15 @@ __device__ __forceinline__ void hand_over(GoSignal signal, const Meanwhile& mean
   if (signal.word == nullptr) release_successor();
 }
 
-/// If the word is not this call's, the receiver waits for the sender's end instead.
-__device__ __forceinline__ void wait_for(GoSignal signal) {
+/// If the word is not this call's, the receiver waits for the sender's end instead, and this
+/// returns true.
+__device__ __forceinline__ bool wait_for(GoSignal signal) {
   std::uint64_t seen = 0;
   do {
     seen = acquire_flag(signal.word);
   } while (seen == signal.armed);
   if (seen != signal.armed + 1) wait_for_predecessor();
+  return seen != signal.armed + 1;
 }
 
 /// The receiver calls this once the sender has ended, or a replayed graph would find it raised.

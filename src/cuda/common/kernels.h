@@ -19,6 +19,7 @@ extern const Kernel kReference;
 extern const MatmulKernel kMatmulCublasLt;
 
 extern const MoeKernel kMoeMma;
+extern const MoeKernel kMoeWgmma;
 extern const MoeKernel kMoeReference;
 
 }  // namespace linfuse::cuda

@@ -103,6 +103,15 @@ void run(const Normalization& job, Stream stream) {
       problem, {problem.k, problem.x, problem.norm, problem.out}, stream);
 }
 
+BaseInputs carve_codes(const Problem& problem, ScratchCarver& carver) {
+  const std::int64_t row_bytes = round_up(problem.k, kRunBytes);
+  const Rows codes{carver.take<std::byte>(problem.tokens * row_bytes), row_bytes, DType::kInt8};
+  if (!problem.weight.grouped()) return {codes, {carver.take<float>(problem.tokens), 1}};
+  const std::int64_t stride = round_up(problem.tokens, 16);
+  const std::int64_t count = ceil_div(problem.k, kInputGroup) * stride + kScaleOverhang;
+  return {codes, {carver.take<float>(count), stride}};
+}
+
 Prologue::Prologue(const Problem& problem, Wanted wanted, ScratchCarver& carver)
     : has_base_(wanted.base && !problem.weight.borrowed),
       quantizes_(has_base_ && problem.weight.quantizes_inputs),
@@ -114,15 +123,7 @@ Prologue::Prologue(const Problem& problem, Wanted wanted, ScratchCarver& carver)
   };
   if (writes_x_) x_ = take(round_up(problem.k, prologue::kPieceInputs), problem.x.dtype);
   if (reorders_) base_.values = take(problem.weight.place_count, problem.x.dtype);
-  if (!quantizes_) return;
-  base_.values = take(round_up(problem.k, kRunBytes), DType::kInt8);
-  if (problem.weight.grouped()) {
-    const std::int64_t stride = round_up(problem.tokens, 16);
-    const std::int64_t count = ceil_div(problem.k, kInputGroup) * stride + kScaleOverhang;
-    base_.scales = {carver.take<float>(count), stride, DType::kFloat32};
-  } else {
-    base_.scales = take(1, DType::kFloat32);
-  }
+  if (quantizes_) base_ = carve_codes(problem, carver);
 }
 
 Problem Prologue::rest_of(Problem problem) const {
@@ -130,6 +131,12 @@ Problem Prologue::rest_of(Problem problem) const {
   if (writes_x_) problem.x = x_;
   if (has_base_) problem.base = quantizes_ || reorders_ ? base_ : BaseInputs{problem.x};
   return problem;
+}
+
+void Prologue::run_beside(const Problem& problem, Stream stream) const {
+  using namespace prologue;
+  launch_by_token(vector_kernel(problem, true), problem,
+                  {problem.k, problem.x, {}, {}, base_, problem.weight.input_scale, true}, stream);
 }
 
 Problem Prologue::run(const Problem& problem, Stream stream) const {

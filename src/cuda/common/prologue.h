@@ -16,6 +16,9 @@ LINFUSE_SHARED constexpr std::int64_t scale_place(std::int64_t token) {
 /// A mainloop may read the scales of so many tokens from any multiple of 16.
 inline constexpr int kScaleOverhang = 256;
 
+/// Room for W8A8's codes and scales of x.
+BaseInputs carve_codes(const Problem& problem, ScratchCarver& carver);
+
 class Prologue {
  public:
   /// The norm needs no asking for.
@@ -37,6 +40,12 @@ class Prologue {
   [[nodiscard]] Problem rest_of(Problem problem) const;
   /// Launches what is needed, which may be nothing, and returns the rest.
   [[nodiscard]] Problem run(const Problem& problem, Stream stream) const;
+
+  /// Whether the rest reads the caller's x, and needs only its codes from here.
+  [[nodiscard]] bool only_quantizes() const { return quantizes_ && !writes_x_; }
+  /// For such a prologue. It runs beside the launch before, which must let it start only once x is
+  /// there, and it ends after that.
+  void run_beside(const Problem& problem, Stream stream) const;
 
  private:
   bool has_base_;

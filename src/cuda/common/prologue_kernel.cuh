@@ -27,6 +27,7 @@ struct Params {
   Rows result;  ///< x as the layer reads it; null data if only the codes are wanted
   BaseInputs base;
   float input_scale;
+  bool beside;  ///< whether x is there already, and only the end must wait for the kernel before
 };
 
 struct NoNorm {
@@ -291,8 +292,13 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<X, Elements> ? 1 :
   if (Held<X, W>::kNorms && ahead < params.k) {
     prefetch_to_l2(params.norm.weight.row(0) + ahead * size_of(params.norm.weight.dtype));
   }
-  wait_for_predecessor();
+  if (params.beside) {
+    __threadfence();  // empties L1, which may hold an earlier x
+  } else {
+    wait_for_predecessor();
+  }
   run_token<X, W, kFormat, kInGroups>(params);
+  if (params.beside && blockIdx.x + 1 == gridDim.x) wait_for_predecessor();
 }
 
 }  // namespace linfuse::cuda::prologue

@@ -26,10 +26,15 @@ DeviceInfo read_device(int index) {
     throw DeviceError(concat("CUDA device ", index, " has compute capability ", capability / 10,
                              '.', capability % 10, ", and linfuse needs 8.0 or later"));
   }
-  return {.type = DeviceType::kCuda,
-          .processors = attribute(cudaDevAttrMultiProcessorCount, index),
-          .capability = capability,
-          .max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+  DeviceInfo device{.type = DeviceType::kCuda,
+                    .processors = attribute(cudaDevAttrMultiProcessorCount, index),
+                    .capability = capability,
+                    .max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+#ifdef LINFUSE_HOPPER_AS
+  device.capability = LINFUSE_HOPPER_AS;
+  device.max_shared_bytes = (LINFUSE_HOPPER_AS == 80 ? 163 : 99) << 10;
+#endif
+  return device;
 }
 
 /// Lifts a kernel's shared memory to the device's limit. One carve-out for all of our kernels lets

@@ -5,9 +5,9 @@
 #include "cuda/common/runtime.h"
 #include "cuda/cublaslt/gemm.h"
 #include "cuda/reference/convert.h"
+#include "cuda/reference/dequantize.h"
 #include "cuda/reference/layer.h"
 #include "cuda/stream/run.h"
-#include "formats/dequantization.h"
 
 namespace linfuse::cuda {
 namespace {
@@ -15,10 +15,24 @@ namespace {
 /// Longer calls go a tile of tokens at a time, so that the fp32 product and x · Aᵀ stay below this.
 constexpr std::int64_t kMaxTileBytes = 256 << 20;
 constexpr std::int64_t kTokenStep = 128;
+/// A larger weight is dequantised a panel of rows at a time.
+constexpr std::int64_t kMaxPanelBytes = 128 << 20;
+constexpr std::int64_t kRowStep = 256;
 
 /// Whether the product is the result, so that cuBLASLt can write it.
 bool is_bare(const Problem& p) {
-  return p.is_bare_product() && (p.out.dtype == p.x.dtype || p.out.dtype == DType::kFloat32);
+  const WeightData& weight = p.weight;
+  const bool is_scaled =
+      weight.format == Format::kDense || (weight.grouped() && !weight.quantizes_inputs);
+  return is_scaled && p.fuses_nothing() &&
+         (p.out.dtype == p.x.dtype || p.out.dtype == DType::kFloat32);
+}
+
+/// The panels are of about equal size.
+std::int64_t panel_rows_of(const Problem& p) {
+  const std::int64_t fitting = kMaxPanelBytes / (round_up(p.k, 8) * size_of(p.x.dtype));
+  const std::int64_t panels = ceil_div(p.n, std::max(fitting / kRowStep * kRowStep, kRowStep));
+  return std::min(round_up(ceil_div(p.n, panels), kRowStep), p.n);
 }
 
 Problem token_range(Problem problem, std::int64_t begin, std::int64_t count) {
@@ -42,7 +56,7 @@ class CublasLtLayer {
     workspace_ = carver_.take<std::byte>(static_cast<std::int64_t>(gemm_workspace_bytes(device)));
     if (problem.weight.format != Format::kDense) {
       dense_ = {nullptr, round_up(problem.k, 8), problem.x.dtype};
-      dense_.data = carver_.take<std::byte>(problem.n * dense_.stride_bytes());
+      dense_.data = carver_.take<std::byte>(panel_rows_of(problem) * dense_.stride_bytes());
     }
     if (problem.weight.quantizes_inputs) {
       inputs_ = {{carver_.take<std::byte>(tile.tokens * dense_.stride_bytes()), dense_.stride,
@@ -60,18 +74,9 @@ class CublasLtLayer {
 
   [[nodiscard]] std::size_t scratch_bytes() const { return carver_.bytes(); }
 
-  /// Scales of whole rows wait for the finish, which keeps this exact.
-  void dequantize(Stream stream) const {
-    if (problem_.weight.format == Format::kDense) return;
-    Dequantization job{problem_.device, problem_.weight, problem_.x.dtype,
-                       problem_.n,      problem_.k,      dense_};
-    if (!job.weight.grouped()) job.weight.scales = {};
-    cuda::run(job, stream);
-  }
-
   [[nodiscard]] bool falls_back(const Problem& tile) const {
     bool lacks = false;
-    for_each_gemm(norm_.rest_of(tile), [&](const Gemm& gemm) {
+    for_each_gemm(norm_.rest_of(tile), [&](const Gemm& gemm, std::int64_t /*first_row*/) {
       lacks |= !has_algorithm(gemm, gemm_workspace_bytes(device_));
     });
     return lacks;
@@ -80,10 +85,15 @@ class CublasLtLayer {
   void run(Problem tile, Stream stream) const {
     tile = norm_.run(tile, stream);
     if (tile.weight.quantizes_inputs) quantize_inputs(tile, inputs_, stream);
-    for_each_gemm(tile, [&](const Gemm& gemm) { multiply(gemm, stream); });
+    for_each_gemm(tile, [&](const Gemm& gemm, std::int64_t first_row) {
+      if (problem_.weight.format != Format::kDense) dequantize(first_row, gemm.n, stream);
+      multiply(gemm, stream);
+    });
     if (is_bare(tile)) return;
     if (tile.weight.quantizes_inputs) scale_products(tile, inputs_, products_.split(0), stream);
-    if (tile.weight.grouped()) tile.weight = plain_weight();  // which has its scales in it
+    if (tile.weight.grouped()) {  // the product has its scales in it
+      tile.weight = {.part_count = 1, .parts = {{dense_.row(0), 0, problem_.n}}};
+    }
     if (lora_) {
       stream::shrink_and_finish(tile, device_, *lora_, products_, stream);
     } else {
@@ -92,28 +102,34 @@ class CublasLtLayer {
   }
 
  private:
-  [[nodiscard]] WeightData plain_weight() const {
-    if (problem_.weight.format == Format::kDense) return problem_.weight;
-    return {.part_count = 1, .parts = {{dense_.row(0), dense_.stride_bytes(), problem_.n}}};
+  /// Scales of whole rows wait for the finish, which keeps this exact.
+  void dequantize(std::int64_t first_row, std::int64_t rows, Stream stream) const {
+    Dequantization job{problem_.device, problem_.weight, problem_.x.dtype, rows,
+                       problem_.k,      dense_};
+    if (!job.weight.grouped()) job.weight.scales = {};
+    dequantize_rows(job, first_row, stream);
   }
 
-  /// One for each part of the weight that has rows.
+  /// One for each panel, or for each part of a dense weight that has rows.
   template <class Visit>
   void for_each_gemm(const Problem& tile, const Visit& visit) const {
-    const WeightData weight = plain_weight();
-    const Rows x = tile.weight.quantizes_inputs ? inputs_.codes : tile.x;
+    const WeightData& weight = problem_.weight;
+    const Rows x = weight.quantizes_inputs ? inputs_.codes : tile.x;
     const Rows out = is_bare(tile) ? tile.out : products_.split(0);
     std::int64_t first_row = 0;
+    const auto up_to = [&](std::int64_t end_row, const Rows& rows) {
+      if (end_row == first_row) return;
+      const Rows columns{out.row(0) + first_row * size_of(out.dtype), out.stride, out.dtype};
+      visit(Gemm{tile.tokens, end_row - first_row, tile.k, {x}, {rows}, {columns}}, first_row);
+      first_row = end_row;
+    };
+    if (weight.format != Format::kDense) {
+      while (first_row < tile.n) up_to(std::min(first_row + panel_rows_of(tile), tile.n), dense_);
+      return;
+    }
     for (const WeightData::Part& part : std::span(weight.parts, weight.part_count)) {
-      if (part.end_row == first_row) continue;
-      visit(
-          Gemm{tile.tokens,
-               part.end_row - first_row,
-               tile.k,
-               {x},
-               {{const_cast<std::byte*>(part.data), part.stride_bytes / size_of(x.dtype), x.dtype}},
-               {{out.row(0) + first_row * size_of(out.dtype), out.stride, out.dtype}}});
-      first_row = part.end_row;
+      up_to(part.end_row,
+            {const_cast<std::byte*>(part.data), part.stride_bytes / size_of(x.dtype), x.dtype});
     }
   }
 
@@ -167,7 +183,6 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
          Stream stream) {
   const DeviceScope scope(problem.device.index);
   const CublasLtLayer layer(problem, device, tiling.tile_tokens, scratch);
-  layer.dequantize(stream);
   for (std::int64_t token = 0; token < problem.tokens; token += tiling.tile_tokens) {
     layer.run(token_range(problem, token, tiling.tile_tokens), stream);
   }

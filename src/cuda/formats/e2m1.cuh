@@ -6,83 +6,97 @@
 
 namespace linfuse::cuda {
 
-/// A code's fields, moved into T's, read 2^14 or 2^126 times too small.
+/// A code's fields, moved into T's, read 2^14 or 2^126 times too small. The multiplication by its
+/// scale gives back as much of that as the largest scale allows, and `kUnit` is the rest. A
+/// mainloop reads the scales of all four steps at once.
 template <class T>
-struct E2M1Codes {
+struct E2M1 {
+  struct Codes {
+    static constexpr bool kHasZeros = false;
+  };
   using Element = T;
+  using Operand = T;
   static constexpr int kSteps = 4;
-  static constexpr bool kHasZeros = false;
+  static constexpr int kSpan = 2 * kBlockInputs;
+  static constexpr bool kHasLongGroups = false;
   static constexpr bool kHalf = std::is_same_v<T, Half>;
-  static constexpr float kUnit = 1;
 
-  __device__ __forceinline__ void set_zero(int /*row*/, float /*zero*/) {}
-
-  __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],
-                                           int step) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const std::uint32_t codes = Int4Codes<T>::nibbles_of(packed, step, row);
-      a[row] = widen<0>(codes);
-      a[row + 2] = widen<4>(codes);
-    }
+  __device__ __forceinline__ static std::uint32_t times_half(std::uint32_t values,
+                                                             std::uint32_t factors, int half) {
+    return multiply_pairs<T>(values, twice(static_cast<std::uint16_t>(factors >> 16 * half)));
   }
 
- private:
-  /// The two codes that start at bits `kFirst` and 16 + `kFirst`.
-  template <int kFirst>
-  __device__ __forceinline__ static std::uint32_t widen(std::uint32_t codes) {
+  /// Register `index` of a fragment.
+  __device__ __forceinline__ static std::uint32_t fields(const std::uint32_t (&packed)[4], int step,
+                                                         int index) {
+    const std::uint32_t codes = Int4Codes<T>::nibbles_of(packed, step, index % 2);
+    const int first = index / 2 * 4;
     if constexpr (kHalf) {
-      const std::uint32_t signs = codes << (12 - kFirst) & 0x80008000;
-      return multiply_pairs<T>(and_or(codes << (9 - kFirst), 0x0E000E00, signs), 0x74007400);
+      return and_or(codes << (9 - first), 0x0E000E00, codes << (12 - first) & 0x80008000);
     } else {
       // One multiplication puts a copy of the code under the sign, and one at the exponent's end.
-      const std::uint32_t copies = (codes & 0x000F000F << kFirst) * (0x1040 >> kFirst);
-      return multiply_pairs<T>(copies & 0x81C081C0, 0x7E807E80);
+      return (codes & 0x000F000F << first) * (0x1040 >> first) & 0x81C081C0;
     }
   }
 };
 
-/// fp16 lacks the range of its scales.
+/// The weights must fit fp16, so a group whose scale is larger than kLargest has only zeros. In
+/// bf16, they are exact for scales above 2^-111. fp16 lacks the range to do with one factor.
 template <class T>
-using Mxfp4Groups =
-    Grouped<E2M1Codes<T>, std::conditional_t<std::is_same_v<T, Half>, float, T>, kBlockInputs>;
+struct Mxfp4 : E2M1<T> {
+  using E2M1<T>::kHalf;
+  static constexpr int kLargest = 127 + 16;
+  static constexpr float kUnit = kHalf ? 1 : 0x1p15F;
 
-template <class T>
-struct Mxfp4 : Mxfp4Groups<T> {
-  static constexpr bool kHasLongGroups = false;
+  /// By row, with those of two groups in each. fp16's two are the high bytes of their halves.
+  std::uint32_t factors[2];
 
   __device__ __forceinline__ static Mxfp4 for_rows(const WeightData&, std::int64_t, std::int64_t) {
     return {};
   }
 
+  __device__ __forceinline__ static float scale(const WeightData&, std::int64_t) { return 1.0F; }
+
   __device__ __forceinline__ void read_scale(int row, const GroupTables& /*tables*/,
                                              SharedAddress address) {
-    constexpr std::uint32_t kLeast = 0x0040;  // 2^-127, a subnormal bf16
-    const std::uint32_t bits = max(std::uint32_t{shared_at<std::uint8_t>(address)} << 7, kLeast);
-    if constexpr (Mxfp4::kInFloat) {
-      this->scales[row] = __uint_as_float(bits << 16);
+    constexpr unsigned kBoth = 0x10001;
+    const unsigned exponents =
+        __vminu2(__byte_perm(shared_at<std::uint16_t>(address), 0, 0x4140), kLargest * kBoth);
+    if constexpr (kHalf) {
+      // The exponent whose factor would be fp16's 2^-15. Any less rounds to 0.
+      constexpr unsigned kFloor = 127 - 14 - 15;
+      const unsigned biased = __vmaxu2(exponents, (kFloor + 1) * kBoth) - kFloor * kBoth;
+      factors[row] = __vminu2(biased, 30 * kBoth) << 2 | (__vmaxu2(biased, 30 * kBoth) - 15 * kBoth)
+                                                             << 10;
     } else {
-      this->scales[row] = static_cast<std::uint16_t>(bits);
+      factors[row] = (exponents + (254 - kLargest) * kBoth) << 7;
     }
   }
 
-  /// Scaling the sums of groups this short would save nothing, and spills registers.
-  float group_scale(int row) const = delete;
+  __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],
+                                           int step) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      a[i] = E2M1<T>::fields(packed, step, i);
+      if constexpr (kHalf) {
+#pragma unroll
+        for (int byte = step / 2 * 2; byte < step / 2 * 2 + 2; ++byte) {
+          a[i] = multiply_pairs<T>(a[i], __byte_perm(factors[i % 2], 0, 0x0404 + 0x1010 * byte));
+        }
+      } else {
+        a[i] = E2M1<T>::times_half(a[i], factors[i % 2], step / 2);
+      }
+    }
+  }
 };
 
-/// A mainloop reads the scales of two groups at once, and a code times its scale is exact in T. The
-/// global scale is the row's.
+/// A code times its scale is exact in T. The global scale is the row's.
 template <class T>
-struct Nvfp4 {
-  using Codes = E2M1Codes<T>;
-  using Element = T;
-  using Operand = T;
-  static constexpr int kSteps = Codes::kSteps;
-  static constexpr int kSpan = kBlockInputs;
-  static constexpr bool kHasLongGroups = false;
-  static constexpr float kUnit = Fp8Codes<T>::kUnit;
+struct Nvfp4 : E2M1<T> {
+  using E2M1<T>::kHalf;
+  static constexpr float kUnit = kHalf ? 0x1p7F : 0x1p8F;
 
-  std::uint32_t scale_pairs[2];
+  std::uint32_t factors[2][2];
 
   __device__ __forceinline__ static Nvfp4 for_rows(const WeightData&, std::int64_t, std::int64_t) {
     return {};
@@ -95,17 +109,18 @@ struct Nvfp4 {
 
   __device__ __forceinline__ void read_scale(int row, const GroupTables& /*tables*/,
                                              SharedAddress address) {
-    scale_pairs[row] = Fp8Codes<T>::widen(sign_extended<0, 1>(shared_at<std::uint16_t>(address)));
+    constexpr std::uint32_t kFactor = kHalf ? 0x78007800 : 0x7A807A80;  // 2^15 or 2^118
+    const auto scales = shared_at<std::uint32_t>(address);
+    factors[row][0] = multiply_pairs<T>(Fp8Codes<T>::widen(sign_extended<0, 1>(scales)), kFactor);
+    factors[row][1] = multiply_pairs<T>(Fp8Codes<T>::widen(sign_extended<2, 3>(scales)), kFactor);
   }
 
   __device__ __forceinline__ void fragment(std::uint32_t (&a)[4], const std::uint32_t (&packed)[4],
                                            int step) const {
-    Codes().fragment(a, packed, step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const std::uint32_t scale =
-          __byte_perm(scale_pairs[i % 2], 0, step % 2 == 0 ? 0x1010 : 0x3232);
-      a[i] = multiply_pairs<T>(a[i], scale);
+      a[i] =
+          E2M1<T>::times_half(E2M1<T>::fields(packed, step, i), factors[i % 2][step / 2], step % 2);
     }
   }
 };

@@ -10,10 +10,7 @@
 namespace linfuse::cuda {
 
 __device__ __forceinline__ float read_float(SharedAddress address, DType dtype) {
-  const auto word = shared_at<std::uint32_t>(address & ~3U);
-  const std::uint32_t half = word >> (address & 2) * 8;
-  return dtype == DType::kFloat16 ? unpack_pair<Half>(half).x
-                                  : __uint_as_float(dtype == DType::kFloat32 ? word : half << 16);
+  return load_shared_float(address, dtype == DType::kFloat32, dtype == DType::kFloat16);
 }
 
 /// `fragment` puts the scale into the weights. `Scale` is the element type if the table has that

@@ -34,7 +34,8 @@ inline const char* untuned_format(const Problem& problem) {
   }
   if (!variant_of(problem)) return "is not compiled for this format and group_size";
   if (!weight.grouped()) return nullptr;
-  if (problem.scaled_weights_overflow() && !weight.quantizes_inputs) {
+  if ((problem.scaled_weights_overflow() && !weight.quantizes_inputs) ||
+      (weight.format == Format::kMxfp4 && weight.exceeds_float16)) {
     return "needs weights that float16 holds";
   }
   if (!std::has_single_bit(static_cast<unsigned>(weight.group_size))) {

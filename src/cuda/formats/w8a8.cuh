@@ -80,7 +80,7 @@ struct Fp8BlockInputs : Fp8Inputs<T> {
                                              float2 tokens) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sums[i] = fmaf(of_group[i] * (i % 2 == 0 ? tokens.x : tokens.y), scales[i / 2], sums[i]);
+      sums[i] = fmaf(of_group[i], (i % 2 == 0 ? tokens.x : tokens.y) * scales[i / 2], sums[i]);
     }
   }
 };

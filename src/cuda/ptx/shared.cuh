@@ -16,6 +16,20 @@ __device__ __forceinline__ const Value& shared_at(SharedAddress address) {
   return *static_cast<const Value*>(__cvta_shared_to_generic(address));
 }
 
+/// An fp32, an fp16, or else a bf16. A branch would end the stretch of code that the compiler can
+/// interleave.
+__device__ __forceinline__ float load_shared_float(SharedAddress address, bool is_fp32,
+                                                   bool is_fp16) {
+  float value;
+  asm volatile(
+      "{ .reg .pred wide, half; .reg .b16 bits; setp.ne.u32 wide, %2, 0; setp.ne.u32 half, %3, 0;"
+      "  ld.shared.b16 bits, [%1]; mov.b32 %0, {0, bits};"
+      "  @half cvt.f32.f16 %0, bits; @wide ld.shared.f32 %0, [%1]; }"
+      : "=f"(value)
+      : "r"(address), "r"(static_cast<int>(is_fp32)), "r"(static_cast<int>(is_fp16)));
+  return value;
+}
+
 /// Four 8 x 8 matrices of 16-bit elements; lane 8m + r gives the address of row r of matrix m.
 __device__ __forceinline__ void load_matrices(std::uint32_t (&out)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,30 +1,9 @@
-#include "cuda/common/epilogue.cuh"
 #include "cuda/common/grid.cuh"
 #include "cuda/reference/convert.h"
 #include "cuda/reference/input_scale.cuh"
-#include "formats/dequantization.h"
-#include "formats/weight_element.h"
 
 namespace linfuse::cuda {
 namespace {
-
-/// A thread writes this many neighbours, to spread the cost of finding their row.
-constexpr int kRun = 16;
-
-__global__ void dequantize_kernel(const __grid_constant__ Dequantization job) {
-  for_each_element(job.n, ceil_div(job.k, kRun), [&](std::int64_t index, std::int64_t run) {
-    const WeightRow row(job.weight, job.dense_dtype, index);
-#pragma unroll
-    for (int quad = 0; quad < kRun; quad += 4) {
-      const std::int64_t k = run * kRun + quad;
-      const int count = static_cast<int>(std::min<std::int64_t>(job.k - k, 4));
-      Float4 values;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] = i < count ? row.unscaled(k + i) * row.scale() : 0.0F;
-      Quad(job.out, index, k, count).store(values);
-    }
-  });
-}
 
 struct InputParams {
   Problem problem;
@@ -62,11 +41,6 @@ void scale_products(const Problem& problem, const QuantizedInputs& inputs, const
                     Stream stream) {
   launch(scale_products_kernel, plain_shape(problem.tokens * problem.n),
          InputParams{problem, inputs, products}, stream);
-}
-
-void run(const Dequantization& job, Stream stream) {
-  const DeviceScope scope(job.device.index);
-  launch(dequantize_kernel, plain_shape(job.n * ceil_div(job.k, kRun)), job, stream);
 }
 
 }  // namespace linfuse::cuda

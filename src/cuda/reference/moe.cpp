@@ -1,7 +1,7 @@
 // The last CUDA entry of moe's kernel list. It takes every problem.
-#include "cuda/common/expert_sum.h"
 #include "cuda/common/kernels.h"
 #include "cuda/common/runtime.h"
+#include "cuda/experts/sum.h"
 #include "cuda/reference/layer.h"
 
 namespace linfuse::cuda {
@@ -13,7 +13,7 @@ struct Layers {
     const DType dtype = up.x.dtype;
     up.out =
         down.x = {carver.take<std::byte>(down.tokens * down.k * size_of(dtype)), down.k, dtype};
-    down.out = carve_expert_outputs(problem, carver);
+    down.out = experts::carve_outputs(problem, down.tokens, carver);
     up_shrunk = carve_plain_shrunk(up, carver);
     down_shrunk = carve_plain_shrunk(down, carver);
   }
@@ -37,7 +37,7 @@ void run(const MoeProblem& problem, const DeviceInfo& /*device*/, const Tiling& 
   const Layers layers(problem, carver);
   launch_plain_experts(problem, layers.up, problem.choices, layers.up_shrunk, stream);
   launch_plain_experts(problem, layers.down, 1, layers.down_shrunk, stream);
-  launch_expert_sum(problem, layers.down.out, stream);
+  experts::launch_sum(problem, layers.down.out, nullptr, stream);
 }
 
 }  // namespace

@@ -10,34 +10,46 @@ constexpr int kBlocksPerSm = 2;
 constexpr int kMaxSplits = 8;
 /// A shorter split spends more on its sums than on its products.
 constexpr int kLeastSplitInputs = 512;
+/// Up to this length of a split, narrower tiles with half as many splits are quicker.
+constexpr int kShortSplitInputs = 2048;
 
-Routing routing_of(const Problem& problem, int tile_tokens) {
+int splits_of(const Problem& problem, int shape, const DeviceInfo& device) {
+  const Geometry geometry = geometry_of(problem, shape);
+  const std::int64_t tiles =
+      ceil_div(problem.tokens, geometry.shape.tokens) * ceil_div(problem.n, geometry.rows());
+  const std::int64_t most = std::clamp<std::int64_t>(
+      problem.batch_invariant ? 1 : problem.k / kLeastSplitInputs, 1, kMaxSplits);
+  const std::int64_t wanted =
+      std::clamp<std::int64_t>(kBlocksPerSm * device.processors / tiles, 1, most);
+  // No split may be empty.
+  const int stages = ceil_div(input_row_bytes(problem), geometry.input_bytes());
+  return static_cast<int>(ceil_div(stages, ceil_div<std::int64_t>(stages, wanted)));
+}
+
+Layer layer_of(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver) {
+  int shape = shape_for(problem.tokens, has_fp8_inputs(problem.weight));
+  int splits = splits_of(problem, shape, device);
+  if (kShapes[shape].tokens == kMaxTileTokens && splits > 1 &&
+      problem.k / splits <= kShortSplitInputs) {
+    splits = splits_of(problem, --shape, device);
+  }
   const auto tokens = static_cast<int>(problem.tokens);
-  return {tokens, tile_tokens, ceil_div(tokens, tile_tokens)};
+  const Pairs pairs{tokens, kShapes[shape].tokens, ceil_div(tokens, kShapes[shape].tokens)};
+  return {problem, pairs, {shape, splits}, device, carver};
 }
 
 Offer offer(const Problem& problem, const DeviceInfo& device) {
   if (const char* reason = unsupported(problem, problem.tokens, device)) return refuse(reason);
-  const int tile_tokens =
-      std::min(narrowest_tile(problem.tokens), most_tile_tokens(has_fp8_inputs(problem.weight)));
-  const Routing routing = routing_of(problem, tile_tokens);
-  const int tiles = routing.tile_count * row_tiles_of(problem, tile_tokens);
-  const auto most = static_cast<int>(std::clamp<std::int64_t>(
-      problem.batch_invariant ? 1 : problem.k / kLeastSplitInputs, 1, kMaxSplits));
-  const int splits = std::clamp(kBlocksPerSm * device.processors / tiles, 1, most);
   ScratchCarver carver;
-  const Layer layer(problem, routing, 1, splits, carver);
-  const Geometry geometry = geometry_of(problem, tile_tokens);
-  return {.tiling = {tile_tokens, geometry.rows(), splits, tiles * splits, geometry.stages()},
-          .scratch_bytes = carver.bytes()};
+  const Tiling tiling = layer_of(problem, device, carver).tiling();
+  return {.tiling = tiling, .scratch_bytes = carver.bytes()};
 }
 
-void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling, void* scratch,
+void run(const Problem& problem, const DeviceInfo& device, const Tiling& /*tiling*/, void* scratch,
          Stream stream) {
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
-  Layer(problem, routing_of(problem, tiling.tile_tokens), 1, tiling.k_splits, carver)
-      .run(device, stream);
+  layer_of(problem, device, carver).run(device, stream);
 }
 
 }  // namespace

@@ -1,34 +1,66 @@
 // `moe` on the mma kernel: route, the two layers over one list of tiles, and the weighted sum.
-#include "cuda/common/expert_sum.h"
+#include <cmath>
+
 #include "cuda/common/kernels.h"
+#include "cuda/experts/sum.h"
 #include "cuda/sm80/layer.h"
-#include "cuda/sm80/route.h"
 
 namespace linfuse::cuda {
 namespace sm80 {
 namespace {
 
+/// Few experts then need a second tile, if the router has no favourites.
+int shape_of(const MoeProblem& p) {
+  const double mean = static_cast<double>(p.pairs()) / p.experts;
+  const auto usual = static_cast<std::int64_t>(mean + 2 * std::sqrt(mean));
+  return shape_for(std::min(usual, p.tokens),
+                   has_fp8_inputs(p.up.weight) || has_fp8_inputs(p.down.weight));
+}
+
+/// So few pairs seldom share an expert, and two that do share its weights in L2.
+bool is_worth_sorting(const MoeProblem& p) { return p.tokens > 1 && p.pairs() > p.experts / 4; }
+
 class Experts {
  public:
-  Experts(const MoeProblem& problem, int tile_tokens, ScratchCarver& carver)
+  Experts(const MoeProblem& problem, const DeviceInfo& device, ScratchCarver& carver)
       : problem_(problem),
-        routing_(carve_routing(problem, tile_tokens, carver)),
+        shape_(shape_of(problem)),
+        routing_(is_worth_sorting(problem)
+                     ? experts::carve_routing(problem, tile_tokens(), tile_tokens(), carver)
+                     : experts::Routing{}),
         hidden_(carve_hidden(problem, carver)),
-        outputs_(carve_expert_outputs(problem, carver)),
-        up_(up(), routing_, problem.choices, 1, carver),
-        down_(down(), routing_, 1, 1, carver) {}
+        outputs_(experts::carve_outputs(problem, problem.pairs(), carver)),
+        up_(up(), pairs(), {.shape = shape_, .pairs_per_input = problem.choices}, device, carver),
+        down_(down(), pairs(), {.shape = shape_, .settled = true}, device, carver) {}
+
+  [[nodiscard]] Tiling tiling() const { return up_.tiling(); }
 
   void run(const DeviceInfo& device, Stream stream) const {
-    launch_route(problem_, routing_, stream);
+    if (sorts()) experts::launch_route(problem_, routing_, stream);
     up_.run(device, stream);
     down_.run(device, stream);
-    launch_expert_sum(problem_, outputs_, stream);
+    experts::launch_sum(problem_, outputs_, nullptr, stream);
   }
 
  private:
   static Rows carve_hidden(const MoeProblem& problem, ScratchCarver& carver) {
     const std::int64_t stride = round_up(problem.down.k, 8);
     return {carver.take<std::uint16_t>(problem.pairs() * stride), stride, problem.up.x.dtype};
+  }
+
+  [[nodiscard]] int tile_tokens() const { return kShapes[shape_].tokens; }
+  [[nodiscard]] bool sorts() const { return routing_.tile_count > 0; }
+
+  [[nodiscard]] Pairs pairs() const {
+    const auto count = static_cast<int>(problem_.pairs());
+    return {.count = count,
+            .tile_tokens = sorts() ? tile_tokens() : 1,
+            .tile_count = sorts() ? routing_.tile_count : count,
+            .experts = problem_.experts,
+            .choices = problem_.choices,
+            .tiles = routing_.tiles,
+            .members = routing_.members,
+            .expert_ids = problem_.expert_ids};
   }
 
   [[nodiscard]] Problem up() const {
@@ -46,37 +78,29 @@ class Experts {
   }
 
   const MoeProblem& problem_;
-  Routing routing_;
+  int shape_;
+  experts::Routing routing_;
   Rows hidden_;
   Rows outputs_;
   Layer up_;
   Layer down_;
 };
 
-/// Most experts then fit one tile, though they get more pairs than the mean.
-int tile_tokens_for(const MoeProblem& p) {
-  const std::int64_t usual = std::min(p.tokens, 3 * ceil_div(p.pairs(), p.experts) / 2);
-  const bool fp8_inputs = has_fp8_inputs(p.up.weight) || has_fp8_inputs(p.down.weight);
-  return std::min(narrowest_tile(usual), most_tile_tokens(fp8_inputs));
-}
-
 Offer offer(const MoeProblem& problem, const DeviceInfo& device) {
   if (problem.choices == 0) return refuse("needs at least one choice");
   for (const Problem* layer : {&problem.up, &problem.down}) {
     if (const char* reason = unsupported(*layer, problem.pairs(), device)) return refuse(reason);
   }
-  const int tile_tokens = tile_tokens_for(problem);
   ScratchCarver carver;
-  const Experts experts(problem, tile_tokens, carver);
-  return {.tiling = {tile_tokens, geometry_of(problem.up, tile_tokens).rows()},
-          .scratch_bytes = carver.bytes()};
+  const Experts experts(problem, device, carver);
+  return {.tiling = experts.tiling(), .scratch_bytes = carver.bytes()};
 }
 
-void run(const MoeProblem& problem, const DeviceInfo& device, const Tiling& tiling, void* scratch,
-         Stream stream) {
+void run(const MoeProblem& problem, const DeviceInfo& device, const Tiling& /*tiling*/,
+         void* scratch, Stream stream) {
   const DeviceScope scope(problem.device.index);
   ScratchCarver carver(scratch);
-  Experts(problem, tiling.tile_tokens, carver).run(device, stream);
+  Experts(problem, device, carver).run(device, stream);
 }
 
 }  // namespace

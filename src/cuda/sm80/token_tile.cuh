@@ -1,24 +1,63 @@
 // A block's pairs and their adapters. These may be read before the PDL wait, and so come from L2.
 #pragma once
 
+#include <bit>
+
 #include "adapters/pool_table.h"
 #include "cuda/common/load_id.cuh"
 #include "cuda/sm80/params.h"
 
 namespace linfuse::cuda::sm80 {
 
-__device__ __forceinline__ TokenTile tile_at(const Routing& routing, int index) {
-  if (index >= routing.tile_count) return {};
-  if (routing.tiles == nullptr) {
-    const int first = index * routing.tile_tokens;
-    return {0, first, min(routing.pairs - first, routing.tile_tokens)};
-  }
-  const int4 fields = __ldcg(reinterpret_cast<const int4*>(routing.tiles + index));
-  return {fields.x, fields.y, fields.z};
+using experts::Member;
+using experts::TokenTile;
+
+/// One of `moe`'s, alone.
+__device__ __forceinline__ TokenTile tile_of_pair(const Pairs& pairs, int pair) {
+  const std::int64_t expert = load_id(pairs.expert_ids, pair / pairs.choices, pair % pairs.choices);
+  return {static_cast<int>(expert), pair, expert >= 0 && expert < pairs.experts ? 1 : 0};
 }
 
-__device__ __forceinline__ int pair_of(const Routing& routing, const TokenTile& tile, int token) {
-  return routing.order != nullptr ? __ldcg(routing.order + tile.first + token) : tile.first + token;
+__device__ __forceinline__ TokenTile tile_at(const Pairs& pairs, int index) {
+  if (index >= pairs.tile_count) return {};
+  if (pairs.tiles != nullptr) {
+    const int4 fields = __ldcg(reinterpret_cast<const int4*>(pairs.tiles + index));
+    return {fields.x, fields.y, fields.z};
+  }
+  if (pairs.expert_ids.data == nullptr) {
+    const int first = index * pairs.tile_tokens;
+    return {0, first, min(pairs.count - first, pairs.tile_tokens)};
+  }
+  return tile_of_pair(pairs, index);
+}
+
+/// A tile, and this thread's token of it. Neither load waits for the other.
+struct OwnToken {
+  TokenTile tile;
+  Member member;
+
+  __device__ __forceinline__ OwnToken(const Pairs& pairs, int index) {
+    if (pairs.members != nullptr && index < pairs.tile_count && threadIdx.x < pairs.tile_tokens) {
+      const int2 fields = __ldcg(
+          reinterpret_cast<const int2*>(pairs.members + index * pairs.tile_tokens + threadIdx.x));
+      member = {fields.x, fields.y};
+    }
+    tile = tile_at(pairs, index);
+    if (pairs.members == nullptr && threadIdx.x < tile.count)
+      member.pair = tile.first + threadIdx.x;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int slot(const Params& params) const {
+    if (params.pairs.members != nullptr || member.pair < 0) return member.slot;
+    return experts::slot_of(
+        load_id(params.problem.adapters.ids, member.pair / params.pairs.choices), tile.expert,
+        params.pairs.experts);
+  }
+};
+
+__device__ __forceinline__ SliceEntry load_entry(const AdapterData& adapters, int slot, int slice) {
+  const auto* words = reinterpret_cast<const std::uint64_t*>(slot_entries(adapters, slot) + slice);
+  return std::bit_cast<SliceEntry>(std::array{__ldcg(words), __ldcg(words + 1), __ldcg(words + 2)});
 }
 
 struct PairAdapter {
@@ -28,17 +67,18 @@ struct PairAdapter {
   int slot = -1;  ///< negative unless it is loaded
   std::uint8_t flags = 0;
 
-  __device__ __forceinline__ static PairAdapter of(const Params& params, int pair, int expert) {
+  __device__ __forceinline__ static PairAdapter of(const Params& params, int slot) {
     const AdapterData& adapters = params.problem.adapters;
-    if (!params.problem.has_adapters()) return {};
-    const std::int64_t id = load_id(adapters.ids, pair / params.routing.choices);
-    const int slot = adapters.slot(id, expert, params.routing.experts);
     if (slot < 0) return {};
-    if (!is_loaded(adapters, slot)) return {-1, kBadId};
+    if (slot >= adapters.slots) return {-1, kBadId};
+    // Experts have no adjustments.
+    const int slices = params.pairs.experts > 1 ? 1 : adapters.slices;
     bool adjusted = false;
 #pragma unroll 1
-    for (int slice = 0; slice < adapters.slices; ++slice) {
-      adjusted |= slot_entries(adapters, slot)[slice].adjusted;
+    for (int slice = 0; slice < slices; ++slice) {
+      const SliceEntry entry = load_entry(adapters, slot, slice);
+      if (entry.rank == kEmptySlot) return {-1, kBadId};
+      adjusted |= entry.adjusted;
     }
     return {slot, adjusted ? kAdjusted : std::uint8_t{0}};
   }
@@ -79,6 +119,16 @@ __device__ __forceinline__ int find_segments(Segments& segments, PairAdapter own
   }
   __syncthreads();  // all wait for the list
   return total;
+}
+
+__device__ __forceinline__ int slot_of(const Segments& segments, Segments::Segment segment) {
+  return segments.slots[segments.sorted[segment.first]];
+}
+
+/// A `member` past the segment's last is that.
+__device__ __forceinline__ int pair_of(const Segments& segments, Segments::Segment segment,
+                                       int member) {
+  return segments.pairs[segments.sorted[segment.first + min(member, segment.count - 1)]];
 }
 
 }  // namespace linfuse::cuda::sm80

@@ -15,7 +15,7 @@ __device__ __forceinline__ int list_leaders(const GemmParams& params, const Tile
   const int tokens = params.geometry.tokens;
 #pragma unroll 4
   for (int token = lane; token < round_up(tokens, 32); token += 32) {
-    list.ids.of_token[token] = token < tokens
+    list.ids.of_token[token] = token < tile.tokens
                                    ? segmented::id_of(params.problem, tile.first_token + token)
                                    : segmented::kNoAdapter;
   }

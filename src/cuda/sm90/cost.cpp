@@ -36,6 +36,14 @@ double promotion_cycles(const Problem& problem, const Geometry& geometry) {
   return (geometry.has_input_groups ? 1.6 : 0.9) * geometry.tokens;
 }
 
+/// To convert a panel, beyond what int4 in long groups takes. The 4-bit floats' are fitted.
+double conversion_cycles(const Problem& problem) {
+  const Variant variant = variant_of(problem).value();
+  if (variant == Variant::kMxfp4 || variant == Variant::kInt4ShortGroups) return 55;
+  if (variant == Variant::kNvfp4) return 80;
+  return variant == Variant::kNf4 || variant == Variant::kInt4Groups ? 110 : 0;
+}
+
 /// A stage takes one warpgroup's latency, the time to issue all their instructions, the time that
 /// all hold the tensor cores, or that of its bytes.
 double stage_us(const Problem& problem, const Schedule& schedule) {
@@ -44,10 +52,12 @@ double stage_us(const Problem& problem, const Schedule& schedule) {
   const double tokens = geometry.tokens;
   const double products = geometry.panels * geometry.warpgroups;
   const double adding = promotion_cycles(problem, geometry);
+  const double converting = conversion_cycles(problem);
   const double cycles =
-      blend(140 + geometry.panels * ((four_bits ? 170 : 68) + 0.67 * tokens) + 2 * adding,
-            products * ((four_bits ? 110 : 71) + 1.4 * tokens + adding), products * 2 * tokens,
-            geometry.stage_bytes() / kBlockBytesPerCycle);
+      blend(140 + geometry.panels * ((four_bits ? 170 : 68) + 0.67 * tokens + 3 * converting) +
+                2 * adding,
+            products * ((four_bits ? 110 : 71) + 1.4 * tokens + adding + converting),
+            products * 2 * tokens, geometry.stage_bytes() / kBlockBytesPerCycle);
   return blend(cycles / kCyclesPerUs, kRefillUs / schedule.stages);
 }
 

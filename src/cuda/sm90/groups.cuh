@@ -27,8 +27,8 @@ class GroupCursor {
       wait_for_pieces();  // one past the last tile's end may be on its way
       if (!place.has_work()) return;
       const Tile tile(params_, place.work());
-      row_ = min(tile.row(place_of(params_, warp_, lane_index() % kRows)),
-                 static_cast<int>(params_.problem.n) - 1);
+      row_ = tile.weight_row(min(tile.row(place_of(params_, warp_, lane_index() % kRows)),
+                                 static_cast<int>(params_.problem.n) - 1));
       place_ =
           tile.first_stage * (params_.geometry.panels * kPanelBytes / sizeof(typename F::Operand));
       fetch(0);

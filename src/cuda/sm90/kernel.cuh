@@ -38,8 +38,11 @@ struct ThreadRows {
                        static_cast<int>(problem.n) - 1);
     }
     if (tile.first_stage == 0 && problem.bias.data != nullptr) {
-      load_floats(biases, problem.bias, [&](int half) { return rows[half]; });
+      load_floats(biases, problem.bias,
+                  [&](int half) { return tile.expert * problem.bias.stride + rows[half]; });
     }
+#pragma unroll
+    for (int& row : rows) row = tile.weight_row(row);
     format = F::for_rows(problem.weight, rows[0], rows[1]);
     scales[0] = F::scale(problem.weight, rows[0]);
     scales[1] = F::scale(problem.weight, rows[1]);
@@ -135,7 +138,7 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
     const ThreadRows<F> rows(params, tile, warp);
     Sums<kMaxTokens> sums;
     Lacks lacks;
-    with_width<kLeast, kMaxTokens>(params.geometry.tokens, [&]<int kTokens>() {
+    with_width<kLeast, kMaxTokens>(max(tile.tokens, params.least_tokens), [&]<int kTokens>() {
       Sums<kTokens> own;
       lacks = multiply_tile<F, kTokens, kWide>(own, params, tile, stages, groups, rows);
 #pragma unroll
@@ -179,6 +182,7 @@ __global__ void __maxnreg__(registers_for<F>(kMaxTokens).at_launch)
   extern __shared__ __align__(1024) std::byte memory[];
   auto& header = *reinterpret_cast<Header*>(memory);
   const int warp = warp_index();
+  if (params.expert_tiles != nullptr && !finds_work<BandScheduler>(params)) return;
   set_up(params, header, warp);
   release_successor();
   if (warp < 4) {

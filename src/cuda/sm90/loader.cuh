@@ -13,11 +13,12 @@ struct WeightBox {
   const CUtensorMap* map;
   int row;
 
-  __device__ __forceinline__ WeightBox(const GemmParams& params, int first_row)
-      : map(params.weights), row(first_row) {
+  __device__ __forceinline__ WeightBox(const GemmParams& params, const Tile& tile, int box)
+      : map(params.weights) {
     const WeightData& weight = params.problem.weight;
     // A box past the end reads the first rows, which is quicker than zeros.
-    if (first_row >= static_cast<int>(params.problem.n)) row = first_row = 0;
+    const bool exists = tile.first_row(box) < static_cast<int>(params.problem.n);
+    const int first_row = row = tile.weight_row(exists ? tile.first_row(box) : 0);
 #pragma unroll 1
     for (int part = 0; part + 1 < weight.part_count; ++part) {
       if (first_row < weight.parts[part].end_row) break;
@@ -45,7 +46,7 @@ template <bool kInputGroups, class Start>
 __device__ __forceinline__ void load_weights(const GemmParams& params, const Tile& tile,
                                              Stages& stages, const Start& start) {
   const Geometry& geometry = params.geometry;
-  const WeightBox boxes[2] = {{params, tile.first_row(0)}, {params, tile.first_row(1)}};
+  const WeightBox boxes[2] = {{params, tile, 0}, {params, tile, 1}};
   const int input_rows = geometry.panels * InputBox(params, tile).tokens * geometry.sharers();
   const int bytes = in_uniform_register(params.weight_bytes + input_rows * kPanelBytes +
                                         (kInputGroups ? 4 * geometry.tokens : 0));

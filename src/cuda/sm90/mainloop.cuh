@@ -250,7 +250,7 @@ class Mainloop {
   [[nodiscard]] __device__ __forceinline__ std::uint32_t inputs(SharedAddress stage,
                                                                 int step) const {
     return box_descriptor(stage + weight_bytes_) +
-           (step / 4 * kTokens * kPanelBytes + step % 4 * 32) / 16;
+           step / 4 * params_.geometry.tokens * (kPanelBytes / 16) + step % 4 * 2;
   }
 
   const GemmParams& params_;

@@ -20,13 +20,16 @@ class Output {
       : params_(params), header_(header), warp_(warp) {}
 
   __device__ __forceinline__ void write(Sums<kMaxTokens>& sums, const Tile& tile) {
+    steps_ = ceil_div<unsigned>(tile.tokens, kTokenStep);
     if (params_.geometry.splits_k()) {
       send_others_sums(sums);
       if (first_step() >= end_step()) return;
       add_received_sums(sums);
     }
     activate_all(sums);
-    if (!params_.boxed_output) {
+    if (params_.plain_output) {
+      write_floats(sums, tile);
+    } else if (!params_.boxed_output) {
       write_elements(sums, tile);
     } else if (params_.problem.gated()) {
       write_boxes<1>(sums, tile);
@@ -104,13 +107,21 @@ class Output {
   /// A gated result takes the place of its gate.
   __device__ __forceinline__ void activate_all(Sums<kMaxTokens>& sums) const {
     const bool gated = params_.problem.gated();
+    const Swiglu& swiglu = params_.problem.swiglu;
+    if (params_.clamps) {
+#pragma unroll
+      for (auto& four : sums) {
+        apply_clamps(swiglu, four[0], four[2]);
+        apply_clamps(swiglu, four[1], four[3]);
+      }
+    }
     with_activation(params_.problem.activation, [&](Activation known) {
       const auto to_row = [&](int first) {
 #pragma unroll
         for (int i = 0; i < kMaxTokens / 8; ++i) {
-          if (i % 8 == 0 && 8 * i >= params_.geometry.tokens) break;
-          sums[i][first] = activate(known, sums[i][first]);
-          sums[i][first + 1] = activate(known, sums[i][first + 1]);
+          if (i % 8 == 0 && i >= 2 * steps_) break;
+          sums[i][first] = activate(known, sums[i][first], swiglu.alpha);
+          sums[i][first + 1] = activate(known, sums[i][first + 1], swiglu.alpha);
         }
       };
       to_row(0);
@@ -205,6 +216,27 @@ class Output {
     store_transposed(row, pairs);
   }
 
+  /// Eight lanes fill a sector.
+  __device__ __forceinline__ void write_floats(const Sums<kMaxTokens>& sums,
+                                               const Tile& tile) const {
+    const Problem& problem = params_.problem;
+    const int column = tile.first_column(warp_) + lane_index() / 4;
+    const int columns_left = static_cast<int>(problem.n) - column;
+    const int token = tile.first_token + lane_index() % 4 * 2;
+    const int tokens_left =
+        min(tile.first_token + tile.tokens, static_cast<int>(problem.tokens)) - token;
+    const auto stride = static_cast<int>(problem.out.stride);
+    float* first = static_cast<float*>(problem.out.data) + std::int64_t{token} * stride + column;
+    for_each_eight(first_step(), end_step(), [&](int eight) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (8 * eight + i % 2 < tokens_left && i / 2 * 8 < columns_left) {
+          first[std::int64_t{8 * eight + i % 2} * stride + i / 2 * 8] = sums[eight][i];
+        }
+      }
+    });
+  }
+
   /// For any type and alignment. Each thread parks some sums in the staging area, where a rolled
   /// loop can index them.
   __device__ __forceinline__ void write_elements(const Sums<kMaxTokens>& sums,
@@ -251,7 +283,7 @@ class Output {
   }
   [[nodiscard]] __device__ __forceinline__ int end_step() const { return end_of(first_step()); }
   [[nodiscard]] __device__ __forceinline__ int end_of(int first) const {
-    return min(first + params_.finished_steps, params_.geometry.tokens / kTokenStep);
+    return min(first + params_.finished_steps, steps_);
   }
 
   [[nodiscard]] __device__ __forceinline__ SharedAddress staging() const {
@@ -266,6 +298,7 @@ class Output {
   const GemmParams& params_;
   Header& header_;
   int warp_;
+  int steps_ = 0;        ///< of tokens, in the tile
   unsigned passes_ = 0;  ///< through the staging area, so far
 };
 

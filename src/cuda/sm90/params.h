@@ -8,6 +8,7 @@
 
 #include "core/problem.h"
 #include "cuda/common/runtime.h"
+#include "cuda/experts/routing.h"
 #include "cuda/formats/group_tables.h"
 #include "cuda/formats/tuned.h"
 #include "cuda/lora/segmented/shrunk.h"
@@ -194,7 +195,12 @@ struct GemmParams {
   Problem problem;
   segmented::Shrunk shrunk;
   GoSignal go;  ///< only with adapters
+  /// For `moe`: the tiles of tokens, each with an expert, up to the first that is empty. The launch
+  /// that writes them has ended before this one starts.
+  const experts::TokenTile* expert_tiles = nullptr;
   Geometry geometry;
+  /// The narrowest product whose stages look like the geometry's.
+  int least_tokens = 0;
   /// The geometry's, worked out so that a loop finds them in uniform registers.
   int stage_bytes = 0;
   int weight_bytes = 0;
@@ -221,6 +227,9 @@ struct GemmParams {
   bool streams_weights = false;
   /// Whether TMA can write the output and read the residual.
   bool boxed_output = false;
+  /// Whether the output is fp32 with no gate or residual, which threads write from their sums.
+  bool plain_output = false;
+  bool clamps = false;
 
   [[nodiscard]] LINFUSE_SHARED int tiles() const { return token_tiles * strips; }
 };

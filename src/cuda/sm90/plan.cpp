@@ -4,7 +4,6 @@
 
 #include "cuda/common/candidates.h"
 #include "cuda/common/kernels.h"
-#include "cuda/common/tensor_map.h"
 #include "cuda/formats/tuned.h"
 #include "cuda/lora/segmented/inputs.h"
 #include "cuda/sm90/cost.h"
@@ -13,32 +12,6 @@
 namespace linfuse::cuda {
 namespace sm90 {
 namespace {
-
-/// Whether every box of a tile lies in one part of W.
-bool fits_parts(const Problem& problem, int tile_rows) {
-  const std::int64_t up_rows = problem.gate == Gate::kStacked ? problem.n / 2 : problem.n;
-  std::int64_t first_row = 0;
-  for (int part = 0; part < problem.weight.part_count; ++part) {
-    if (problem.weight.parts[part].end_row == first_row) return false;
-    if (first_row % up_rows % (tile_rows / 2) != 0) return false;
-    first_row = problem.weight.parts[part].end_row;
-  }
-  return true;
-}
-
-const char* refusal(const Problem& problem, const DeviceInfo& device) {
-  if (!problem.has_base()) return "needs a base weight";
-  if (const char* reason = untuned_format(problem)) return reason;
-  // The scales of groups are read before the wait for the preceding launch.
-  if (problem.weight.grouped() && problem.weight.unsettled) return "needs a packed weight's groups";
-  if (const char* reason = segmented::unsupported(problem, device)) return reason;
-  for (int part = 0; part < problem.weight.part_count; ++part) {
-    if (!can_map(rows_of_part(problem, part), weight_row_bytes(problem))) {
-      return "needs the weight's rows aligned to 16 bytes";
-    }
-  }
-  return fits_parts(problem, kWarpgroupRows) ? nullptr : "needs parts in multiples of 32 rows";
-}
 
 Tiling completed(const Problem& problem, Tiling tiling, const Schedule& schedule) {
   tiling.workers = schedule.workers;
@@ -88,7 +61,7 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device,
 }
 
 Offer offer(const Problem& problem, const DeviceInfo& device) {
-  if (const char* reason = refusal(problem, device)) return refuse(reason);
+  if (const char* reason = unsupported(problem, device)) return refuse(reason);
   ScratchCarver carver;
   const segmented::Inputs inputs(problem, carver);
   return {.tiling = best_tiling(problem, device), .scratch_bytes = carver.bytes()};

@@ -11,12 +11,14 @@ namespace linfuse::cuda::sm90 {
 /// One tile of the output, and the block's part of K for it.
 struct Work {
   int first_token;
+  int tokens;  ///< which may go past the end of x
+  int expert;
   int row_tile;
   int first_stage;
   int end_stage;
 };
 
-/// A block's place in its list of work. Every block has some.
+/// A block's place in its list of work.
 template <class S>
 concept Scheduler = std::copyable<S> && std::constructible_from<S, const GemmParams&> &&
     requires(const S place) {
@@ -31,14 +33,17 @@ __device__ __forceinline__ int split_index(const Geometry& geometry) {
 }
 
 /// Clusters take tiles in turn. They go through all of W once for each band of token tiles, which
-/// stays in L2. A cluster's blocks split K, or take neighbouring tiles of rows.
+/// stays in L2. With experts, each of their tiles is a band. A cluster's blocks split K, or take
+/// neighbouring tiles of rows.
 class BandScheduler {
  public:
   __device__ __forceinline__ explicit BandScheduler(const GemmParams& params)
       : params_(&params), index_(cluster_index()) {}
 
   [[nodiscard]] __device__ __forceinline__ bool has_work() const {
-    return index_ < params_->tiles();
+    const experts::TokenTile* listed = params_->expert_tiles;
+    return index_ < params_->tiles() &&
+           (listed == nullptr || listed[params_->band_size.divide(index_)].count > 0);
   }
   [[nodiscard]] __device__ __forceinline__ bool is_first() const {
     return index_ < cluster_count();
@@ -54,8 +59,13 @@ class BandScheduler {
     const Divisor tiles = is_last ? params.last_band_tiles : params.band_tiles;
     const int strip = tiles.divide(in_band);
     const int first_stage = split_index(geometry) * params.split_stages;
-    return {.first_token =
-                static_cast<int>((band_start + in_band - strip * tiles.value) * geometry.tokens),
+    experts::TokenTile tokens{
+        .first = static_cast<int>((band_start + in_band - strip * tiles.value) * geometry.tokens),
+        .count = geometry.tokens};
+    if (params.expert_tiles != nullptr) tokens = params.expert_tiles[band];
+    return {.first_token = tokens.first,
+            .tokens = tokens.count,
+            .expert = tokens.expert,
             .row_tile = geometry.multicast ? 2 * strip + rank_in_cluster() : strip,
             .first_stage = first_stage,
             .end_stage = min(first_stage + params.split_stages, params.k_stages)};

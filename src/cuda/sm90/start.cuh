@@ -10,6 +10,18 @@ namespace linfuse::cuda::sm90 {
 inline constexpr int kWeightWarp = 0;
 inline constexpr int kInputWarp = 1;
 
+/// The routing may leave a block nothing to do.
+template <class S>
+__device__ __forceinline__ bool finds_work(const GemmParams& params) {
+  __threadfence();  // empties L1, which may hold an earlier call's tiles
+  if (S(params).has_work()) return true;
+  if (blockIdx.x == 0) {
+    wait_for_predecessor();  // the next launch takes this one's end for its predecessor's too
+    lower(params.go);
+  }
+  return false;
+}
+
 /// A warp sets up barriers one after another, so many share the work. The two that stream W and x
 /// meanwhile work out their first tile.
 __device__ __forceinline__ void set_up(const GemmParams& params, Header& header, int warp) {

@@ -1,6 +1,7 @@
 // Where a tile's rows of W lie.
 #pragma once
 
+#include "cuda/common/swizzle.cuh"
 #include "cuda/sm90/scheduler.cuh"
 
 namespace linfuse::cuda::sm90 {
@@ -23,6 +24,11 @@ class Tile : public Work {
   /// The row of W at `place` among the tile's rows. It may lie past the end of W.
   [[nodiscard]] __device__ __forceinline__ int row(int place) const {
     return place < box_rows() ? first_row(0) + place : first_row(1) + place - box_rows();
+  }
+
+  /// Among all experts' rows.
+  [[nodiscard]] __device__ __forceinline__ int weight_row(int row) const {
+    return expert * static_cast<int>(params_.problem.n) + row;
   }
 
   /// Whether this tile, or one that shares its stages, has any row from `begin` to `end`.
@@ -56,13 +62,6 @@ __device__ __forceinline__ int place_of(const GemmParams& params, int warp, int 
   if (params.problem.gate == Gate::kNone) return 16 * warp + index;
   if (params.problem.gate == Gate::kInterleaved) return 16 * warp + index % 8 * 2 + index / 8;
   return index / 8 * (params.geometry.rows() / 2) + 8 * warp + index % 8;
-}
-
-/// Where a row's 16-byte `piece` lies in a box that TMA swizzles.
-template <int kRowBytes>
-__device__ __forceinline__ int swizzled(int row, int piece) {
-  const int offset = row * kRowBytes;
-  return offset + (piece ^ (offset >> 7 & (kRowBytes / 16 - 1))) * 16;
 }
 
 }  // namespace linfuse::cuda::sm90

@@ -110,7 +110,8 @@ __device__ __forceinline__ void compute_tile(const StreamParams& params, const H
       sums[r][i / 4][i % 4] = sum * (scale[own] * F::kUnit) + bias[own];
     }
   }
-  const StagedSums<kGeometry> staged(sums, stage, warp);
+  // Keeping `warp` through the mainloop would take a register.
+  const StagedSums<kGeometry> staged(sums, stage, threadIdx.x / 32);
   if (!ends_call(params, header)) {
     write_products(params, tile, staged);
   } else if (problem.gated()) {

@@ -137,7 +137,10 @@ TEST_F(CApi, RunsExpertsInNvfp4WithAnAdapter) {
                               .adapter_ids = &ids.tensor,
                               .swiglu_limit = 8};
   std::size_t bytes = 0;
+  std::size_t most = 0;
   ASSERT_EQ(linfuse_moe_scratch_bytes(&call, &bytes), LINFUSE_OK);
+  ASSERT_EQ(linfuse_moe_max_scratch_bytes(&call, &most), LINFUSE_OK);
+  EXPECT_EQ(most, bytes);
   expect_refusal(linfuse_moe(&call, scratch.data(), bytes - 1, nullptr), "moe: scratch has");
   expect_refusal(linfuse_moe(&call, scratch.data(), bytes, nullptr), "expert_ids is 2 for token 1");
   chosen.values[2] = -1;

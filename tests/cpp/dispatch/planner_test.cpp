@@ -160,6 +160,35 @@ TEST(CudaPlanner, TheCublasLtRouteBoundsItsScratch) {
   }
 }
 
+TEST(CudaPlanner, TheCublasLtRouteDequantisesALargeWeightInPanels) {
+  Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 8, 8192, 128256, false);
+  problem.weight.format = Format::kInt8;
+  EXPECT_LT(choose(kCheckLinear, problem, kGpus[0], "cuda_cublaslt").scratch_bytes, 170U << 20U);
+}
+
+#ifdef LINFUSE_WITH_SM90
+TEST(CudaPlanner, ExpertsWithManyTokensGoToWgmmaUnlessInvariant) {
+  const auto kernel_for = [](int tokens, bool invariant, const DeviceInfo& gpu) {
+    const auto tensor = [](int number, std::initializer_list<std::int64_t> sizes,
+                           DType dtype = DType::kBFloat16) {
+      return imaginary(number, dtype, {DeviceType::kCuda}, sizes);
+    };
+    const MoeArgs args{.x = tensor(1, {tokens, 2048}),
+                       .gate_up = {WeightView::dense(tensor(2, {128, 768, 2048}))},
+                       .down = {WeightView::dense(tensor(3, {128, 2048, 768}))},
+                       .expert_ids = tensor(4, {tokens, 8}, DType::kInt32),
+                       .expert_weights = tensor(5, {tokens, 8}),
+                       .out = tensor(6, {tokens, 2048}),
+                       .batch_invariant = invariant};
+    return choose(kCheckMoe, describe(args), gpu).kernel->name;
+  };
+  EXPECT_EQ(kernel_for(32, false, kGpus[0]), "cuda_mma");
+  EXPECT_EQ(kernel_for(4096, false, kGpus[0]), "cuda_wgmma");
+  EXPECT_EQ(kernel_for(4096, true, kGpus[0]), "cuda_mma");
+  EXPECT_EQ(kernel_for(4096, false, kGpus[1]), "cuda_mma");
+}
+#endif
+
 TEST(CudaPlanner, TheMostScratchCoversEverySmallerCall) {
   bool falls = false;
   for (const DeviceInfo& gpu : kGpus) {
@@ -193,13 +222,14 @@ TEST(CudaPlanner, ANarrowLayerSplitsKToFillTheCard) {
     EXPECT_GT(choose(kCheckLinear, problem, gpu).tiling.k_splits, 1);
 }
 
-TEST(CudaPlanner, OlderCardsGoToMmaAndFloat32ToCublasLt) {
+TEST(CudaPlanner, OlderCardsGoToMmaAndLongPromptsAndFloat32ToCublasLt) {
   const auto kernel_for = [](DType dtype, int tokens, const DeviceInfo& gpu) {
     return choose(kCheckLinear, problem_of(gpu.type, dtype, tokens, 4096, 4096, true), gpu)
         .kernel->name;
   };
   EXPECT_EQ(kernel_for(DType::kBFloat16, 33, kGpus[1]), "cuda_mma");
-  EXPECT_EQ(kernel_for(DType::kFloat16, 4096, kGpus[2]), "cuda_mma");
+  EXPECT_EQ(kernel_for(DType::kFloat16, 1000, kGpus[2]), "cuda_mma");
+  EXPECT_EQ(kernel_for(DType::kFloat16, 4096, kGpus[2]), "cuda_cublaslt");
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, kGpus[0]), "cuda_cublaslt");
 }
 

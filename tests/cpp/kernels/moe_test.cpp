@@ -134,6 +134,25 @@ TEST_P(Moe, ManyExpertsWhetherIdleOrCrowded) {
   }
 }
 
+// Experts have several tiles of tokens and of rows, and a block goes on from one to the next.
+TEST_P(Moe, ManyTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "is for the GPU's tiles";
+  for (const Form form : kAllForms) {
+    for (const int tokens : {100, 230, 900}) {
+      MoeCase c = draw(Batch::kLarge, form);
+      // The first makes the mma kernel's blocks take several tiles of rows each.
+      const bool has_runs = tokens == 100;
+      c.up.tokens = tokens;
+      c.up.k = has_runs ? 64 : 192;
+      c.up.columns = has_runs ? 168 : 320;
+      c.down.columns = 328;
+      c.experts = has_runs ? 240 : 9;
+      c.choices = 3;
+      check(c);
+    }
+  }
+}
+
 TEST_P(Moe, AReplayFollowsNewRouting) {
   for (const Batch batch : kBatches) {
     MoeCase c = draw(batch, Form::kInt8);

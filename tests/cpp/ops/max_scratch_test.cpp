@@ -1,5 +1,6 @@
 // `max_scratch_bytes` against the scratch of every smaller call.
 #include "core/strided.h"
+#include "linfuse/moe.h"
 #include "support/device_test.h"
 #include "support/imaginary.h"
 
@@ -23,6 +24,7 @@ LinearArgs layer(int tokens) {
 }
 
 std::size_t bytes_of(const LinearArgs& args) { return Plan(args).scratch_bytes(); }
+std::size_t bytes_of(const MoeArgs& args) { return Plan(args).scratch_bytes(); }
 
 template <class Args>
 std::size_t bytes_of(const Args& args) {
@@ -47,6 +49,20 @@ TEST_P(MaxScratch, OfALayerWithABorrowedAdapter) {
                                  {{kSide, AdapterSlice{matrix(4, 16), matrix(5, kSide, 16)}}}};
       },
       256);
+}
+
+TEST_P(MaxScratch, OfExperts) {
+  const auto experts = [](std::uintptr_t number) {
+    return WeightView::dense(imaginary(number, DType::kFloat16, {GetParam()}, {8, kSide, kSide}));
+  };
+  expect_the_most([&](int tokens) {
+    return MoeArgs{.x = matrix(1, tokens),
+                   .gate_up = {experts(2)},
+                   .down = {experts(3)},
+                   .expert_ids = matrix(4, tokens, 2, DType::kInt32),
+                   .expert_weights = matrix(5, tokens, 2),
+                   .out = matrix(6, tokens)};
+  });
 }
 
 TEST_P(MaxScratch, OfAScaledMatmul) {

@@ -41,6 +41,19 @@ def test_more_than_two_billion_elements(gpu, k, n, kernel):
     torch.testing.assert_close(linfuse.add_lora(y, x, pool, ids)[rows].float(), expected, **close)
 
 
+@pytest.mark.parametrize("group_size", [None, 128])
+def test_a_weight_that_is_dequantised_in_several_panels(gpu, group_size):
+    k, n = 8192, 17000
+    options = {"dtype": torch.bfloat16, "device": gpu}
+    codes = torch.randint(-8, 8, (n, k), dtype=torch.int8, device=gpu)
+    scales = 2.0 ** torch.randint(-2, 3, (n, k // (group_size or k)), **options)
+    w = linfuse.pack_quantized(codes, scales, format="int4", group_size=group_size)
+    x = torch.randint(-2, 3, (9, k), **options)
+    y = linfuse.linear(x, w, out_dtype=torch.float32, kernel="cuda_cublaslt")
+    weights = codes.double() * scales.repeat_interleave(group_size or k, 1)
+    assert torch.equal(y.double(), x.double() @ weights.T)
+
+
 @pytest.mark.parametrize("format", ["dense", "int8"])
 @pytest.mark.parametrize("tokens", [1, 24, 80, 600])
 def test_overlapped_calls_that_update_one_tensor(gpu, tokens, format):

@@ -257,21 +257,14 @@ def test_a_shared_factor_is_stored_once():
 
 
 def test_scratch_does_not_grow_with_tokens_times_experts(device):
-    def scratch(experts):
+    def scratch(experts, tokens):
         block = ExactExperts(device, experts=experts)
-        return block.call(*block.inputs(2000), op=linfuse.explain_moe).scratch_bytes
+        return block.call(*block.inputs(tokens), op=linfuse.explain_moe).scratch_bytes
 
-    assert scratch(256) - scratch(4) < 256 * 256
+    def of_more_tokens(experts):
+        return scratch(experts, 8000) - scratch(experts, 4000)
 
-
-def test_fewer_tokens_never_need_more_scratch(device):
-    block = ExactExperts(device, experts=3)
-    inputs = block.inputs(300)
-    sizes = [
-        block.call(*(each[:tokens] for each in inputs), op=linfuse.explain_moe).scratch_bytes
-        for tokens in range(301)
-    ]
-    assert sizes == sorted(sizes)
+    assert of_more_tokens(256) - of_more_tokens(4) < 256 * 256
 
 
 def test_it_compiles_into_one_graph(device):

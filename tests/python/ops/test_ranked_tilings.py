@@ -5,13 +5,14 @@ import torch
 from exact_layer import ExactLayer, assert_equal
 
 import linfuse
+from linfuse._native import kernel_names
 
 
 @pytest.mark.parametrize(
     ("kernel", "tokens"), [("cuda_decode_deep", 5), ("cuda_decode_wide", 24), ("cuda_wgmma", 100)]
 )
 def test_the_best_ranked_tilings_are_exact(gpu, kernel, tokens):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if torch.cuda.get_device_capability() != (9, 0) or "cuda_wgmma" not in kernel_names():
         pytest.skip("the cost models are an H100's")
     layer = ExactLayer(gpu, k=4096, widths=(512, 256))
     x, ids = layer.inputs(tokens)

@@ -32,18 +32,22 @@ const char* unsupported(const Problem& problem, const DeviceInfo& device) {
   return nullptr;
 }
 
-Inputs::Inputs(const Problem& problem, ScratchCarver& carver)
-    : prologue_(problem, {.copy = needs_aligning(problem), .base = true}, carver) {
-  if (!problem.has_adapters()) return;
-  shrunk_.slice_planes = ceil_div(problem.adapters.max_rank, kPlaneRanks);
-  shrunk_.tokens = static_cast<int>(problem.tokens);
+Shrunk carve_shrunk(const Problem& problem, ScratchCarver& carver) {
+  if (!problem.has_adapters()) return {};
+  Shrunk shrunk{.slice_planes = ceil_div(problem.adapters.max_rank, kPlaneRanks),
+                .tokens = static_cast<int>(problem.tokens)};
   const std::int64_t values =
-      problem.tokens * problem.adapters.slices * shrunk_.slice_planes * kPlaneRanks;
-  shrunk_.data = carver.take<std::uint16_t>(values);
-  if (problem.x.dtype != DType::kFloat16) return;
-  shrunk_.spilled = carver.take<float>(values);
-  shrunk_.spill_flags =
+      problem.tokens * problem.adapters.slices * shrunk.slice_planes * kPlaneRanks;
+  shrunk.data = carver.take<std::uint16_t>(values);
+  if (problem.x.dtype != DType::kFloat16) return shrunk;
+  shrunk.spilled = carver.take<float>(values);
+  shrunk.spill_flags =
       carver.take<std::uint8_t>(std::int64_t{Windows(problem).count} * kSpillFlags);
+  return shrunk;
 }
+
+Inputs::Inputs(const Problem& problem, ScratchCarver& carver)
+    : prologue_(problem, {.copy = needs_aligning(problem), .base = true}, carver),
+      shrunk_(carve_shrunk(problem, carver)) {}
 
 }  // namespace linfuse::cuda::lora::segmented

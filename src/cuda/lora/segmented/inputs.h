@@ -10,6 +10,8 @@ namespace linfuse::cuda::lora::segmented {
 /// Why these kernels and the wgmma kernel cannot take a problem, or null.
 const char* unsupported(const Problem& problem, const DeviceInfo& device);
 
+Shrunk carve_shrunk(const Problem& problem, ScratchCarver& carver);
+
 class Inputs {
  public:
   Inputs(const Problem& problem, ScratchCarver& carver);

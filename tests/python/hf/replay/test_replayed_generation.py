@@ -292,6 +292,7 @@ def test_threads_generate_in_step_with_graphs_of_their_own(llama, gpu, recorder)
 
 
 def test_calls_leave_no_memory_behind(llama, gpu, recorder):
+    gc.collect()  # or earlier tests' tensors may go meanwhile
     model, used = llama.load(device=gpu), []
     for _ in range(6):
         scored(model)

@@ -26,7 +26,7 @@ bool can_run(std::string_view name, const Problem& problem, const DeviceInfo& de
 
 /// Without adapters, wgmma measures up to 30% faster than wide tiles. With them, it gains where the
 /// finish kernel would have many rows of B, and on large weights; on small ones its shrink ends
-/// last, as it does in 4 bits and after a prologue. Its four warpgroups also convert 4 bits up to
+/// last, as it does after a prologue. Its four warpgroups also convert 4 bits up to
 /// 10% sooner, where they fill the card.
 bool suits_wgmma(const Problem& p, const DeviceInfo& device) {
   constexpr std::int64_t kManyRows = 6000;
@@ -34,10 +34,8 @@ bool suits_wgmma(const Problem& p, const DeviceInfo& device) {
   const bool is_wide = p.tokens > kDeepTokens;
   const std::int64_t bytes = p.n * p.weight.depth(p.k) * info_of(p.weight.format).bits / 8;
   const bool has_many_rows = p.n >= (p.weight.grouped() && !is_wide ? kLargeSide : kManyRows);
-  const bool has_four_bits = info_of(p.weight.format).bits == 4;
-  const bool hides_shrink =
-      bytes >= kLargeWeightBytes && !has_four_bits && !p.weight.quantizes_inputs;
-  const bool converts_sooner = has_four_bits && p.n >= 200 * device.processors;
+  const bool hides_shrink = bytes >= kLargeWeightBytes && !p.weight.quantizes_inputs;
+  const bool converts_sooner = info_of(p.weight.format).bits == 4 && p.n >= 200 * device.processors;
   const bool is_half_full = p.tokens > kDeepTokens / 2;
   const bool gains = p.has_adapters() ? (is_half_full && has_many_rows) || (is_wide && hides_shrink)
                                       : is_wide || (is_half_full && converts_sooner);

@@ -6,6 +6,8 @@ import pytest
 import torch
 from cases import DTYPE, GRAPHS, INPUT_ROUNDING, account, awq_with_zeros, w8a8, with_strategy
 from expert_cases import (
+    BFLOAT,
+    BFLOAT_ROUNDING,
     EXPERTS,
     ExpertCase,
     edit_tensors,
@@ -42,13 +44,13 @@ DENSE = ["modules", "parameters", "mixed-forms", "shared"]
 DENSE += ["mixtral", "transformers", "glm", "gpt-oss", "gpt-oss-mixed"]
 
 
-def rounded_to_int8(folder, copy):
+def rounded_to_int8(folder, copy, dtype=DTYPE):
     def rounded(key, weight):
         if key.endswith(("gate_up_proj", "down_proj")):  # GPT-OSS's, with the inputs first
             return rounded("_proj.weight", weight.mT).mT
         if not key.endswith("_proj.weight"):
             return weight
-        return linfuse.pack(weight.to(getattr(torch, DTYPE)), "int8").dequantize(torch.float32)
+        return linfuse.pack(weight.to(getattr(torch, dtype)), "int8").dequantize(torch.float32)
 
     def change(tensors):
         return {key: rounded(key, each) for key, each in tensors.items()}
@@ -120,8 +122,13 @@ def gpt_oss_cases(root):
         "gpt-oss-rounding": ExpertCase.plain(folder, adapters, quantization="linfuse"),
         "gpt-oss-mxfp4": ExpertCase.gpt_oss_in_mxfp4(folder, adapters, root),
     }
+    if ON_GPU:  # FlashAttention takes its sinks only in bf16
+        for case in cases.values():
+            case.options, case.tolerance = case.options | BFLOAT, BFLOAT_ROUNDING
     cases["gpt-oss-mixed"].extras = {"3d": list(adapters)}
-    cases["gpt-oss-rounding"].exact = Checkpoint(rounded_to_int8(folder, root / "int8"), adapters)
+    dtype = cases["gpt-oss-rounding"].job()["options"]["dtype"]
+    int8 = rounded_to_int8(folder, root / "int8", dtype)
+    cases["gpt-oss-rounding"].exact = Checkpoint(int8, adapters)
     return cases
 
 

@@ -3,6 +3,7 @@
 
 #include "cuda/common/kernels.h"
 #include "cuda/common/runtime.h"
+#include "cuda/cublaslt/epilogue.h"
 #include "cuda/cublaslt/gemm.h"
 #include "cuda/reference/convert.h"
 #include "cuda/reference/dequantize.h"
@@ -94,7 +95,9 @@ class CublasLtLayer {
     if (tile.weight.grouped()) {  // the product has its scales in it
       tile.weight = {.part_count = 1, .parts = {{dense_.row(0), 0, problem_.n}}};
     }
-    if (lora_) {
+    if (lora_ && !tile.has_adapters()) {
+      launch_epilogue(tile, products_.split(0), stream);
+    } else if (lora_) {
       stream::shrink_and_finish(tile, device_, *lora_, products_, stream);
     } else {
       launch_plain_layer(tile, products_.split(0), plain_shrunk_, stream);

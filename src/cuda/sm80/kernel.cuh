@@ -41,6 +41,8 @@ class Block {
   static constexpr int kInputBytes = kGeometry.input_bytes();
   static constexpr bool kTakesRuns = kGeometry.takes_runs();
   using Rows = TileRows<kRows>;
+  /// Wider tiles have more segments, and more registers once their sums are written.
+  using Expander = Expand<typename F::Element, kRows, kTokens >= 64 ? 3 : 1>;
 
  public:
   __device__ __forceinline__ Block(const Params& params, Header& header, TokenTile tokens, int run)
@@ -64,21 +66,17 @@ class Block {
       __syncthreads();  // all wait for the header
     });
     const bool expands = problem_.has_adapters();
-    const Expand<typename F::Element, kRows> expand(
-        params_, header_, PairAdapter::of(params_, expands ? own.slot(params_) : -1),
-        work_.tokens.count);
+    const Expander expand(params_, header_,
+                          PairAdapter::of(params_, expands ? own.slot(params_) : -1),
+                          work_.tokens.count);
 
     typename Loader<F, kShape>::Place place(params_, header_, work_);
     int tile = work_.first_tile;
 #pragma unroll 1
     do {
       const Rows rows(problem_, tile);
-      typename Expand<typename F::Element, kRows>::Held held;
-      if constexpr (kTokens == 8) {
-        held = expand.fetch(rows, is_shrunk);
-      } else {
-        expand.prefetch(rows);
-      }
+      typename Expander::Held held;
+      if (kTokens == 8) held = expand.fetch(rows, is_shrunk);
       float* sums = multiply(rows, loader, place);
       if (!expand.empty()) {
         wait_for_predecessor();

@@ -48,12 +48,13 @@ struct Item {
 
 /// Returns the number of segments. The whole block calls this.
 __device__ __forceinline__ int list_segments(const Params& params, Segments& segments) {
+  const AdapterData& adapters = params.problem.adapters;
   if (!params.shrinks_by_pair) {
     const OwnToken own(params.pairs, blockIdx.x);
     if (threadIdx.x < own.tile.count) segments.pairs[threadIdx.x] = own.member.pair;
-    return find_segments(segments, PairAdapter::of(params, own.slot(params)), own.tile.count);
+    const int slot = own.slot(params);
+    return find_segments(segments, {slot < adapters.slots ? slot : -1}, own.tile.count);
   }
-  const AdapterData& adapters = params.problem.adapters;
   const std::int64_t id = load_id(adapters.ids, blockIdx.x / params.pairs.choices);
   const TokenTile tile = tile_of_pair(params.pairs, blockIdx.x);
   const int slot = tile.count > 0 ? adapters.slot(id, tile.expert, params.pairs.experts) : -1;

@@ -74,12 +74,18 @@ struct PairAdapter {
     // Experts have no adjustments.
     const int slices = params.pairs.experts > 1 ? 1 : adapters.slices;
     bool adjusted = false;
+    bool is_empty = false;
+    constexpr int kAtOnce = 3;  // q, k and v
 #pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice) {
-      const SliceEntry entry = load_entry(adapters, slot, slice);
-      if (entry.rank == kEmptySlot) return {-1, kBadId};
-      adjusted |= entry.adjusted;
+    for (int first = 0; first < slices; first += kAtOnce) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const SliceEntry entry = load_entry(adapters, slot, min(first + i, slices - 1));
+        is_empty |= entry.rank == kEmptySlot;
+        adjusted |= entry.adjusted;
+      }
     }
+    if (is_empty) return {-1, kBadId};
     return {slot, adjusted ? kAdjusted : std::uint8_t{0}};
   }
 };

@@ -262,7 +262,8 @@ def test_scratch_does_not_grow_with_tokens_times_experts(device):
         return block.call(*block.inputs(tokens), op=linfuse.explain_moe).scratch_bytes
 
     def of_more_tokens(experts):
-        return scratch(experts, 8000) - scratch(experts, 4000)
+        """Both counts have the widest tiles, of which each expert may leave one nearly empty."""
+        return scratch(experts, 16000) - scratch(experts, 8000)
 
     assert of_more_tokens(256) - of_more_tokens(4) < 256 * 256
 

@@ -102,8 +102,12 @@ int finish_min_shared_bytes(const Problem& problem) {
 void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
                    GoSignal go, const DeviceInfo& device, int shared_bytes, Stream stream) {
   const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
-  // A window has at most a group per token, and each group needs a block.
-  const int blocks = std::max(ceil_div(device.processors, windows), kWindowTokens);
+  // Each group needs a block. Every slot, no adapter and bad ids may each leave one that isn't
+  // full.
+  const auto most_groups = static_cast<int>(std::min<std::int64_t>(
+      std::int64_t{problem.adapters.slots} + 2 + (kWindowTokens - 1) / kGroupTokens,
+      kWindowTokens));
+  const int blocks = std::max(ceil_div(device.processors, windows), most_groups);
   shared_bytes = std::max(shared_bytes, finish_min_shared_bytes(problem));
   const bool whole_quads = holds_whole_quads(problem.out, problem.x.dtype) &&
                            holds_whole_quads(problem.residual, problem.x.dtype) &&

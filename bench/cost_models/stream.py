@@ -6,7 +6,7 @@ from cost_models.samples import Array, Columns, Model, Values, ceil_div, round_u
 
 # From geometry.h and sizes.cpp.
 _MAX_DEEP_TOKENS = 16
-_DEEP_ROWS, _TALL_ROWS, _WIDE_ROWS = 32, 48, 128
+_DEEP_ROWS, _TALL_ROWS = 32, 48
 _DEEP_ROW_BYTES, _WIDE_ROW_BYTES = 512, 128
 _MAX_STAGES = 12
 _HEADER_BYTES = 10 * 1024

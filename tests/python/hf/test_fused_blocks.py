@@ -130,9 +130,11 @@ class Kernels(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def test_what_a_block_adds_to_a_padded_step():
+@pytest.mark.parametrize(("dtype", "casts"), [(torch.float32, 0), (torch.bfloat16, 2)])
+def test_what_a_block_adds_to_a_padded_step(dtype, casts):
     def kernels(layers):
-        model = linfuse.load_model(original_model("llama", num_hidden_layers=layers), "int8")
+        original = original_model("llama", num_hidden_layers=layers).to(dtype)
+        model = linfuse.load_model(original, "int8")
         tokens, mask = left_padded_batch().values()
         # It leaves its hooks in place.
         prompt = model(tokens[:, :-1], mask[:, :-1], output_hidden_states=True)
@@ -141,7 +143,8 @@ def test_what_a_block_adds_to_a_padded_step():
         assert seen.key_heads == {2}
         return seen.names
 
-    assert kernels(3) - kernels(2) == {"_eager_linear": 4, "bmm": 1, "cat": 2, "attention": 1}
+    expected = Counter(_eager_linear=4, bmm=1, cat=2, attention=1, _to_copy=casts)
+    assert kernels(3) - kernels(2) == expected
 
 
 def test_a_replayed_step_repeats_no_keys(llama, monkeypatch, device):

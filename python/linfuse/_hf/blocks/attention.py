@@ -81,7 +81,11 @@ def attend(
         q, k = _source_of(module).apply_rotary_pos_emb(q, k, *angles)
         v = v.unflatten(0, (rows, tokens)).transpose(1, 2)
     else:
-        q, k = torch.bmm(qk, rotation).split_with_sizes((q_heads, kv_heads), 1)
+        if rotation.dtype == qk.dtype:
+            qk = torch.bmm(qk, rotation)
+        else:
+            qk = torch.bmm(qk.float(), rotation).to(qk.dtype)
+        q, k = qk.split_with_sizes((q_heads, kv_heads), 1)
         k, v = k.unsqueeze(2), v.unsqueeze(2)
     if (cache := _cache_among(keywords)) is not None:
         k, v = cache.update(k, v, module.layer_idx)
@@ -147,9 +151,7 @@ def _rotation(
     source = _source_of(module)
     if not (
         rows * size * size <= _MOST_ROTATION_ELEMENTS
-        # Some families keep the angles in fp32, and most CPUs multiply 16-bit matrices slowly.
-        and cos.dtype == qk.dtype
-        and (qk.is_cuda or qk.dtype == torch.float32)
+        and cos.dtype == qk.dtype  # some families keep the angles in fp32
         and is_stock(source.apply_rotary_pos_emb)
         and is_stock(source.rotate_half)
     ):
@@ -157,6 +159,8 @@ def _rotation(
     identity = torch.eye(size, dtype=qk.dtype, device=qk.device)
     heads = identity[:, None].expand(len(cos), size, 1, size)
     matrices: torch.Tensor = source.apply_rotary_pos_emb(heads, heads[:, :1], cos, sin)[0]
+    if not qk.is_cuda:  # most CPUs multiply 16-bit matrices slowly
+        matrices = matrices.float()
     return matrices.squeeze(2).expand(rows, size, size)
 
 

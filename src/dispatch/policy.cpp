@@ -52,10 +52,17 @@ bool suits_cublaslt(const Problem& p) {
          p.tokens > (is_large ? kWgmmaTileTokens : kDecodeTokens);
 }
 
-/// From 1024 tokens on, dequantising and finishing add under a half to cuBLASLt's time. The mma
-/// kernel takes over twice that time on an H100. W8A8 would lose its 8-bit products.
+/// Otherwise the route around cuBLASLt does that part with reference code.
+bool has_tuned_steps(Problem p, const DeviceInfo& device) {
+  p.weight = {};
+  return p.x.stride >= p.k && (!p.has_adapters() || can_run("cuda_lora", p, device));
+}
+
+/// From 1024 tokens on, dequantising for cuBLASLt takes 1.3 to 1.6 times the floor on an H100,
+/// where the mma kernel takes about 2.5. W8A8 would lose its 8-bit products.
 bool suits_dequantizing(const Problem& p, const DeviceInfo& device) {
-  return p.tokens >= 1024 && !p.weight.quantizes_inputs && can_run("cuda_cublaslt", p, device);
+  return p.tokens >= 1024 && !p.weight.quantizes_inputs && has_tuned_steps(p, device) &&
+         can_run("cuda_cublaslt", p, device);
 }
 
 /// With scales by row, cuBLASLt works in pairs of 128 × 128 tiles. Where those fill the card it
@@ -99,7 +106,7 @@ const char* deferral(const Kernel& kernel, const Offer& offer, const Problem& pr
   if (name == "cuda_wgmma" && suits_cublaslt(problem)) {
     return "leaves a plain dense product to cuBLASLt";
   }
-  if (name == "cuda_mma" && problem.is_bare_product()) {
+  if (name == "cuda_mma" && problem.is_bare_product() && has_tuned_steps(problem, device)) {
     return "leaves a plain dense product to cuBLASLt";
   }
   if (name == "cuda_mma" && suits_dequantizing(problem, device)) {

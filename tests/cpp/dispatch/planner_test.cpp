@@ -166,6 +166,19 @@ TEST(CudaPlanner, TheCublasLtRouteDequantisesALargeWeightInPanels) {
   EXPECT_LT(choose(kCheckLinear, problem, kGpus[0], "cuda_cublaslt").scratch_bytes, 170U << 20U);
 }
 
+TEST(CudaPlanner, ALongPromptStaysOnMmaWhereCublasLtWouldNeedReferenceCode) {
+  const auto kernel_for = [](bool adapted, const auto& change) {
+    Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 2048, 4096, 4096, adapted);
+    change(problem);
+    return choose(kCheckLinear, problem, kGpus[1]).kernel->name;
+  };
+  for (const bool adapted : {false, true}) {
+    EXPECT_EQ(kernel_for(adapted, [](Problem&) {}), "cuda_cublaslt");
+    EXPECT_EQ(kernel_for(adapted, [](Problem& p) { p.x.stride = 0; }), "cuda_mma");
+  }
+  EXPECT_EQ(kernel_for(true, [](Problem& p) { p.adapters.slices = 7; }), "cuda_mma");
+}
+
 #ifdef LINFUSE_WITH_SM90
 TEST(CudaPlanner, ExpertsWithManyTokensGoToWgmmaUnlessInvariant) {
   const auto kernel_for = [](int tokens, bool invariant, const DeviceInfo& gpu) {

@@ -33,7 +33,7 @@ struct WeightData {
   bool quantizes_inputs = false;
   float input_scale = 0.0F;  ///< 0 if each token has its own
   /// The caller's 8-bit matrix, as `matmul` has it: in order, with no bias on its codes, and with a
-  /// column of scales or none. Only the tuned CUDA kernels read it.
+  /// column of scales or none. Only the stream and wgmma kernels read it.
   bool borrowed = false;
   bool fast_accum = false;  ///< whether fp8's sums may stay in the tensor cores
   bool unsettled = false;   ///< whether a launch in flight may be writing the codes or their scales

@@ -12,7 +12,7 @@
 
 namespace linfuse {
 
-/// "int8, int4 or fp8"
+/// The names of those formats, as in "int8 or fp8".
 std::string formats_that(bool (*hold)(const FormatInfo&));
 
 struct Scheme {

@@ -1,4 +1,4 @@
-// Rows of int8 codes with one scale each, in the layout of core/code_layout.h.
+// Rows of int8 codes with one scale each, in the layout of formats/code_layout.h.
 #if defined(LINFUSE_CPU_FORMATS_INT8_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LINFUSE_CPU_FORMATS_INT8_INL_H
 #undef LINFUSE_CPU_FORMATS_INT8_INL_H

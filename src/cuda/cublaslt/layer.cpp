@@ -105,7 +105,7 @@ class CublasLtLayer {
   }
 
  private:
-  /// Scales of whole rows wait for the finish, which keeps this exact.
+  /// Scales of whole rows wait for the epilogue, which keeps this exact.
   void dequantize(std::int64_t first_row, std::int64_t rows, Stream stream) const {
     Dequantization job{problem_.device, problem_.weight, problem_.x.dtype, rows,
                        problem_.k,      dense_};

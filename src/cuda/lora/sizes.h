@@ -1,4 +1,4 @@
-// Sizes that both shrinks share.
+// Sizes that the shrinks share.
 #pragma once
 
 namespace linfuse::cuda::lora {

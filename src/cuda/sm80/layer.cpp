@@ -13,7 +13,7 @@ constexpr std::int64_t kMaxExtent = 1 << 29;
 constexpr std::int64_t kMaxOutputs = std::int64_t{1} << 35;
 constexpr int kBandTiles = 8;
 /// A block goes on to more tiles of rows until it has read this much, to spread its start-up.
-constexpr int kRunBytes = 96 << 10;
+constexpr int kBlockRunBytes = 96 << 10;
 constexpr int kShrinkBlocksPerSm = 4;
 constexpr int kMaxShrinkChunks = 8;
 
@@ -142,7 +142,7 @@ Layer::Layer(const Problem& problem, const Pairs& pairs, Role role, const Device
     params_.group_offsets.zeros[i] = offset_in(tables.zeros, geometry.rows(), i * kBlockInputs);
   }
   if (geometry.takes_runs() && role.k_splits == 1) {
-    const std::int64_t by_bytes = kRunBytes / geometry.rows() / params_.weight_row_bytes;
+    const std::int64_t by_bytes = kBlockRunBytes / geometry.rows() / params_.weight_row_bytes;
     const std::int64_t by_blocks = std::int64_t{params_.row_tiles} *
                                    std::min(pairs.tile_count, pairs.experts) /
                                    (geometry.shape.blocks * device.processors);

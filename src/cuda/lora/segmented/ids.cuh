@@ -31,9 +31,6 @@ struct SliceRows {
   __device__ __forceinline__ SliceRows(const AdapterData& adapters, int slice)
       : begin(slice_bounds(adapters)[slice]), end(slice_bounds(adapters)[slice + 1]) {}
 
-  [[nodiscard]] __device__ __forceinline__ bool has(int row) const {
-    return row >= begin && row < end;
-  }
   /// Where W's `row` lies in a plane of B.
   [[nodiscard]] __device__ __forceinline__ const std::byte* in_plane(const std::byte* b, int plane,
                                                                      int row) const {

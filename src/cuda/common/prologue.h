@@ -19,6 +19,11 @@ inline constexpr int kScaleOverhang = 256;
 /// Room for W8A8's codes and scales of x.
 BaseInputs carve_codes(const Problem& problem, ScratchCarver& carver);
 
+/// Whether x is not in whole, aligned pieces of 16 bytes.
+inline bool needs_aligning(const Problem& problem) {
+  return problem.k % 8 != 0 || !problem.x.aligned_to(16);
+}
+
 class Prologue {
  public:
   /// The norm needs no asking for.

@@ -83,11 +83,13 @@ class CublasLtLayer {
     return lacks;
   }
 
-  void run(Problem tile, Stream stream) const {
+  void run(Problem tile, bool is_first, Stream stream) const {
     tile = norm_.run(tile, stream);
     if (tile.weight.quantizes_inputs) quantize_inputs(tile, inputs_, stream);
     for_each_gemm(tile, [&](const Gemm& gemm, std::int64_t first_row) {
-      if (problem_.weight.format != Format::kDense) dequantize(first_row, gemm.n, stream);
+      const bool is_in_scratch = !is_first && gemm.n == tile.n;
+      if (problem_.weight.format != Format::kDense && !is_in_scratch)
+        dequantize(first_row, gemm.n, stream);
       multiply(gemm, stream);
     });
     if (is_bare(tile)) return;
@@ -187,7 +189,7 @@ void run(const Problem& problem, const DeviceInfo& device, const Tiling& tiling,
   const DeviceScope scope(problem.device.index);
   const CublasLtLayer layer(problem, device, tiling.tile_tokens, scratch);
   for (std::int64_t token = 0; token < problem.tokens; token += tiling.tile_tokens) {
-    layer.run(token_range(problem, token, tiling.tile_tokens), stream);
+    layer.run(token_range(problem, token, tiling.tile_tokens), token == 0, stream);
   }
 }
 

@@ -1,10 +1,16 @@
-// The last launch of every `moe` kernel.
+// The scratch of `moe`'s two products, and the last launch of every `moe` kernel.
 #pragma once
 
 #include "core/moe_problem.h"
 #include "core/scratch.h"
 
 namespace linfuse::cuda::experts {
+
+/// Room for so many hidden states, in whole pieces of 16 bytes.
+inline Rows carve_hidden(const MoeProblem& problem, std::int64_t rows, ScratchCarver& carver) {
+  const std::int64_t stride = round_up(problem.down.k, 8);
+  return {carver.take<std::uint16_t>(rows * stride), stride, problem.up.x.dtype};
+}
 
 /// Room for so many outputs of the down projection, in fp32.
 inline Rows carve_outputs(const MoeProblem& problem, std::int64_t rows, ScratchCarver& carver) {

@@ -1,5 +1,6 @@
 #include "cuda/sm80/layer.h"
 
+#include <ranges>
 #include <tuple>
 
 #include "adapters/pool_table.h"
@@ -12,14 +13,10 @@ namespace {
 constexpr std::int64_t kMaxExtent = 1 << 29;
 constexpr std::int64_t kMaxOutputs = std::int64_t{1} << 35;
 constexpr int kBandTiles = 8;
-/// A block goes on to more tiles of rows until it has read this much, to spread its start-up.
+/// A block goes on to more tiles of rows until it has read up to this much, to spread its start-up.
 constexpr int kBlockRunBytes = 96 << 10;
 constexpr int kShrinkBlocksPerSm = 4;
 constexpr int kMaxShrinkChunks = 8;
-
-bool needs_aligning(const Problem& problem) {
-  return problem.k % 8 != 0 || !problem.x.aligned_to(16);
-}
 
 Partials carve_partials(const Problem& problem, int splits, ScratchCarver& carver) {
   if (splits == 1) return {};
@@ -66,6 +63,17 @@ int stages_of(const Geometry& geometry, const GroupTables& tables) {
                      (geometry.shape.row_tiles == 1 && geometry.steps == 1);
   const bool fits = geometry.shared_bytes(kMaxStages, tables.row_bytes()) <= kMaxSharedBytes;
   return gains && fits ? kMaxStages : kMinStages;
+}
+
+/// The run whose waves of blocks end soonest. A block's start-up takes about half a tile's time.
+int run_tiles_of(const Params& params, const Geometry& geometry, std::int64_t token_tiles,
+                 const DeviceInfo& device) {
+  const auto cost = [&](int tiles) {
+    const std::int64_t blocks = token_tiles * ceil_div(params.row_tiles, tiles);
+    return ceil_div(blocks, geometry.shape.blocks * device.processors) * (2 * tiles + 1);
+  };
+  const int longest = std::max(kBlockRunBytes / geometry.rows() / params.weight_row_bytes, 1);
+  return std::ranges::min(std::views::iota(1, longest + 1), {}, cost);
 }
 
 void launch_product(const Params& params, const LaunchShape& shape, Stream stream) {
@@ -142,11 +150,7 @@ Layer::Layer(const Problem& problem, const Pairs& pairs, Role role, const Device
     params_.group_offsets.zeros[i] = offset_in(tables.zeros, geometry.rows(), i * kBlockInputs);
   }
   if (geometry.takes_runs() && role.k_splits == 1) {
-    const std::int64_t by_bytes = kBlockRunBytes / geometry.rows() / params_.weight_row_bytes;
-    const std::int64_t by_blocks = std::int64_t{params_.row_tiles} *
-                                   std::min(pairs.tile_count, pairs.experts) /
-                                   (geometry.shape.blocks * device.processors);
-    params_.run_tiles = static_cast<int>(std::max<std::int64_t>(std::min(by_bytes, by_blocks), 1));
+    params_.run_tiles = run_tiles_of(params_, geometry, role.usual_tiles, device);
   }
   if (reorders_pairs_) {
     params_.problem.base.values = {carver.take<std::uint16_t>(pairs.count * weight.place_count),

@@ -20,7 +20,8 @@ Geometry geometry_of(const Problem& problem, int shape);
 struct Role {
   int shape = 0;
   int k_splits = 1;
-  int pairs_per_input = 1;  ///< the problem's tokens are the rows of x
+  std::int64_t usual_tiles = 1;  ///< of pairs, that are not empty
+  int pairs_per_input = 1;       ///< the problem's tokens are the rows of x
   bool settled = false;
 };
 

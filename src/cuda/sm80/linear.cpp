@@ -35,7 +35,7 @@ Layer layer_of(const Problem& problem, const DeviceInfo& device, ScratchCarver& 
   }
   const auto tokens = static_cast<int>(problem.tokens);
   const Pairs pairs{tokens, kShapes[shape].tokens, ceil_div(tokens, kShapes[shape].tokens)};
-  return {problem, pairs, {shape, splits}, device, carver};
+  return {problem, pairs, {shape, splits, pairs.tile_count}, device, carver};
 }
 
 Offer offer(const Problem& problem, const DeviceInfo& device) {

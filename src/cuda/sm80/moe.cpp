@@ -28,10 +28,13 @@ class Experts {
         routing_(is_worth_sorting(problem)
                      ? experts::carve_routing(problem, tile_tokens(), tile_tokens(), carver)
                      : experts::Routing{}),
-        hidden_(carve_hidden(problem, carver)),
+        hidden_(experts::carve_hidden(problem, problem.pairs(), carver)),
         outputs_(experts::carve_outputs(problem, problem.pairs(), carver)),
-        up_(up(), pairs(), {.shape = shape_, .pairs_per_input = problem.choices}, device, carver),
-        down_(down(), pairs(), {.shape = shape_, .settled = true}, device, carver) {}
+        up_(up(), pairs(),
+            {.shape = shape_, .usual_tiles = usual_tiles(), .pairs_per_input = problem.choices},
+            device, carver),
+        down_(down(), pairs(), {.shape = shape_, .usual_tiles = usual_tiles(), .settled = true},
+              device, carver) {}
 
   [[nodiscard]] Tiling tiling() const { return up_.tiling(); }
 
@@ -43,13 +46,14 @@ class Experts {
   }
 
  private:
-  static Rows carve_hidden(const MoeProblem& problem, ScratchCarver& carver) {
-    const std::int64_t stride = round_up(problem.down.k, 8);
-    return {carver.take<std::uint16_t>(problem.pairs() * stride), stride, problem.up.x.dtype};
-  }
-
   [[nodiscard]] int tile_tokens() const { return kShapes[shape_].tokens; }
   [[nodiscard]] bool sorts() const { return routing_.tile_count > 0; }
+
+  /// One for each expert that uniform routing would use.
+  [[nodiscard]] std::int64_t usual_tiles() const {
+    const double idle = std::pow(1 - 1.0 / problem_.experts, static_cast<double>(problem_.pairs()));
+    return sorts() ? std::llround(problem_.experts * (1 - idle)) : problem_.pairs();
+  }
 
   [[nodiscard]] Pairs pairs() const {
     const auto count = static_cast<int>(problem_.pairs());

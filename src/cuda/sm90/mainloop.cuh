@@ -9,7 +9,6 @@
 #include "cuda/sm90/groups.cuh"
 #include "cuda/sm90/second_sums.cuh"
 #include "cuda/sm90/stages.cuh"
-#include "cuda/sm90/tile.cuh"
 
 namespace linfuse::cuda::sm90 {
 

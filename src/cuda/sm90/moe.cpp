@@ -52,9 +52,7 @@ class Experts {
   Experts(const MoeProblem& problem, int tile_tokens, ScratchCarver& carver)
       : problem_(problem),
         routing_(experts::carve_routing(problem, tile_tokens, kTokenStep, carver)),
-        prologue_(problem.up,
-                  {.copy = problem.up.k % 8 != 0 || !problem.up.x.aligned_to(16), .base = true},
-                  carver),
+        prologue_(problem.up, {.copy = needs_aligning(problem.up), .base = true}, carver),
         up_(by_slot(experts::carve_sorted(problem.up, routing_, carver))),
         up_shrunk_(segmented::carve_shrunk(up_, carver)),
         down_(carve_down(carver)),
@@ -91,8 +89,7 @@ class Experts {
   [[nodiscard]] Problem carve_down(ScratchCarver& carver) const {
     Problem layer = by_slot(problem_.down);
     layer.tokens = routing_.place_count;
-    const std::int64_t stride = round_up(layer.k, 8);
-    layer.x = {carver.take<std::uint16_t>(layer.tokens * stride), stride, up_.x.dtype};
+    layer.x = experts::carve_hidden(problem_, layer.tokens, carver);
     layer.out = experts::carve_outputs(problem_, layer.tokens, carver);
     return layer;
   }

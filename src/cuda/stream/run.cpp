@@ -43,9 +43,7 @@ const char* unsupported(const Problem& problem, const DeviceInfo& device) {
 
 LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, ScratchCarver& carver,
                          bool with_base)
-    : prologue_(problem,
-                {.copy = !problem.x.aligned_to(16) || problem.k % 8 != 0, .base = with_base},
-                carver) {
+    : prologue_(problem, {.copy = needs_aligning(problem), .base = with_base}, carver) {
   if (!problem.has_adapters()) return;
   const int windows = windows_of(problem);
   const auto stages = static_cast<int>(ceil_div(problem.k, kShrink.row_bytes() / 2));

@@ -54,7 +54,8 @@ dim3 shrink_grid(const Params& params, const DeviceInfo& device) {
   const int rows = params.shrinks_by_pair ? pairs.count : pairs.tile_count;
   const int most_segments = params.shrinks_by_pair ? 1 : std::min(pairs.tile_tokens, pairs.count);
   const int most_items = most_segments * params.shrunk.chunks * units_of(params.problem.adapters);
-  return dim3(rows, std::min(ceil_div(kShrinkBlocksPerSm * device.processors, rows), most_items));
+  const int columns = std::min(ceil_div(kShrinkBlocksPerSm * device.processors, rows), most_items);
+  return {static_cast<unsigned>(rows), static_cast<unsigned>(columns)};
 }
 
 /// Elsewhere a fourth stage would cost an SM a block that it has more use for.

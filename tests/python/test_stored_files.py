@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import linfuse
 
@@ -73,3 +74,12 @@ def test_the_state_dict_of_a_model(folder, expected):
     model.load_state_dict({key: torch.ones_like(tensor) for key, tensor in state.items()})
     model.load_state_dict(state)
     torch.testing.assert_close(model(expected["tokens"]).logits, expected["logits"]["int4"])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "hunyuan_v1_moe", "mamba", "qwen2_moe"])
+def test_the_state_dict_of_a_family_whose_layers_have_changed(folder, family):
+    fields, state, tokens, logits = torch.load(folder / "families.pt")[family]
+    other = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    model = linfuse.load_model(other, "int8", device="cpu")
+    model.load_state_dict(state)
+    torch.testing.assert_close(model(tokens).logits, logits)

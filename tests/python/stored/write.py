@@ -20,6 +20,17 @@ COMMANDS = {
     "int8": ["--format", "int8", "--activations", "int8"],
     "fp8": ["--format", "fp8"],
 }
+# Releases differ in which of their layers they quantise and stack.
+FAMILIES = {
+    "gemma2": {},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "hunyuan_v1_moe": {"num_experts": 2, "moe_topk": 2},
+    "mamba": {"state_size": 4},
+    "qwen2_moe": {
+        **{"num_experts": 2, "num_experts_per_tok": 2},
+        **{"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    },
+}
 
 
 def weights():
@@ -76,9 +87,24 @@ def write_models(folder):
     return {"tokens": tokens, "logits": logits}
 
 
+def write_families(folder):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+    tokens, saved = torch.tensor([[1, 5, 9, 3]]), {}
+    for family, own in FAMILIES.items():
+        fields = sizes | ({} if family == "mamba" else heads) | own | {"initializer_range": 0.2}
+        with tempfile.TemporaryDirectory() as dense:
+            config = AutoConfig.for_model(family, **fields)
+            AutoModelForCausalLM.from_config(config).save_pretrained(dense)
+            model = linfuse.load_model(dense, weights="int8", dtype=torch.float32)
+        saved[family] = fields, dict(model.state_dict()), tokens, model(tokens).logits
+    torch.save(saved, folder / "families.pt")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     folder = Path(sys.argv[1])
     folder.mkdir()
     torch.save(write_layers(folder) | write_models(folder), folder / "expected.pt")
+    write_families(folder)

@@ -66,10 +66,11 @@ class CublasLtLayer {
     }
     if (is_bare(problem)) return;
     products_ = lora::small_batch::Products::carve(tile, 1, true, carver_);
-    if (stream::unsupported(problem, device) == nullptr) {
-      lora_.emplace(tile, device, carver_);
-    } else {
+    is_tuned_ = stream::unsupported(problem, device) == nullptr;
+    if (!is_tuned_) {
       plain_shrunk_ = carve_plain_shrunk(tile, carver_);
+    } else if (problem.has_adapters()) {
+      lora_.emplace(tile, device, carver_);
     }
   }
 
@@ -97,10 +98,10 @@ class CublasLtLayer {
     if (tile.weight.grouped()) {  // the product has its scales in it
       tile.weight = {.part_count = 1, .parts = {{dense_.row(0), 0, problem_.n}}};
     }
-    if (lora_ && !tile.has_adapters()) {
-      launch_epilogue(tile, products_.split(0), stream);
-    } else if (lora_) {
+    if (lora_) {
       stream::shrink_and_finish(tile, device_, *lora_, products_, stream);
+    } else if (is_tuned_) {
+      launch_epilogue(tile, products_.split(0), stream);
     } else {
       launch_plain_layer(tile, products_.split(0), plain_shrunk_, stream);
     }
@@ -160,6 +161,7 @@ class CublasLtLayer {
   Rows dense_;
   QuantizedInputs inputs_;
   lora::small_batch::Products products_;
+  bool is_tuned_ = false;
   std::optional<stream::LoraScratch> lora_;
   float* plain_shrunk_ = nullptr;
 };

@@ -39,7 +39,7 @@ const Library& library();
 
 void check_status(cublasStatus_t status);
 
-/// One handle per device, for the life of the process.
+/// One handle per context, for the life of the process.
 cublasLtHandle_t current_handle();
 
 }  // namespace linfuse::cuda

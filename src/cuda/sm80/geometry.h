@@ -74,6 +74,11 @@ struct Geometry {
 
   [[nodiscard]] LINFUSE_SHARED constexpr int rows() const { return 64 * shape.row_tiles; }
 
+  /// That an SM has the registers for. A group's own sums take more of them.
+  [[nodiscard]] constexpr int blocks() const {
+    return input_groups && shape.tokens >= 32 ? 2 : shape.blocks;
+  }
+
   [[nodiscard]] LINFUSE_SHARED constexpr int input_bytes() const {
     // The largest stages leave no room for windows.
     const bool is_tight = grouped && steps == 2 && shape.tokens > 32;

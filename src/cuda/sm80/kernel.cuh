@@ -198,9 +198,7 @@ void launch_as(const Params& params, const LaunchShape& shape, Stream stream) {
   constexpr Geometry kGeometry = kGeometryOf<F, kShape>;
   static_assert(kGeometry.shared_bytes(kMinStages, kGeometry.most_window_bytes()) <=
                 kMaxSharedBytes);
-  // A group's own sums take more registers.
-  constexpr int kBlocks = kHasInputGroups<F> && kOwn.tokens >= 32 ? 2 : kOwn.blocks;
-  launch(mma_kernel<F, kShape, kBlocks>, shape, params, stream);
+  launch(mma_kernel<F, kShape, kGeometry.blocks()>, shape, params, stream);
 }
 
 }  // namespace linfuse::cuda::sm80

@@ -69,9 +69,12 @@ int stages_of(const Geometry& geometry, const GroupTables& tables) {
 /// The run whose waves of blocks end soonest. A block's start-up takes about half a tile's time.
 int run_tiles_of(const Params& params, const Geometry& geometry, std::int64_t token_tiles,
                  const DeviceInfo& device) {
+  const int shared_bytes = geometry.shared_bytes(params.stages, params.tables.row_bytes());
+  const int fitting =
+      (device.max_shared_bytes + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
+  const int wave = std::min(geometry.blocks(), fitting) * device.processors;
   const auto cost = [&](int tiles) {
-    const std::int64_t blocks = token_tiles * ceil_div(params.row_tiles, tiles);
-    return ceil_div(blocks, geometry.shape.blocks * device.processors) * (2 * tiles + 1);
+    return ceil_div(token_tiles * ceil_div(params.row_tiles, tiles), wave) * (2 * tiles + 1);
   };
   const int longest = std::max(kBlockRunBytes / geometry.rows() / params.weight_row_bytes, 1);
   return std::ranges::min(std::views::iota(1, longest + 1), {}, cost);

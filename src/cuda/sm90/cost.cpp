@@ -89,7 +89,7 @@ double shrink_us(const Problem& problem, const segmented::ShrinkLaunch& shrink, 
   const segmented::Windows windows(problem);
   const int blocks = std::max(shrink.processors / windows.count, 2);
   const int groups = std::max(
-      adapters, ceil_div(windows.tokens, 1 << segmented::shape_of(shrink.compact).group_shift));
+      adapters, ceil_div(windows.tokens, 1 << segmented::shape_of(shrink.compact).segment_shift));
   const int largest_team = problem.batch_invariant ? 1 : 1 << shrink.cluster_shift;
   const int team = std::clamp<int>(std::bit_floor<unsigned>(blocks / groups), 1, largest_team);
   const int slices = problem.adapters.slices;

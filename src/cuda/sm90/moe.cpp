@@ -37,13 +37,12 @@ Schedule schedule_of(const Problem& layer, const MoeProblem& problem,
   best.token_tiles = routing.tile_count;
   const int blocks = best.geometry.blocks();
   best.workers = std::min(best.block_tiles(), device.processors / blocks * blocks);
-  // Two blocks fit an SM. All should start at once, but for the last windows', which are empty.
-  constexpr int kShrinkSharedBytes = 104 << 10;
+  // All of the shrink's blocks should start at once, but for the last windows', which are empty.
   const std::int64_t padding =
       std::min<std::int64_t>(problem.experts, problem.pairs()) * kTokenStep;
   const std::int64_t usual_places = problem.pairs() + padding * 6 / 10;
   const auto processors = static_cast<int>(2 * device.processors * layer.tokens / usual_places);
-  best.shrink = {ShrinkPlace::kBefore, processors, true, 1, kShrinkSharedBytes};
+  best.shrink = {ShrinkPlace::kBefore, processors, true, 1, segmented::kHalfSmBytes};
   return best;
 }
 

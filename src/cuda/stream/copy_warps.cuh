@@ -112,7 +112,7 @@ __device__ __forceinline__ void copy_weights(const StreamParams& params, const H
   if (problem.has_adapters()) {
     const int a_bytes = 2 * static_cast<int>(a_stride(problem.k));
     for_each_item(params, header, [&](const ShrinkItem& item) {
-      const SliceEntry& entry = item.group.slices[item.slice];
+      const SliceEntry& entry = item.segment.slices[item.slice];
       const std::byte* a = entry.a + std::int64_t{item.first_rank} * a_bytes;
       const int rows = min(entry.rank - item.first_rank, lora::kUnitRanks);
       fill(ring, item.stages, [&](SharedAddress stage, int index) {
@@ -149,8 +149,8 @@ __device__ __forceinline__ void copy_inputs(const StreamParams& params, const He
     const std::byte* x = static_cast<const std::byte*>(problem.x.data) + window_start() * stride;
     for_each_item(params, header, [&](const ShrinkItem& item) {
       const StageLayout& layout = params.shared.item;
-      const std::uint64_t tokens = *reinterpret_cast<const std::uint64_t*>(item.group.tokens);
-      const int count = item.group.count;
+      const std::uint64_t tokens = *reinterpret_cast<const std::uint64_t*>(item.segment.tokens);
+      const int count = item.segment.count;
       fill(ring, item.stages, [&](SharedAddress stage, int index) {
         copy_box<kItemRowBytes, kInputThreads>(
             stage + layout.input_offset, layout.input_rows, count, index, x_bytes,

@@ -66,7 +66,7 @@ LINFUSE_SHARED constexpr Geometry deep(std::int64_t tokens, int rows) {
 }
 /// Many rows share each piece of x. Narrow layers then split K between blocks.
 inline constexpr Geometry kWide{.row_tiles = 2, .k_warps = 1, .warp_bytes = 128, .token_tiles = 4};
-/// 16 ranks of one adapter's A, and the tokens of one group.
+/// 16 ranks of one adapter's A, and the tokens of one segment.
 inline constexpr Geometry kShrink{
     .row_tiles = 1, .k_warps = kMathWarps, .warp_bytes = 256, .token_tiles = 1};
 

@@ -130,12 +130,12 @@ __device__ __forceinline__ void compute_item(const StreamParams& params, const S
   const SharedAddress stage = multiply<Dense<T>, kShrink>(sums, ring, params, params.shared.item,
                                                           item.stages, warp, formats);
   const StagedSums<kShrink> staged(sums, stage, warp);
-  const int ranks = item.group.slices[item.slice].rank - item.first_rank;
-  for_each_quad<lora::kUnitRanks>(item.group.count, [&](int member, int r) {
+  const int ranks = item.segment.slices[item.slice].rank - item.first_rank;
+  for_each_quad<lora::kUnitRanks>(item.segment.count, [&](int member, int r) {
     Float4 values = staged.total(member, r);
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = r + i < ranks ? values[i] : 0.0F;
-    const std::int64_t token = window_start() + item.group.tokens[member];
+    const std::int64_t token = window_start() + item.segment.tokens[member];
     values.store(params.shrunk.unit(token, item.unit) + item.chunk * lora::kUnitRanks + r);
   });
 }

@@ -58,17 +58,15 @@ LoraScratch::LoraScratch(const Problem& problem, const DeviceInfo& device, Scrat
 void shrink_and_finish(const Problem& problem, const DeviceInfo& device, const LoraScratch& scratch,
                        const small_batch::Products& products, Stream stream) {
   // After a base product, an early finish kernel measures 1 to 2% slower.
-  const GoSignal go = problem.has_adapters() && !problem.has_base() ? GoSignal::make() : GoSignal{};
-  if (problem.has_adapters()) {
-    StreamParams params{.problem = scratch.prologue().run(problem, stream),
-                        .k_splits = 1,
-                        .shrunk = scratch.shrunk(),
-                        .go = go};
-    params.problem.weight = {};
-    constexpr Geometry kAny = deep(8, kDeepRows);  // there are no tiles of W
-    params.shared = plan_shared(params.problem, device, kAny, {});
-    launch_stream(params, kAny, dim3(windows_of(problem), params.shrunk.blocks), stream);
-  }
+  const GoSignal go = problem.has_base() ? GoSignal{} : GoSignal::make();
+  StreamParams params{.problem = scratch.prologue().run(problem, stream),
+                      .k_splits = 1,
+                      .shrunk = scratch.shrunk(),
+                      .go = go};
+  params.problem.weight = {};
+  constexpr Geometry kAny = deep(8, kDeepRows);  // there are no tiles of W
+  params.shared = plan_shared(params.problem, device, kAny, {});
+  launch_stream(params, kAny, dim3(windows_of(problem), params.shrunk.blocks), stream);
   small_batch::launch_finish(problem, products, scratch.shrunk(), go, device,
                              finish_shared_bytes(device, kWide), stream);
 }

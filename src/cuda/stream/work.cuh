@@ -21,8 +21,8 @@ struct BaseTile {
 };
 
 struct ShrinkItem {
-  const small_batch::Segment& group;
-  int unit;  ///< of the group
+  const small_batch::Segment& segment;
+  int unit;  ///< of the segment
   int slice;
   int first_rank;
   int chunk;
@@ -56,19 +56,20 @@ __device__ __forceinline__ void for_each_item(const StreamParams& params, const 
   const unsigned chunks = header.chunks.count;
   const int chunk_stages = header.chunks.stages;
   const int lane = lane_index();
-  const int first_unit = lane < routing.group_count ? routing.groups[lane].first_unit : INT32_MAX;
+  const int first_unit =
+      lane < routing.segment_count ? routing.segments[lane].first_unit : INT32_MAX;
   for (unsigned index = gridDim.y - 1 - blockIdx.y; index < routing.units * chunks;
        index += gridDim.y) {
     const int unit = index / chunks;
     const int chunk = index - unit * chunks;
-    const small_batch::Segment& group =
-        routing.groups[__popc(__ballot_sync(kAllLanes, first_unit <= unit)) - 1];
-    const int own = unit - group.first_unit;
+    const small_batch::Segment& segment =
+        routing.segments[__popc(__ballot_sync(kAllLanes, first_unit <= unit)) - 1];
+    const int own = unit - segment.first_unit;
     int slice = params.problem.adapters.slices - 1;
-    while (group.slice_units[slice] > own) --slice;
-    const int first_rank = (own - group.slice_units[slice]) * lora::kUnitRanks;
+    while (segment.slice_units[slice] > own) --slice;
+    const int first_rank = (own - segment.slice_units[slice]) * lora::kUnitRanks;
     const int begin = chunk * chunk_stages;
-    visit(ShrinkItem{group,
+    visit(ShrinkItem{segment,
                      own,
                      slice,
                      first_rank,

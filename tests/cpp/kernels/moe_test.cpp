@@ -140,12 +140,12 @@ TEST_P(Moe, ManyTiles) {
   for (const Form form : kAllForms) {
     for (const int tokens : {100, 230, 900}) {
       MoeCase c = draw(Batch::kLarge, form);
-      // The first makes the mma kernel's blocks take several tiles of rows each.
+      // The first makes the mma kernel's blocks take runs of tiles, the last one short.
       const bool has_runs = tokens == 100;
       c.up.tokens = tokens;
       c.up.k = has_runs ? 64 : 192;
       c.up.columns = has_runs ? 168 : 320;
-      c.down.columns = 328;
+      c.down.columns = has_runs ? 264 : 328;
       c.experts = has_runs ? 240 : 9;
       c.choices = 3;
       check(c);

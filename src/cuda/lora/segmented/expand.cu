@@ -45,24 +45,24 @@ __global__ void __launch_bounds__(kWindowTokens, kBlocksPerProcessor)
   const int id = id_of_thread(params.problem, params.windows);
   router.clear();
   __syncthreads();
-  router.route(routing, id, kExpandGroupShift, [](int /*id*/) {});
+  router.route(routing, id, kExpandSegmentShift, [](int /*id*/) {});
 
-  // Warps take equal shares of all groups' chunks. Those of a block tend to get the same columns
-  // of different groups, which share B in L1 if they share an adapter.
+  // Warps take equal shares of all segments' chunks. Those of a block tend to get the same columns
+  // of different segments, which share B in L1 if they share an adapter.
   const unsigned chunks = ceil_div(static_cast<int>(params.problem.n), kChunkColumns);
-  const unsigned total = chunks * routing.group_count;
+  const unsigned total = chunks * routing.segment_count;
   const unsigned share = ceil_div(total, gridDim.x * kWindowWarps);
   const unsigned first = min((warp_index() * gridDim.x + blockIdx.x) * share, total);
   int left = min(share, total - first);
   int begin = first % chunks * kChunkColumns;
-  for (const Segment* group = routing.groups + first / chunks; left > 0; ++group, begin = 0) {
+  for (const Segment* segment = routing.segments + first / chunks; left > 0; ++segment, begin = 0) {
     const int count = min(left, static_cast<int>(chunks) - begin / kChunkColumns);
     const int end = begin + count * kChunkColumns;
     left -= count;
     for (int slice = 0; slice < adapters.slices; ++slice) {
       const SliceRows rows(adapters, slice);
       if (rows.end <= begin || rows.begin >= end) continue;
-      ExpandRun<T>(params, routing, *group, slice, rows)
+      ExpandRun<T>(params, routing, *segment, slice, rows)
           .run(max(begin, rows.begin), min(end, rows.end));
     }
   }

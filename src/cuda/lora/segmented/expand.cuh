@@ -1,4 +1,4 @@
-// One warp's part of the expand: a group of tokens, and a run of columns in one slice.
+// One warp's part of the expand: a segment of tokens, and a run of columns in one slice.
 //
 // Operands go from global memory straight to fragments, with the tokens as the 16-row operand. To
 // write whole vectors, a chunk's columns are permuted so that a thread's are neighbours: column c
@@ -15,7 +15,7 @@
 
 namespace linfuse::cuda::lora::segmented {
 
-inline constexpr int kExpandGroupShift = 4;
+inline constexpr int kExpandSegmentShift = 4;
 inline constexpr int kChunkColumns = 64;
 
 struct ExpandParams {
@@ -44,20 +44,20 @@ class ExpandRun {
 
  public:
   __device__ __forceinline__ ExpandRun(const ExpandParams& params, const Routing& routing,
-                                       Segment group, int slice, const SliceRows& rows)
+                                       Segment segment, int slice, const SliceRows& rows)
       : params_(params),
         slice_(slice),
-        entry_(entry_of(params.problem.adapters, group.id, slice)),
+        entry_(entry_of(params.problem.adapters, segment.id, slice)),
         b_(rows.in_plane(entry_.b, 0, 0)),
         plane_rows_((rows.in_plane(entry_.b, 1, 0) - b_) / 16),
         b_ranks_(entry_.b != nullptr ? entry_.rank : 0),
-        prefetches_b_(b_ranks_ > 16 || group.count < 1 << kExpandGroupShift) {
+        prefetches_b_(b_ranks_ > 16 || segment.count < 1 << kExpandSegmentShift) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int member = lane_index() / 4 + 8 * half;
       const int token = first_token_of(params.windows) +
-                        routing.tokens[group.first + min(member, group.count - 1)];
-      has_token_[half] = member < group.count;
+                        routing.tokens[segment.first + min(member, segment.count - 1)];
+      has_token_[half] = member < segment.count;
       out_[half] = params.problem.out.row(token);
       tokens_[half] = token;
     }
@@ -280,10 +280,10 @@ class ExpandRun {
   const std::byte* b_;
   int plane_rows_;
   int b_ranks_;
-  /// A full group likely shares B with others, and a single step's arrives with the output.
+  /// A full segment likely shares B with others, and a single step's arrives with the output.
   bool prefetches_b_;
 
-  // Of rows g and g + 8. One past the end of the group stands in for its last token.
+  // Of rows g and g + 8. One past the end of the segment stands in for its last token.
   bool has_token_[2];
   std::byte* out_[2];
   int tokens_[2];

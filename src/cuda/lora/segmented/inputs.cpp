@@ -14,7 +14,7 @@ constexpr std::int64_t kMaxOutputs = std::int64_t{1} << 39;
 /// A grid has at most 65535 rows, one for each window of tokens.
 constexpr std::int64_t kMaxTokens = 1 << 23;
 
-bool needs_aligning(const Problem& problem) {
+bool needs_copy_for_tma(const Problem& problem) {
   const bool read_in_pieces = problem.has_adapters() || Prologue::rewrites(problem.weight);
   return !can_map(problem.x, problem.k) || (read_in_pieces && problem.k % 8 != 0);
 }
@@ -47,7 +47,7 @@ Shrunk carve_shrunk(const Problem& problem, ScratchCarver& carver) {
 }
 
 Inputs::Inputs(const Problem& problem, ScratchCarver& carver)
-    : prologue_(problem, {.copy = needs_aligning(problem), .base = true}, carver),
+    : prologue_(problem, {.copy = needs_copy_for_tma(problem), .base = true}, carver),
       shrunk_(carve_shrunk(problem, carver)) {}
 
 }  // namespace linfuse::cuda::lora::segmented

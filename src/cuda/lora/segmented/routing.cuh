@@ -1,4 +1,4 @@
-// A window of tokens, sorted into groups that share an adapter. Every block of the shrink and of
+// A window of tokens, sorted into segments that share an adapter. Every block of the shrink and of
 // the expand works this out for itself, which is sooner than waiting for another to.
 #pragma once
 
@@ -27,9 +27,9 @@ struct Segment {
 };
 
 struct Routing {
-  Segment groups[kWindowTokens];
+  Segment segments[kWindowTokens];
   std::uint8_t tokens[kWindowTokens];  ///< counted from the start of the window
-  int group_count;
+  int segment_count;
 };
 
 /// A hash table of the window's ids. Where an id lands depends on timing, and the result does not.
@@ -45,10 +45,10 @@ class Router {
     }
   }
 
-  /// Groups have at most `1 << group_shift` tokens, and come in the order that their ids appear.
-  /// Some thread calls `visit` with each id, early enough to hide a load.
+  /// Segments have at most `1 << segment_shift` tokens, and come in the order that their ids
+  /// appear. Some thread calls `visit` with each id, early enough to hide a load.
   template <class Visit>
-  __device__ __forceinline__ void route(Routing& routing, int id, int group_shift,
+  __device__ __forceinline__ void route(Routing& routing, int id, int segment_shift,
                                         const Visit& visit) {
     const int warp = threadIdx.x / 32;
     const bool adapted = id != kNoAdapter;
@@ -63,12 +63,13 @@ class Router {
     bucket = __shfl_sync(kAllLanes, bucket, __ffs(alike) - 1);
     __syncthreads();  // all wait for every warp's counts
 
-    // An id's first token claims room for all of them: tokens in the low half, groups in the high.
+    // An id's first token claims room for all of them: tokens in the low half, segments in the
+    // high.
     const std::uint64_t counts = counts_[bucket];
     const int total = sum_of_bytes(counts);
     const int position = before + sum_of_bytes(counts & ((std::uint64_t{1} << 8 * warp) - 1));
     const bool is_first = adapted && position == 0;
-    const int room = is_first ? total + ((((total - 1) >> group_shift) + 1) << 16) : 0;
+    const int room = is_first ? total + ((((total - 1) >> segment_shift) + 1) << 16) : 0;
     int end = inclusive_sum(room);
     if (lane_index() == 31) warp_room_[warp] = end;
     __syncthreads();  // all wait for every warp's claim
@@ -78,17 +79,17 @@ class Router {
       if (other < warp) end += warp_room_[other];
     }
     if (is_first) ids_[bucket] = end - room;
-    if (threadIdx.x == kWindowTokens - 1) routing.group_count = end >> 16;
+    if (threadIdx.x == kWindowTokens - 1) routing.segment_count = end >> 16;
     __syncthreads();  // an id's tokens wait for their first one
 
     if (adapted) {
       const int start = ids_[bucket];
       const int place = (start & 0xFFFF) + position;
       routing.tokens[place] = threadIdx.x;
-      if (position % (1U << group_shift) == 0) {
-        routing.groups[(start >> 16) + (position >> group_shift)] = {
+      if (position % (1U << segment_shift) == 0) {
+        routing.segments[(start >> 16) + (position >> segment_shift)] = {
             id, static_cast<std::uint8_t>(place),
-            static_cast<std::uint8_t>(min(total - position, 1 << group_shift))};
+            static_cast<std::uint8_t>(min(total - position, 1 << segment_shift))};
       }
     }
     __syncthreads();  // all wait for the result

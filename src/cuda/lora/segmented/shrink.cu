@@ -27,11 +27,11 @@ struct Division {
 /// The largest teams that can finish in one round, and then the smallest items. Failing that,
 /// single blocks and the largest items. Each lane rates one choice.
 template <bool kCompact>
-__device__ __forceinline__ Division divide(const ShrinkParams& params, int groups, int units) {
+__device__ __forceinline__ Division divide(const ShrinkParams& params, int segments, int units) {
   constexpr ShrinkShape kShape = shape_of(kCompact);
   const int shift = params.cluster_shift - lane_index() / 4;
   const int item_units = lane_index() % 4 + 1;
-  const int items = groups * ceil_div<unsigned>(units, item_units);
+  const int items = segments * ceil_div<unsigned>(units, item_units);
   // The size of a team sets the order of the sums.
   const bool allowed = params.problem.batch_invariant ? shift == 0 : shift >= 0;
   const bool possible = allowed && item_units <= kShape.units &&
@@ -65,7 +65,7 @@ __global__ void __maxnreg__(shape_of(kCompact).registers)
   const AdapterData adapters = table.store(header.table);
   // All wait for both tables.
   if (__syncthreads_or(id != kNoAdapter) == 0) return cluster_wait();
-  router.route(routing, id, shape_of(kCompact).group_shift, [&](int used) {
+  router.route(routing, id, shape_of(kCompact).segment_shift, [&](int used) {
     int rank = 0;
 #pragma unroll 4
     for (int slice = 0; slice < adapters.slices; ++slice) {
@@ -74,14 +74,14 @@ __global__ void __maxnreg__(shape_of(kCompact).registers)
     atomicMax(&header.largest_rank, rank);
   });
 
-  const int groups = routing.group_count;
+  const int segments = routing.segment_count;
   const int units = adapters.slices * ceil_div(header.largest_rank, kUnitRanks);
-  const Division division = divide<kCompact>(params, groups, units);
+  const Division division = divide<kCompact>(params, segments, units);
   const int teams = gridDim.x >> division.team_shift;
   int turn = 0;
   for (unsigned item = blockIdx.x >> division.team_shift; item < division.items; item += teams) {
-    const int first_unit = item / groups * division.item_units;
-    Item(params, adapters, header, routing.groups[item % groups], first_unit,
+    const int first_unit = item / segments * division.item_units;
+    Item(params, adapters, header, routing.segments[item % segments], first_unit,
          min(division.item_units, units - first_unit), division.team_shift)
         .run(turn);
   }

@@ -1,4 +1,4 @@
-// One item of the shrink: a group's tokens times a few units, each 16 ranks of one slice.
+// One item of the shrink: a segment's tokens times a few units, each 16 ranks of one slice.
 //
 // A team of blocks, all or part of a cluster, takes turns with steps of 256 inputs. In a step, each
 // warp copies one row of every 8, and multiplies 32 inputs of all rows.
@@ -58,16 +58,16 @@ class ShrinkItem {
   using Header = ShrinkHeader<kTiles>;
 
   __device__ __forceinline__ ShrinkItem(const ShrinkParams& params, const AdapterData& adapters,
-                                        Header& header, Segment group, int first_unit, int units,
+                                        Header& header, Segment segment, int first_unit, int units,
                                         int team_shift)
       : params_(params),
         adapters_(adapters),
         header_(header),
-        group_(group),
+        segment_(segment),
         first_unit_(first_unit),
         units_(units),
         team_shift_(team_shift),
-        token_tiles_(ceil_div(int{group.count}, 8)) {}
+        token_tiles_(ceil_div(int{segment.count}, 8)) {}
 
   /// `turn` counts the items that the team has run; only a team of one block has several. An item
   /// past its adapter's ranks is not run.
@@ -102,7 +102,7 @@ class ShrinkItem {
     for (int t = 0; t < kTokenTiles; ++t) {
       x_[t] = static_cast<const std::byte*>(problem.x.data) +
               2 * problem.x.stride * token_at(8 * t + row);
-      present_ |= (8 * t + row < group_.count ? 1 : 0) << (2 * kUnits + t);
+      present_ |= (8 * t + row < segment_.count ? 1 : 0) << (2 * kUnits + t);
     }
     return has_ranks;
   }
@@ -235,7 +235,7 @@ class ShrinkItem {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int member = tile % kTokenTiles * 8 + lane_index() % 4 * 2 + i % 2;
-        if (member >= group_.count || i / 2 * 8 >= unit.ranks()) continue;
+        if (member >= segment_.count || i / 2 * 8 >= unit.ranks()) continue;
         const int rank = i / 2 * 8 + lane_index() / 4;
         const float value = rank < unit.ranks() ? total[i] * unit.entry.scale : 0.0F;
         const Shrunk& shrunk = params_.shrunk;
@@ -254,12 +254,12 @@ class ShrinkItem {
     const unsigned unit = first_unit_ + index;
     const int slice = unit % adapters_.slices;
     return {slice, static_cast<int>(unit / adapters_.slices * kUnitRanks),
-            entry_of(adapters_, group_.id, slice)};
+            entry_of(adapters_, segment_.id, slice)};
   }
 
   [[nodiscard]] __device__ __forceinline__ int token_at(int member) const {
     return first_token_of(params_.windows) +
-           header_.routing.tokens[group_.first + min(member, group_.count - 1)];
+           header_.routing.tokens[segment_.first + min(member, segment_.count - 1)];
   }
 
   [[nodiscard]] __device__ __forceinline__ int tiles() const { return units_ * kTokenTiles; }
@@ -273,7 +273,7 @@ class ShrinkItem {
   const ShrinkParams& params_;
   const AdapterData& adapters_;
   Header& header_;
-  Segment group_;
+  Segment segment_;
   int first_unit_;
   int units_;
   int team_shift_;

@@ -58,15 +58,15 @@ constexpr int processors_for_large_clusters(const DeviceInfo& device) {
 /// times.
 struct ShrinkShape {
   int units;
-  int group_shift;
+  int segment_shift;
   int registers;
 
-  [[nodiscard]] constexpr int token_tiles() const { return (1 << group_shift) / 8; }
+  [[nodiscard]] constexpr int token_tiles() const { return (1 << segment_shift) / 8; }
 };
 
 constexpr ShrinkShape shape_of(bool compact) {
-  return compact ? ShrinkShape{.units = 3, .group_shift = 4, .registers = 96}
-                 : ShrinkShape{.units = 4, .group_shift = 5, .registers = 168};
+  return compact ? ShrinkShape{.units = 3, .segment_shift = 4, .registers = 96}
+                 : ShrinkShape{.units = 4, .segment_shift = 5, .registers = 168};
 }
 
 inline constexpr int kMaxClusterShift = 3;
@@ -79,15 +79,17 @@ struct ShrinkLaunch {
   int shared_bytes = 0;
 };
 
+/// The shared memory with which two blocks fit an SM.
+inline constexpr int kHalfSmBytes = 104 << 10;
+
 inline ShrinkLaunch plan_shrink(const Problem& problem, const DeviceInfo& device, ShrinkPlace place,
                                 int processors) {
   constexpr int kBesideBytes = 58 << 10;
   // Up to so many tokens, two blocks share an SM even with the card to themselves.
   constexpr int kMaxCompactTokens = 512;
-  constexpr int kHalfBytes = 104 << 10;
   if (place == ShrinkPlace::kBeside) return {place, processors, true, 2, kBesideBytes};
   if (place == ShrinkPlace::kBefore && problem.tokens <= kMaxCompactTokens) {
-    return {place, processors, true, kMaxClusterShift, kHalfBytes};
+    return {place, processors, true, kMaxClusterShift, kHalfSmBytes};
   }
   // It has the SM to itself, but for the prologue's blocks, which it must not wait for.
   constexpr int kPrologueBytes = 6 << 10;

@@ -10,18 +10,18 @@ namespace linfuse::cuda::lora::small_batch {
 /// The output warps write scale * B · (x · Aᵀ) for `rows` rows of one slice. Tokens are the columns
 /// of the product, so none sees another's NaN, and rows past the last land in padding.
 template <class T>
-__device__ __forceinline__ void expand(const FinishHeader& header, const Segment& group, int slice,
-                                       int rows, SharedAddress b, SharedAddress shrunk,
+__device__ __forceinline__ void expand(const FinishHeader& header, const Segment& segment,
+                                       int slice, int rows, SharedAddress b, SharedAddress shrunk,
                                        float* deltas) {
   constexpr int kTilesAtOnce = 4;
   constexpr int kTileStep = 16 * (kOutputThreads / 32);
   const int lane = lane_index();
   const int pass_rows = header.share.pass_rows;
-  const int planes = ceil_div<unsigned>(group.slices[slice].rank, kFactorPadding);
-  const float scale = group.slices[slice].scale;
+  const int planes = ceil_div<unsigned>(segment.slices[slice].rank, kFactorPadding);
+  const float scale = segment.slices[slice].scale;
   const int member = lane % 4 * 2;
-  const int members = group.count;
-  shrunk += 2 * (lane % 8 * header.share.shrunk_pitch + group.slice_units[slice] * kUnitRanks +
+  const int members = segment.count;
+  shrunk += 2 * (lane % 8 * header.share.shrunk_pitch + segment.slice_units[slice] * kUnitRanks +
                  (lane & 8));
   float* const even = deltas + member * (pass_rows + kDeltaSkew) + lane / 4;
   float* const odd = even + pass_rows + kDeltaSkew;
@@ -58,23 +58,23 @@ __device__ __forceinline__ void expand(const FinishHeader& header, const Segment
 
 /// Adds what the spilled values of x · Aᵀ give to the deltas that `expand` wrote.
 __device__ __forceinline__ void expand_spilled(const FinishParams& params,
-                                               const FinishHeader& header, const Segment& group,
+                                               const FinishHeader& header, const Segment& segment,
                                                std::int64_t first_token, int slice, int rows,
                                                SharedAddress b, SharedAddress shrunk,
                                                float* deltas) {
   const int pass_rows = header.share.pass_rows;
   sync_threads<1>(kOutputThreads);  // each delta waits for the thread that wrote it
 #pragma unroll 1
-  for (int index = threadIdx.x; index < group.count * rows; index += kOutputThreads) {
+  for (int index = threadIdx.x; index < segment.count * rows; index += kOutputThreads) {
     const int member = index / rows;
     const int row = index - member * rows;
 #pragma unroll 1
-    for (int r = 0; r < group.slices[slice].rank; ++r) {
-      const int place = group.slice_units[slice] * kUnitRanks + r;
+    for (int r = 0; r < segment.slices[slice].rank; ++r) {
+      const int place = segment.slice_units[slice] * kUnitRanks + r;
       const SharedAddress rounded = shrunk + 2 * (member * header.share.shrunk_pitch + place);
       if (shared_at<std::uint16_t>(rounded) != kSpilled) continue;
       const float* chunk =
-          params.shrunk.unit(first_token + group.tokens[member], place / kUnitRanks) +
+          params.shrunk.unit(first_token + segment.tokens[member], place / kUnitRanks) +
           place % kUnitRanks;
       float value = 0.0F;
 #pragma unroll 1
@@ -82,7 +82,8 @@ __device__ __forceinline__ void expand_spilled(const FinishParams& params,
       const SharedAddress factor =
           b + 16 * (r / kFactorPadding * pass_rows + row) + 2 * (r % kFactorPadding);
       deltas[member * (pass_rows + kDeltaSkew) + row] +=
-          group.slices[slice].scale * value * unpack_pair<Half>(shared_at<std::uint16_t>(factor)).x;
+          segment.slices[slice].scale * value *
+          unpack_pair<Half>(shared_at<std::uint16_t>(factor)).x;
     }
   }
 }

@@ -1,12 +1,13 @@
-// The finish kernel: a block owns some output columns of one group of tokens. It starts beside the
-// stream kernel and fetches B meanwhile, so little more than one trip to L2 follows the PDL wait.
+// The finish kernel: a block owns some output columns of one segment of tokens. It starts beside
+// the stream kernel and fetches B meanwhile, so little more than one trip to L2 follows the PDL
+// wait.
 //
 //   warps    role                                     waits for                    signals
 //   0 to 7   expand, add the splits, write            PDL, gathered, full[stage]   empty[stage]
 //   8 to 10  sum x · Aᵀ over its chunks, round it     PDL                          gathered
 //   11       groups the tokens, then copies B         go, empty[stage]             full[stage]
 //
-// The whole block waits for the groups at its start. Named barrier 1 joins the output warps.
+// The whole block waits for the segments at its start. Named barrier 1 joins the output warps.
 #include <algorithm>
 
 #include "cuda/common/go_signal.cuh"
@@ -60,18 +61,18 @@ __global__ void __launch_bounds__(kFinishThreads, 2)
   __syncthreads();
 
   const Share& share = header.share;
-  const Segment& group = header.routing.groups[share.group];
+  const Segment& segment = header.routing.segments[share.segment];
   const Ring ring(header.full, header.empty, shared_address(shared + share.ring_offset),
                   share.stage_bytes, share.stages);
   auto* shrunk = reinterpret_cast<std::uint16_t*>(shared + sizeof(FinishHeader));
   if (share.begin < share.end) {
     if (first_thread < kOutputThreads) {
-      write_outputs<T, kGated, kSliced>(params, header, group, first_token, shared_address(shrunk),
-                                        ring);
-    } else if (group.kind == GroupKind::kAdapter && routes) {
-      copy_b<kSliced>(problem, header, group, ring);
-    } else if (group.kind == GroupKind::kAdapter) {
-      gather_shrunk<T>(params, header, group, first_token, shrunk);
+      write_outputs<T, kGated, kSliced>(params, header, segment, first_token,
+                                        shared_address(shrunk), ring);
+    } else if (segment.kind == SegmentKind::kAdapter && routes) {
+      copy_b<kSliced>(problem, header, segment, ring);
+    } else if (segment.kind == SegmentKind::kAdapter) {
+      gather_shrunk<T>(params, header, segment, first_token, shrunk);
     }
   }
   // A block without columns stays too, so that the next launch finds one free place on each
@@ -102,12 +103,12 @@ int finish_min_shared_bytes(const Problem& problem) {
 void launch_finish(const Problem& problem, const Products& products, const Shrunk& shrunk,
                    GoSignal go, const DeviceInfo& device, int shared_bytes, Stream stream) {
   const auto windows = static_cast<int>(ceil_div(problem.tokens, kWindowTokens));
-  // Each group needs a block. Every slot, no adapter and bad ids may each leave one that isn't
+  // Each segment needs a block. Every slot, no adapter and bad ids may each leave one that isn't
   // full.
-  const auto most_groups = static_cast<int>(std::min<std::int64_t>(
-      std::int64_t{problem.adapters.slots} + 2 + (kWindowTokens - 1) / kGroupTokens,
+  const auto most_segments = static_cast<int>(std::min<std::int64_t>(
+      std::int64_t{problem.adapters.slots} + 2 + (kWindowTokens - 1) / kSegmentTokens,
       kWindowTokens));
-  const int blocks = std::max(ceil_div(device.processors, windows), most_groups);
+  const int blocks = std::max(ceil_div(device.processors, windows), most_segments);
   shared_bytes = std::max(shared_bytes, finish_min_shared_bytes(problem));
   const bool whole_quads = holds_whole_quads(problem.out, problem.x.dtype) &&
                            holds_whole_quads(problem.residual, problem.x.dtype) &&

@@ -15,7 +15,7 @@ namespace linfuse::cuda::lora::small_batch {
 /// The pool owns B, so this runs ahead while the stream kernel is still at work.
 template <bool kSliced>
 __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeader& header,
-                                       const Segment& group, Ring ring) {
+                                       const Segment& segment, Ring ring) {
   const Share& share = header.share;
   for_each_strip<kSliced>(problem, header, [&](const Strip& strip) {
     for_each_pass(share, strip, [&](int first, int columns) {
@@ -23,7 +23,7 @@ __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeade
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         if (run == strip.run_count) break;
-        const SliceEntry entry = group.slices[strip.slices[run]];
+        const SliceEntry entry = segment.slices[strip.slices[run]];
         const int* bounds = header.slice_bounds + strip.slices[run];
         const BLayout layout = b_layout(DeviceType::kCuda, bounds[1] - bounds[0], entry.rank);
         const int row = strip.first_rows[run] + strip.run_rows(first) - bounds[0];
@@ -46,16 +46,16 @@ __device__ __forceinline__ void copy_b(const Problem& problem, const FinishHeade
 /// Sums x · Aᵀ over its K chunks, in order, and rounds it for the tensor cores.
 template <class T>
 __device__ __forceinline__ void gather_shrunk(const FinishParams& params, FinishHeader& header,
-                                              const Segment& group, std::int64_t first_token,
+                                              const Segment& segment, std::int64_t first_token,
                                               std::uint16_t* shrunk) {
   const int chunks = choose_chunks(header.routing.units, params.shrunk).count;
-  const unsigned quads = group.units * (kUnitRanks / 4);
-  for (unsigned index = threadIdx.x - kOutputThreads; index < group.count * quads;
+  const unsigned quads = segment.units * (kUnitRanks / 4);
+  for (unsigned index = threadIdx.x - kOutputThreads; index < segment.count * quads;
        index += kGatherThreads) {
     const unsigned member = index / quads;
     const unsigned r = (index - member * quads) * 4;
     const float* source =
-        params.shrunk.unit(first_token + group.tokens[member], r / kUnitRanks) + r % kUnitRanks;
+        params.shrunk.unit(first_token + segment.tokens[member], r / kUnitRanks) + r % kUnitRanks;
     auto* destination = reinterpret_cast<uint2*>(shrunk + member * header.share.shrunk_pitch + r);
     wait_for_predecessor();
     Float4 sum = Float4::at(source);

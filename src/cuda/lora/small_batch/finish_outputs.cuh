@@ -21,14 +21,14 @@ class Outputs {
 
  public:
   __device__ __forceinline__ Outputs(const FinishParams& params, const Share& share,
-                                     const Segment& group, const Strip& strip,
+                                     const Segment& segment, const Strip& strip,
                                      std::int64_t first_token)
       : params_(params), strip_(strip), quad_step_(4 << share.threads_per_token_log2) {
     const Problem& problem = params.problem;
     const int member = threadIdx.x >> share.threads_per_token_log2;
     // A thread without a token starts past the end of every pass.
-    offset_ = member < group.count ? 4 * threadIdx.x - member * quad_step_ : 1 << 28;
-    token_ = first_token + group.tokens[member < group.count ? member : 0];
+    offset_ = member < segment.count ? 4 * threadIdx.x - member * quad_step_ : 1 << 28;
+    token_ = first_token + segment.tokens[member < segment.count ? member : 0];
     spread_ = kGated && strip.alternating ? 2 : 1;
     second_row_ = spread_ == 2 ? 4 : strip.first_rows[1] - strip.first_rows[0];
     first_delta_ = member * (share.pass_rows + kDeltaSkew);
@@ -61,22 +61,22 @@ class Outputs {
     if (whole_) load_products();
   }
 
-  __device__ __forceinline__ void write(FinishHeader& header, const Segment& group) {
+  __device__ __forceinline__ void write(FinishHeader& header, const Segment& segment) {
     const Problem& problem = params_.problem;
 #pragma unroll
     for (int q = 0; q < kThreadQuads; ++q) {
       if (count(q) <= 0) break;
       if (!whole_ && problem.has_base()) load_ragged_products(q);
       if (params_.products.raw) scale_and_bias(q);
-      if (group.kind == GroupKind::kAdapter) {
+      if (segment.kind == SegmentKind::kAdapter) {
         float* mine = header.deltas + first_delta_ + spread_ * (offset_ + q * quad_step_);
 #pragma unroll
         for (int half = 0; half < kHalves; ++half)
           sums_[q][half] += Float4::at(mine + half * second_delta_);
-        if (group.adjusted) adjust(q, mine, header, group);
+        if (segment.adjusted) adjust(q, mine, header, segment);
       }
       Float4 values = activate_and_gate(sums_[q]);
-      if (group.kind == GroupKind::kBadId) values = {NAN, NAN, NAN, NAN};
+      if (segment.kind == SegmentKind::kBadId) values = {NAN, NAN, NAN, NAN};
       if (!whole_) {
         add_residual_and_store(problem, token_, strip_.begin + column(q), count(q), values);
         continue;
@@ -167,7 +167,7 @@ class Outputs {
 
   /// The sums take the place of their deltas, where a rolled loop can index them.
   __device__ __forceinline__ void adjust(int q, float* parked, const FinishHeader& header,
-                                         const Segment& group) {
+                                         const Segment& segment) {
     const Problem& problem = params_.problem;
     wait_for_predecessor();  // without a base, this thread has not yet
 #pragma unroll
@@ -177,9 +177,9 @@ class Outputs {
       if (i % 4 >= rows_from(q, i / 4)) continue;
       const int row = strip_.first_rows[0] + row_offset(q, i / 4) + i % 4;
       const int slice = i < 4 ? strip_.slices[0] : strip_.slices[1];
-      if (!group.slices[slice].adjusted) continue;
+      if (!segment.slices[slice].adjusted) continue;
       const Adjustment* adjustment =
-          adjustment_at(group.slices[slice], row - header.slice_bounds[slice + 1]);
+          adjustment_at(segment.slices[slice], row - header.slice_bounds[slice + 1]);
       float& sum = parked[i / 4 * second_delta_ + i % 4];
       const float bias = bias_of(problem, row);
       if (!isinf(bias)) sum = adjusted_sum(problem, adjustment, token_, row, sum - bias) + bias;
@@ -224,15 +224,15 @@ class Outputs {
 
 template <class T, bool kGated, bool kSliced>
 __device__ __forceinline__ void write_outputs(const FinishParams& params, FinishHeader& header,
-                                              const Segment& group, std::int64_t first_token,
+                                              const Segment& segment, std::int64_t first_token,
                                               SharedAddress shrunk, Ring ring) {
   const Share& share = header.share;
-  const GroupKind kind = group.kind;
+  const SegmentKind kind = segment.kind;
   for_each_strip<kSliced>(params.problem, header, [&](const Strip& strip) {
-    Outputs<T, kGated> outputs(params, share, group, strip, first_token);
+    Outputs<T, kGated> outputs(params, share, segment, strip, first_token);
     for_each_pass(share, strip, [&](int first, int columns) {
       outputs.load(first, columns);
-      if (kind == GroupKind::kAdapter) {
+      if (kind == SegmentKind::kAdapter) {
         const SharedAddress b = ring.wait_until_full();
         sync_threads<1>(kOutputThreads);  // every thread has read the deltas of the pass before
 #pragma unroll 1
@@ -240,9 +240,9 @@ __device__ __forceinline__ void write_outputs(const FinishParams& params, Finish
           const int row = run * share.pass_columns;
           const int slice = run == 0 ? strip.slices[0] : strip.slices[1];
           const int rows = strip.run_rows(columns);
-          expand<T>(header, group, slice, rows, b + 16 * row, shrunk, header.deltas + row);
+          expand<T>(header, segment, slice, rows, b + 16 * row, shrunk, header.deltas + row);
           if (kMaySpill<T> && header.spilled_chunks > 0) {
-            expand_spilled(params, header, group, first_token, slice, rows, b + 16 * row, shrunk,
+            expand_spilled(params, header, segment, first_token, slice, rows, b + 16 * row, shrunk,
                            header.deltas + row);
           }
         }
@@ -250,7 +250,7 @@ __device__ __forceinline__ void write_outputs(const FinishParams& params, Finish
         ring.advance();
         sync_threads<1>(kOutputThreads);  // the deltas are complete
       }
-      outputs.write(header, group);
+      outputs.write(header, segment);
     });
   });
 }

@@ -1,4 +1,4 @@
-// The work of a finish block: some output columns of one group of tokens, a pass at a time.
+// The work of a finish block: some output columns of one segment of tokens, a pass at a time.
 #pragma once
 
 #include "cuda/common/warp.cuh"
@@ -20,7 +20,7 @@ inline constexpr int kShrunkSkew = 8;
 inline constexpr int kDeltaSkew = 4;
 
 struct Share {
-  int group;
+  int segment;
   int begin;
   int end;
   int usual_width;
@@ -45,11 +45,11 @@ struct alignas(128) FinishHeader {
   /// The K chunks of x · Aᵀ if any value of it was spilled, and otherwise 0.
   int spilled_chunks;
   /// What the adapter adds, as [token][pass_rows + kDeltaSkew].
-  alignas(16) float deltas[8 * kThreadQuads * kOutputThreads + kGroupTokens * kDeltaSkew];
+  alignas(16) float deltas[8 * kThreadQuads * kOutputThreads + kSegmentTokens * kDeltaSkew];
 };
 
 LINFUSE_SHARED constexpr int ring_offset(int shrunk_ranks) {
-  return static_cast<int>(sizeof(FinishHeader)) + kGroupTokens * (shrunk_ranks + kShrunkSkew) * 2;
+  return static_cast<int>(sizeof(FinishHeader)) + kSegmentTokens * (shrunk_ranks + kShrunkSkew) * 2;
 }
 
 /// Of B, for one output column.
@@ -57,15 +57,15 @@ LINFUSE_SHARED constexpr int column_bytes(int rank, bool gated) {
   return round_up(rank, kFactorPadding) * 2 * (gated ? 2 : 1);
 }
 
-__device__ __forceinline__ Share plan_passes(const FinishParams& params, const Segment& group,
+__device__ __forceinline__ Share plan_passes(const FinishParams& params, const Segment& segment,
                                              int index, int begin, int end, int width) {
   const bool gated = params.problem.gated();
   Share share{index, begin, end, width};
-  share.threads_per_token_log2 = __clz(group.count - 1) - __clz(kOutputThreads - 1);
-  share.shrunk_pitch = group.units * kUnitRanks + kShrunkSkew;
-  share.ring_offset = ring_offset(group.units * kUnitRanks);
+  share.threads_per_token_log2 = __clz(segment.count - 1) - __clz(kOutputThreads - 1);
+  share.shrunk_pitch = segment.units * kUnitRanks + kShrunkSkew;
+  share.ring_offset = ring_offset(segment.units * kUnitRanks);
   const unsigned room = params.shared_bytes - share.ring_offset;
-  const unsigned bytes = column_bytes(max(group.largest_rank, 1), gated);
+  const unsigned bytes = column_bytes(max(segment.largest_rank, 1), gated);
   // With two stages, B goes on arriving during a pass.
   const int fitting = max(room / (2 * kColumnStep * bytes), 1U) * kColumnStep;
   share.pass_columns = min(fitting, 4 * kThreadQuads << share.threads_per_token_log2);
@@ -75,16 +75,17 @@ __device__ __forceinline__ Share plan_passes(const FinishParams& params, const S
   return share;
 }
 
-/// One warp gives each group blocks in proportion to its bytes, and this block its columns.
+/// One warp gives each segment blocks in proportion to its bytes, and this block its columns.
 __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishParams& params) {
   const Problem& problem = params.problem;
   const int lane = lane_index();
-  const Segment& group = header.routing.groups[lane];
+  const Segment& segment = header.routing.segments[lane];
   unsigned cost = 0;
   const bool base_is_done =
       !problem.has_base() || (header.routing.all_base && params.products.only_for_adapters());
-  if (lane < header.routing.group_count && (group.kind != GroupKind::kBase || !base_is_done)) {
-    cost = group.count * (2 * params.products.splits + 2) + group.largest_rank;
+  if (lane < header.routing.segment_count &&
+      (segment.kind != SegmentKind::kBase || !base_is_done)) {
+    cost = segment.count * (2 * params.products.splits + 2) + segment.largest_rank;
   }
   const unsigned spare = gridDim.y - __popc(__ballot_sync(kAllLanes, cost > 0));
   const unsigned total = __reduce_add_sync(kAllLanes, cost);
@@ -95,7 +96,7 @@ __device__ __forceinline__ void assign_share(FinishHeader& header, const FinishP
     const int columns = static_cast<int>(problem.columns());
     const int width = round_up(ceil_div<unsigned>(columns, blocks), kColumnStep);
     const int begin = min(place * width, columns);
-    header.share = plan_passes(params, group, lane, begin, min(begin + width, columns), width);
+    header.share = plan_passes(params, segment, lane, begin, min(begin + width, columns), width);
   }
   if (!__any_sync(kAllLanes, mine) && lane == 0) header.share = {};
 }

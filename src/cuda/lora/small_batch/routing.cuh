@@ -19,7 +19,7 @@ __device__ __forceinline__ Chunks choose_chunks(int units, const Shrunk& shrunk)
 }
 
 /// Copies an adapter's entries, and returns its shrink units or kEmptySlot.
-__device__ __forceinline__ int fetch_entries(Segment& group, const AdapterData& adapters,
+__device__ __forceinline__ int fetch_entries(Segment& segment, const AdapterData& adapters,
                                              int slot) {
   const SliceEntry* entries = slot_entries(adapters, slot);
   int units = 0;
@@ -28,14 +28,14 @@ __device__ __forceinline__ int fetch_entries(Segment& group, const AdapterData& 
 #pragma unroll 1
   for (int slice = 0; slice < adapters.slices; ++slice) {
     const SliceEntry entry = entries[slice];
-    group.slices[slice] = entry;
-    group.slice_units[slice] = units;
+    segment.slices[slice] = entry;
+    segment.slice_units[slice] = units;
     units += ceil_div<unsigned>(entry.rank, kUnitRanks);
     largest_rank = max(largest_rank, int{entry.rank});
     adjusted |= entry.adjusted;
   }
-  group.adjusted = adjusted;
-  group.largest_rank = max(largest_rank, 0);
+  segment.adjusted = adjusted;
+  segment.largest_rank = max(largest_rank, 0);
   return largest_rank == kEmptySlot ? kEmptySlot : units;
 }
 
@@ -54,33 +54,33 @@ __device__ __forceinline__ void route(Routing& routing, const Problem& problem,
 
   const unsigned peers = __match_any_sync(kAllLanes, slot);
   const int position = __popc(peers & lanes_below(lane));
-  const bool leads = present && position % kGroupTokens == 0;
+  const bool leads = present && position % kSegmentTokens == 0;
   const unsigned leaders = __ballot_sync(kAllLanes, leads);
   const int leader = 31 - __clz(leaders & peers & (lanes_below(lane) | 1U << lane));
-  Segment& group = routing.groups[present ? __popc(leaders & lanes_below(leader)) : 0];
-  if (present) group.tokens[position % kGroupTokens] = lane;
+  Segment& segment = routing.segments[present ? __popc(leaders & lanes_below(leader)) : 0];
+  if (present) segment.tokens[position % kSegmentTokens] = lane;
 
   int units = 0;
   bool base = true;
   if (leads) {
-    group.largest_rank = 0;
+    segment.largest_rank = 0;
     if (slot != kNoAdapter) {
-      units = slot < adapters.slots ? fetch_entries(group, adapters, slot) : kEmptySlot;
+      units = slot < adapters.slots ? fetch_entries(segment, adapters, slot) : kEmptySlot;
     }
-    group.kind = units > 0    ? GroupKind::kAdapter
-                 : units == 0 ? GroupKind::kBase
-                              : GroupKind::kBadId;
+    segment.kind = units > 0    ? SegmentKind::kAdapter
+                   : units == 0 ? SegmentKind::kBase
+                                : SegmentKind::kBadId;
     base = units == 0;
-    group.count = min(__popc(peers) - position, kGroupTokens);
-    group.units = units = max(units, 0);
+    segment.count = min(__popc(peers) - position, kSegmentTokens);
+    segment.units = units = max(units, 0);
   }
   const int units_through = inclusive_sum(units);
-  if (leads) group.first_unit = units_through - units;
+  if (leads) segment.first_unit = units_through - units;
   const int total = __shfl_sync(kAllLanes, units_through, 31);
   const bool all_base = __all_sync(kAllLanes, base);
   if (lane == 0) {
     routing.all_base = all_base;
-    routing.group_count = __popc(leaders);
+    routing.segment_count = __popc(leaders);
     routing.units = total;
   }
 }

@@ -11,22 +11,22 @@ namespace linfuse::cuda::lora::small_batch {
 /// One warp routes this many tokens, a lane each. Longer calls are cut into such windows.
 inline constexpr int kWindowTokens = 32;
 /// The columns of one `mma`.
-inline constexpr int kGroupTokens = 8;
+inline constexpr int kSegmentTokens = 8;
 inline constexpr int kMaxSlices = 6;
 inline constexpr int kMaxChunks = 12;
 
-enum class GroupKind : std::uint8_t { kBase, kAdapter, kBadId };
+enum class SegmentKind : std::uint8_t { kBase, kAdapter, kBadId };
 
-/// Up to kGroupTokens tokens with the same id.
+/// Up to kSegmentTokens tokens with the same id.
 struct Segment {
-  std::uint8_t tokens[kGroupTokens];  ///< counted from the start of the window
-  GroupKind kind;
+  std::uint8_t tokens[kSegmentTokens];  ///< counted from the start of the window
+  SegmentKind kind;
   std::uint8_t count;
   bool adjusted;  ///< whether any slice of its adapter is
   int first_unit;
   int units;
   int largest_rank;
-  // Only an adapter's group fills in the rest.
+  // Only an adapter's segment fills in the rest.
   std::uint16_t slice_units[kMaxSlices];  ///< the units before each slice
   SliceEntry slices[kMaxSlices];
 };
@@ -38,14 +38,14 @@ struct Chunks {
 };
 
 struct Routing {
-  int group_count;
+  int segment_count;
   int units;
   /// Whether every token gets the base layer.
   bool all_base;
-  Segment groups[kWindowTokens];
+  Segment segments[kWindowTokens];
 };
 
-/// x · Aᵀ in fp32, as [token][unit of its group][chunk][rank]. The finish kernel sums over the
+/// x · Aᵀ in fp32, as [token][unit of its segment][chunk][rank]. The finish kernel sums over the
 /// chunks.
 struct Shrunk {
   float* data;

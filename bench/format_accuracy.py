@@ -1,4 +1,4 @@
-"""Quantise a model to each format, and compare its size and its predictions with the original's."""
+"""Quantise a model to int8, fp8 and int4, and compare size and predictions with the original's."""
 
 import argparse
 import tempfile

@@ -119,13 +119,15 @@ def main() -> int:
     if has_load and not workload.MODELS[arguments.model].requests_under_load:
         parser.error(f"--model {arguments.model} has no requests under load, expected on or off")
     earlier = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
+    if others := {result["model"] for result in earlier.values()} - {arguments.model}:
+        parser.error(f"{arguments.json} has results of --model {min(others)}; name another file")
     with tempfile.TemporaryDirectory() as root:
         new = measure(Path(root), arguments.model, list(dict.fromkeys(arguments.engines)))
-    results = earlier | new
+    results = earlier | {name: result | {"model": arguments.model} for name, result in new.items()}
     arguments.json.write_text(json.dumps(results))
     for name, result in new.items():
         stock = results.get(f"{name.rpartition('-')[0]}-stock")
-        print(describe(result, None if stock is result else stock))
+        print(describe(result, None if name.endswith("-stock") else stock))
     return int(new.keys() != set(arguments.engines))
 
 

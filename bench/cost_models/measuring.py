@@ -1,7 +1,6 @@
 """Times the kernels' candidate tilings by the method of `linfuse bench`."""
 
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -73,9 +72,6 @@ def measure(
     bench: Workbench, cases: Sequence[Case], kernels: Sequence[str], ranks: Sequence[int]
 ) -> Iterator[Sample]:
     """Checks each result against fp32 first, and raises WrongResult if one is wrong."""
-    if not _ranks_tilings(bench, cases[0], kernels[0]):
-        print('This library takes no kernel="NAME#RANK": timing only its plans.', file=sys.stderr)
-        ranks = [1]
     for case in tqdm(cases, unit="call", leave=False, disable=None):
         for kernel in kernels:
             for rank in ranks:
@@ -84,11 +80,3 @@ def measure(
                 except KernelRefused:  # the call, or it has fewer tilings
                     break
                 yield Sample(call_of(case), kernel, rank, timed.tiling, timed.timing.median_us)
-
-
-def _ranks_tilings(bench: Workbench, case: Case, kernel: str) -> bool:
-    try:
-        bench.workload(case).explain(f"{kernel}#1")
-    except ValueError as error:
-        return "expected one of" not in str(error)
-    return True

@@ -20,3 +20,6 @@ def test_it_runs_on_a_tiny_mixture_of_experts(tmp_path):
     result = json.loads(output.read_text())["int4-on-linfuse"]
     assert len(result["mixed_step_ms"]) == 2
     assert all(-20 < each < 0 for row in result["logprobs"] for each in row)
+    other = run_python(tmp_path, script, output, "int4-on-stock", "--model=tiny")
+    assert other.returncode == 2
+    assert "has results of --model tiny-experts" in other.stdout

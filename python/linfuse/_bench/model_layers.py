@@ -10,7 +10,7 @@ _FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"
 
 
 def layers_of(name_or_folder: str) -> list[Layer]:
-    """Each distinct call of the model's body, with q, k and v as one, and gate and up."""
+    """The body's distinct linear calls, with q, k and v as one, and gate and up. No experts."""
     model = read_skeleton("bench", name_or_folder, AutoModelForCausalLM)
     calls: dict[tuple[str, str, int], list[int]] = {}
     for path, *_ in body_layers(model):

@@ -91,17 +91,16 @@ def time_spaced(timer: Timer, rotation: Rotation, spacer: Rotation, large: bool)
 
 
 class WallTimer:
-    """Times single calls on the CPU: at least three, and more while `seconds` last."""
+    """Times single calls on the CPU: at least three, and more while the seconds last."""
 
-    def __init__(self, seconds: float = 0.4, most_calls: int = 200) -> None:
-        self._seconds = seconds
-        self._most_calls = most_calls
+    _SECONDS = 0.4
+    _MOST_CALLS = 200
 
     def __call__(self, rotation: Rotation, large: bool) -> Timing:
         rotation.call(0)
         samples: list[float] = []
         while len(samples) < 3 or (
-            sum(samples) < self._seconds and len(samples) < self._most_calls
+            sum(samples) < self._SECONDS and len(samples) < self._MOST_CALLS
         ):
             start = time.perf_counter()
             rotation.call(len(samples) + 1)

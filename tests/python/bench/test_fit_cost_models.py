@@ -143,7 +143,6 @@ def test_measuring_takes_each_rank_until_the_kernel_refuses(monkeypatch):
         return measure(case, "cpu_decode")
 
     monkeypatch.setattr(bench, "measure", two_tilings)
-    monkeypatch.setattr(measuring, "_ranks_tilings", lambda *_: True)
     case = Case(OPS["layer_w8a16"], Layer("tiny", 64, (32, 32), has_gate=True), 4, 2, 16)
     found = list(measuring.measure(bench, [case], ["cpu_decode", "cpu_prefill"], [1, 2, 3]))
     assert [(sample.kernel, sample.rank) for sample in found] == [("cpu_decode", r) for r in (1, 2)]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from linfuse._pool import AdapterPool
     from linfuse.weight import Weight, pack, pack_quantized
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AdapterPool",

@@ -21,9 +21,9 @@ class Limits:
 
     def __init__(self, file: str, size: int) -> None:
         self._subject = f"{file}, of {size:,} bytes,"
-        self._index_bytes = (1 << 20) + size // 64
+        self._index_bytes = (1 << 20) + size // 16
         self._expanded_bytes = (8 << 20) + 4 * size
-        self.tensors = 4096 + size // 8192
+        self.tensors = 4096 + size // 2048  # an expert's factors of rank 1 are little larger
 
     def check_index(self, size: int) -> None:
         """The list of names and shapes takes many times its size once it is parsed."""

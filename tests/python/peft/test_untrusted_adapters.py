@@ -1,6 +1,7 @@
 """No adapter's file costs much more than its size, and none is read while it changes."""
 
 import io
+import itertools
 import json
 import os
 import pickle
@@ -167,6 +168,16 @@ def test_a_sparse_file(tmp_path):
             pytest.skip("this file system does not tell of holes")
     with pytest.raises(ValueError, match="sparse file"):
         read_adapter(tmp_path)
+
+
+def test_factors_of_rank_one_on_every_expert_are_within_the_limits(tmp_path):
+    shapes = {"gate_proj": (2048, 768), "up_proj": (2048, 768), "down_proj": (768, 2048)}
+    tensors = {}
+    for layer, expert, name in itertools.product(range(16), range(128), shapes):
+        module, (k, n) = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}", shapes[name]
+        tensors[f"{module}.{name}.lora_A.weight"] = torch.ones(1, k, dtype=torch.bfloat16)
+        tensors[f"{module}.{name}.lora_B.weight"] = torch.ones(n, 1, dtype=torch.bfloat16)
+    assert len(read_adapter(write(tmp_path, {TENSORS: save(tensors)}, r=1)).experts) == 16
 
 
 def test_a_large_file_without_holes(tmp_path):

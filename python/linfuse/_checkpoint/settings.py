@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from linfuse._files.patterns import Pattern, PatternBudget
 
 OTHER_FORMAT_REMEDY = (
-    "open a GPTQ, AWQ, fp8 or compressed-tensors checkpoint of 4 or 8 bits, or the original model "
-    "with weights='int4' or 'int8'"
+    "open a GPTQ, AWQ, fp8, NF4, MXFP4, NVFP4 or compressed-tensors checkpoint of 4 or 8 bits, or "
+    "the original model with weights='int4', 'nf4' or 'int8'"
 )
 # The kernels' groups are multiples of this.
 GROUP_STEP = 32

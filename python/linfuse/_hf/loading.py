@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from linfuse._checkpoint.stored_experts import DenseExperts
 from linfuse._checkpoint.stored_layers import PackScheme, QuantizedLayer
 from linfuse._files.hub import HubOptions
 from linfuse._files.messages import naming_adapter, naming_checkpoint
@@ -33,6 +34,7 @@ _DTYPE_NAMES = {
     **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
 }
+_CALLER = 4  # frames up from a helper of load_model, past its decorator
 
 
 @torch.inference_mode(False)  # PyTorch counts no writes to an inference tensor, which DoRA needs
@@ -121,6 +123,7 @@ def load_model(
                 if quantized and weights is not None:
                     _check_agrees(scheme, group_size, quantized)
                     options = replace(options, scheme=PackScheme("dense"))
+                    _warn_of_stored_dense_experts(checkpoint, weights)
                 _warn_of_skipped_activations(checkpoint.source.name, quantized)
                 model = checkpoint.load_without_layers(attn_implementation)
                 layers = convert_model(model, options, checkpoint.layers, checkpoint.experts)
@@ -211,7 +214,16 @@ def _warn_of_dense_experts(model: torch.nn.Module) -> None:
         warnings.warn(
             f"load_model: linfuse leaves {', '.join(kinds)} to Transformers, so those experts stay "
             "unquantised",
-            stacklevel=3,
+            stacklevel=_CALLER,
+        )
+
+
+def _warn_of_stored_dense_experts(checkpoint: Checkpoint, weights: str) -> None:
+    if any(isinstance(each, DenseExperts) for each in checkpoint.experts.values()):
+        warnings.warn(
+            f"load_model: {checkpoint.source.name} is quantised but holds unquantised experts, "
+            f"which stay so. Open the original model for weights={weights!r} to reach them",
+            stacklevel=_CALLER,
         )
 
 
@@ -220,5 +232,5 @@ def _warn_of_skipped_activations(name: str, layers: list[QuantizedLayer]) -> Non
         warnings.warn(
             f"load_model: {name} asks for {'; '.join(skipped)}, which the kernels lack. Those "
             "layers keep their weights, and run with unquantised activations",
-            stacklevel=3,
+            stacklevel=_CALLER,
         )

@@ -91,11 +91,11 @@ class Selection:
     # For each slot of the batch, its classifier or None.
     classifiers: Mapping[int, SavedModule | None]
     # For each slot of the batch, its part of adapted_layers.
-    layers_by_slot: Mapping[int, frozenset[Routed]] = field(default_factory=dict)
+    layers_by_slot: Mapping[int, frozenset[Routed]]
     # For each slot of the batch, its adapter's own tensors.
-    tensors_by_slot: Mapping[int, Mapping[Place, Tensors]] = field(default_factory=dict)
+    tensors_by_slot: Mapping[int, Mapping[Place, Tensors]]
     # For each slot of the batch, unless all have the base's.
-    vocabularies: Mapping[int, Vocabulary] = field(default_factory=dict)
+    vocabularies: Mapping[int, Vocabulary]
     # How many rows generate makes of each, for beams and num_return_sequences.
     repeats: int = 1
     visits: Visits = field(default_factory=Visits)

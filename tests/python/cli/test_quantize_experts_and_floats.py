@@ -71,6 +71,16 @@ def test_nf4_is_stored_as_bitsandbytes_does(quantize, tmp_path, family):
         assert torch.equal(rows, bnb.dequantize_4bit(packed.data, packed.quant_state))
 
 
+def test_nf4_names_each_layer_s_dense_experts_once(quantize, tmp_path):
+    assert quantize("mixtral", "nf4")[0] == 0
+    config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    skipped = [name for name in config["llm_int8_skip_modules"] if "experts" in name]
+    assert skipped == [f"model.layers.{layer}.block_sparse_moe.experts" for layer in range(2)]
+    with pytest.warns(match="holds unquantised experts") as warned:
+        linfuse.load_model(tmp_path / "out", "nf4")
+    assert [each.filename for each in warned] == [__file__]
+
+
 def test_gpt_oss_gets_its_own_mxfp4(quantize, tmp_path):
     assert quantize("gpt_oss", "mxfp4")[0] == 0
     model = linfuse.load_model(tmp_path / "out")

@@ -45,10 +45,13 @@ def plan_writing(checkpoint: Checkpoint, scheme: PackScheme) -> WritePlan:
     _check_transformers_opens(classes, {*names}, scheme)
     packed = {name.rpartition(".")[0] for name in experts.values()}
     modules = checkpoint.skeleton.named_modules()
+    dense = _left_dense(checkpoint, classes, {*names})
+    if scheme.format == "nf4":
+        dense = _with_experts_as_one(dense, checkpoint)
     return WritePlan(
         names,
         _siblings(checkpoint.skeleton, layers) if scheme.format == "nvfp4" else {},
-        config_for(scheme, _left_dense(checkpoint, classes, {*names}), checkpoint.dtype),
+        config_for(scheme, sorted(dense), checkpoint.dtype),
         any(is_in_registry(module) and name not in packed for name, module in modules),
     )
 
@@ -150,7 +153,7 @@ def _check_transformers_opens(classes: list[Opener], keys: set[str], scheme: Pac
             )
 
 
-def _left_dense(checkpoint: Checkpoint, classes: list[Opener], quantized: set[str]) -> list[str]:
+def _left_dense(checkpoint: Checkpoint, classes: list[Opener], quantized: set[str]) -> set[str]:
     """By each class's names, and by the stored ones for libraries that have their own classes."""
     modules = dict(checkpoint.skeleton.named_modules()).keys() - find_routers(checkpoint.skeleton)
     names = {name for each in classes for name in each.dense_layers(quantized)}
@@ -158,4 +161,16 @@ def _left_dense(checkpoint: Checkpoint, classes: list[Opener], quantized: set[st
         name = key.removesuffix(".weight")
         if name != key and len(tensor.shape) == 2 and key not in quantized and name not in modules:
             names.add(name)
-    return sorted(names)
+    return names
+
+
+def _with_experts_as_one(names: set[str], checkpoint: Checkpoint) -> set[str]:
+    """Transformers tries each entry on every module, as a pattern for the start of its name."""
+    experts = {
+        layer.weight.name.removesuffix(".weight")
+        for stored in checkpoint.experts.values()
+        if isinstance(stored, DenseExperts) and stored.is_apart
+        for own in stored.parts
+        for layer in own
+    }
+    return (names - experts) | {name.rsplit(".", 2)[0] for name in experts}

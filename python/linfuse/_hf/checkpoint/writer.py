@@ -75,7 +75,7 @@ class Report:
 def write_quantized(
     model: str, scheme: PackScheme, output: str | os.PathLike[str], *, overwrite: bool = False
 ) -> Report:
-    """Writes what `load_model` would make of `model` with these options of `pack`."""
+    """Writes `model` with the layers that `plan_writing` chooses packed by `scheme`."""
     output = Path(output).expanduser().resolve()
     check_writable(scheme)
     scheme.check()

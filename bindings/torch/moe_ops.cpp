@@ -27,8 +27,10 @@ struct ExpertOperands {
     return {WeightOperands::take(stack), stack.take<Optional>(), PoolOperands::take(stack)};
   }
 
-  [[nodiscard]] ExpertLayer view(Arguments& arguments) const {
-    return {weight.view(arguments), arguments.row_major("bias", bias), pool.view(arguments)};
+  [[nodiscard]] ExpertLayer view(Arguments& arguments, std::string_view name,
+                                 std::string_view bias_name) const {
+    return {weight.view(arguments, name), arguments.row_major(bias_name, bias),
+            pool.view(arguments)};
   }
 };
 
@@ -51,8 +53,8 @@ class MoeCall {
 
   Plan plan() {
     MoeArgs args{.x = arguments_.row_major("x", x_),
-                 .gate_up = gate_up_.view(arguments_),
-                 .down = down_.view(arguments_),
+                 .gate_up = gate_up_.view(arguments_, "gate_up", "gate_up_bias"),
+                 .down = down_.view(arguments_, "down", "down_bias"),
                  .expert_ids = arguments_.row_major("expert_ids", expert_ids_),
                  .expert_weights = arguments_.row_major("expert_weights", expert_weights_),
                  .activation = activation_,

@@ -39,17 +39,16 @@ WeightOperands WeightOperands::take(Stack& stack) {
           Scheme::take(stack)};
 }
 
-WeightView WeightOperands::view(Arguments& arguments) const {
+WeightView WeightOperands::view(Arguments& arguments, std::string_view name) const {
   if (matrices.empty() || matrices.size() > WeightView::kMaxParts) {
-    arguments.fail("weight", "has " + std::to_string(matrices.size()) +
-                                 " matrices, expected 1 to " +
-                                 std::to_string(WeightView::kMaxParts));
+    arguments.fail(name, "has " + std::to_string(matrices.size()) + " matrices, expected 1 to " +
+                             std::to_string(WeightView::kMaxParts));
   }
   WeightView weight;
   weight.format = scheme.format;
   weight.gate = scheme.gate;
   for (const Tensor& matrix : matrices) {
-    weight.parts[weight.part_count++] = arguments.row_major("weight", matrix);
+    weight.parts[weight.part_count++] = arguments.row_major(name, matrix);
   }
   if (scheme.format == Format::kDense) {
     weight.k = WeightView::dense(weight.parts[0]).k;

@@ -74,7 +74,7 @@ struct WeightOperands {
 
   static WeightOperands take(Stack& stack);
 
-  [[nodiscard]] WeightView view(Arguments& arguments) const;
+  [[nodiscard]] WeightView view(Arguments& arguments, std::string_view name = "weight") const;
 };
 
 #define LINFUSE_POOL_SCHEMA LINFUSE_POOL_SCHEMA_OF("")

@@ -91,7 +91,8 @@ typedef struct linfuse_pack_options {
  * device, which must then outlive it. Synchronises the stream. */
 LINFUSE_API linfuse_status linfuse_pack(const DLTensor* weight, const linfuse_pack_options* options,
                                         void* stream, linfuse_weight** result);
-/* Keeps another tool's codes exactly: W = (codes - zeros) * scales. `zeros` may be NULL. */
+/* Keeps another tool's codes exactly: W = (codes - zeros) * scales. `zeros` may be NULL.
+ * A 4-bit float's codes may be uint8. Scales are values, so decode MXFP4's exponents first. */
 LINFUSE_API linfuse_status linfuse_pack_quantized(const DLTensor* codes, const DLTensor* scales,
                                                   const DLTensor* zeros,
                                                   const linfuse_pack_options* options, void* stream,

@@ -166,7 +166,8 @@ LINFUSE_API Weight pack(const TensorView& weight, const PackOptions& options = {
 /// Keeps another tool's `codes` [N, K] exactly: W = (codes - zeros) * scales, with `scales` and
 /// `zeros` [N, groups]. For experts, each has E as a first axis. Codes are in `options.words`, or
 /// one to a byte: e4m3, signed integers, or a 4-bit float's bits. Zero points are whole numbers
-/// from -128 to 128, or from -8 to 8 for int4. Synchronises the stream.
+/// from -128 to 128, or from -8 to 8 for int4. Scales are values, so decode MXFP4's exponents
+/// first. Synchronises the stream.
 LINFUSE_API Weight pack_quantized(const TensorView& codes, const TensorView& scales,
                                   const std::optional<TensorView>& zeros,
                                   const PackOptions& options);

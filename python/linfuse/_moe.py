@@ -94,6 +94,12 @@ def _operands(
 ) -> tuple[Any, ...]:
     """Checks what only Python can see, and returns the compiled op's operands."""
     check_tensor("moe", "x", x)
+    for name, weight in ("gate_up", gate_up), ("down", down):
+        if not isinstance(weight, Weight | torch.Tensor):
+            raise TypeError(
+                f"moe: {name} is a {type(weight).__name__}, expected a Weight or a tensor "
+                "of shape [E, N, K]"
+            )
     check_tensor("moe", "expert_ids", expert_ids)
     check_tensor("moe", "expert_weights", expert_weights)
     for name in "gate_up_bias", "down_bias", "adapter_ids":

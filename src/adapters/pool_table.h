@@ -1,4 +1,4 @@
-// How a pool lies in its device's memory: a table, and one allocation of factors per loaded slot.
+// How a pool lies in its device's memory: a table, and the factors of each loaded slot.
 //
 //   table:  int64 slice_begin[slices + 1], then SliceEntry entries[slots][slices]
 //

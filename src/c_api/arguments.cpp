@@ -10,7 +10,6 @@ namespace {
 // DLPack 1.1 added these, and the header at hand may be older.
 constexpr int kFloat8E4M3Code = 10;
 constexpr int kFloat8E5M2Code = 12;
-constexpr int kCudaManagedCode = 13;
 
 /// No struct of ours will grow this far, so a larger size was never set.
 constexpr std::size_t kMaxStructBytes = 1024;
@@ -47,7 +46,7 @@ Device Arguments::to_device(std::string_view name, const DLDevice& device) const
   int type = 0;  // not read as the enum, whose range it may be past
   std::memcpy(&type, &device.device_type, sizeof(type));
   if (type == kDLCPU || type == kDLCUDAHost) return {};
-  if ((type != kDLCUDA && type != kCudaManagedCode) || device.device_id < 0) {
+  if ((type != kDLCUDA && type != kDLCUDAManaged) || device.device_id < 0) {
     fail(name, " is on DLPack device ", type, ':', device.device_id,
          ", expected the CPU or a CUDA device");
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "c_api/arguments.h"
+#include "formats/format_info.h"
 #include "linfuse/info.h"
 #include "linfuse/linear.h"
 #include "linfuse/moe.h"
@@ -186,9 +187,13 @@ linfuse_status linfuse_pack_quantized(const DLTensor* codes, const DLTensor* sca
                                       void* stream, linfuse_weight** result) {
   return guarded("pack_quantized", [&](const Arguments& in) {
     linfuse_weight*& handle = in.required("result", result);
-    handle = new linfuse_weight{pack_quantized(in.view("codes", codes), in.view("scales", scales),
-                                               in.optional_view("zeros", zeros),
-                                               pack_options(in, options, stream))};
+    const auto packing = pack_options(in, options, stream);
+    DLTensor bits = in.required("codes", codes);
+    // Files hold the 4-bit floats in unsigned bytes. An integer code's sign would matter.
+    if (linfuse::info_of(packing.format).group_size != 0 && bits.dtype.code == kDLUInt)
+      bits.dtype.code = kDLInt;
+    handle = new linfuse_weight{pack_quantized(in.view("codes", &bits), in.view("scales", scales),
+                                               in.optional_view("zeros", zeros), packing)};
   });
 }
 

@@ -111,7 +111,7 @@ Problem describe(const LinearArgs& args) {
     problem.bias = describe_vector(check, "bias", *args.bias, problem.n, problem.device);
   if (args.norm) problem.norm = describe_norm(check, *args.norm, args.x, problem.k);
   problem.batch_invariant = args.batch_invariant;
-  if (args.batch_invariant) {
+  if (args.batch_invariant && problem.device.type == DeviceType::kCuda) {
     check.range("with batch_invariant, the number of tokens", problem.tokens, 0,
                 kMaxInvariantTokens);
   }

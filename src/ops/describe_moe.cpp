@@ -39,7 +39,7 @@ Problem describe_layer(const std::string& name, const ExpertLayer& given, const 
   if (given.adapters) {
     if (!args.adapter_ids) kCheck.fail("got only adapters, expected adapter_ids with them");
     layer.adapters = describe_adapters(kCheck, *given.adapters, *args.adapter_ids, args.x, layer,
-                                       static_cast<int>(experts));
+                                       static_cast<int>(experts), name + "'s pool");
   }
   return layer;
 }

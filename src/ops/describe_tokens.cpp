@@ -65,23 +65,23 @@ Rows describe_ids(const Check& check, std::string_view name, const TensorView& i
 }
 
 AdapterData describe_adapters(const Check& check, const PoolView& pool, const TensorView& ids,
-                              const TensorView& x, const Problem& problem, int experts) {
+                              const TensorView& x, const Problem& problem, int experts,
+                              std::string_view name) {
   if (pool.table == nullptr || pool.slices < 1)
-    check.fail("adapters has no table, expected AdapterPool::view()");
+    check.fail(name, " has no table, expected AdapterPool::view()");
   if (pool.experts != experts) {
     const auto text = [](int count) {
       return count > 0 ? concat(count, " experts") : "a plain layer";
     };
-    check.fail("adapters is for ", text(pool.experts), ", expected a pool for ", text(experts));
+    check.fail(name, " is for ", text(pool.experts), ", expected a pool for ", text(experts));
   }
   if (pool.k != problem.k || pool.n != problem.n) {
-    check.fail("adapters maps ", pool.k, " inputs to ", pool.n, " outputs, expected ", problem.k,
+    check.fail(name, " maps ", pool.k, " inputs to ", pool.n, " outputs, expected ", problem.k,
                " to ", problem.n);
   }
-  if (pool.dtype != x.dtype) {
-    check.fail("adapters is ", pool.dtype, ", expected ", x.dtype, " like x");
-  }
-  check.device("adapters", pool.device, x.device);
+  if (pool.dtype != x.dtype)
+    check.fail(name, " is ", pool.dtype, ", expected ", x.dtype, " like x");
+  check.device(name, pool.device, x.device);
   return {.table = pool.table,
           .slices = pool.slices,
           .slots = pool.slots * std::max(experts, 1),

@@ -25,6 +25,7 @@ Rows describe_ids(const Check& check, std::string_view name, const TensorView& i
                   const TensorView& x, std::int64_t tokens);
 
 AdapterData describe_adapters(const Check& check, const PoolView& pool, const TensorView& ids,
-                              const TensorView& x, const Problem& problem, int experts = 0);
+                              const TensorView& x, const Problem& problem, int experts = 0,
+                              std::string_view name = "adapters");
 
 }  // namespace linfuse

@@ -143,6 +143,10 @@ WeightData describe(const Check& check, const WeightView& weight) {
   check.range("the number of matrices in weight", weight.part_count, 1, WeightView::kMaxParts);
   check_scheme(check,
                {weight.format, weight.group_size, weight.zeros.has_value(), weight.activations});
+  if (weight.experts()) {
+    check.fail("weight has shape [", weight.parts[0].sizes[0], ", ", weight.rows(), ", ", weight.k,
+               "], expected [N, K]; moe runs experts");
+  }
   WeightData data{.format = weight.format,
                   .part_count = weight.part_count,
                   .group_size = static_cast<int>(weight.group_size),

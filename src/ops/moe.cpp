@@ -37,7 +37,9 @@ class MoeCall final : public ListedCall<MoeProblem> {
     if (device().type == DeviceType::kCpu) {
       check_experts_on_host(p);
       for (const Problem* layer : {&p.up, &p.down}) {
-        if (layer->has_adapters()) check_ids_on_host(check(), *layer, p.experts);
+        if (!layer->has_adapters()) continue;
+        check_ids_on_host(check(), *layer, p.experts,
+                          layer == &p.up ? " for gate_up" : " for down");
       }
     }
     run_kernel(p, scratch, stream);

@@ -3,6 +3,7 @@
 #include "core/footprint.h"
 #include "linfuse/borrowed_lora.h"
 #include "ops/describe.h"
+#include "ops/describe_tokens.h"
 #include "ops/plan_state.h"
 
 namespace linfuse {
@@ -26,9 +27,7 @@ void check_stack(std::string_view name, const TensorView& stack, Device device) 
 
 void check_ids(const TensorView& ids, const TensorView& x) {
   kCheck.shape("ids", ids, {x.sizes[0]});
-  if (ids.dtype != DType::kInt32 && ids.dtype != DType::kInt64) {
-    kCheck.fail("ids is ", ids.dtype, ", expected int32 or int64");
-  }
+  check_index_type(kCheck, "ids", ids.dtype);
   kCheck.device("ids", ids.device, x.device);
 }
 

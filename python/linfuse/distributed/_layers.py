@@ -65,9 +65,10 @@ class _ParallelLinear(torch.nn.Module, ABC):
         super().__init__()
         name = type(self).__name__
         if not isinstance(weight, Weight):
-            if _native.check_tensor(name, "weight", weight).ndim != 2:
-                raise ValueError(f"{name}: weight has shape {list(weight.shape)}, expected [N, K]")
-            weight = pack(weight)
+            _native.check_tensor(name, "weight", weight)
+        if len(weight.shape) != 2:
+            raise ValueError(f"{name}: weight has shape {list(weight.shape)}, expected [N, K]")
+        weight = weight if isinstance(weight, Weight) else pack(weight)
         n, self.in_features = weight.shape
         if bias is not None and _native.check_tensor(name, "bias", bias).shape != (n,):
             raise ValueError(f"{name}: bias has shape {list(bias.shape)}, expected [{n}]")

@@ -99,7 +99,7 @@ TEST_F(CApi, RunsTheWholeLayerInTheScratchThatItAsksFor) {
 
 TEST_F(CApi, RunsExpertsInNvfp4WithAnAdapter) {
   // The gate and up rows are (1, 1) and (2, 0), and in the second expert (0.5, 6) and (-1, 4).
-  const Array<std::int8_t> codes({0x22, 0x04, 0x71, 0x6A}, {2, 2, 1}, {kDLInt, 8, 1});
+  const Array<std::uint8_t> codes({0x22, 0x04, 0x71, 0x6A}, {2, 2, 1}, {kDLUInt, 8, 1});
   const Array<float> scales({4, 4, 4, 4}, {2, 2, 1});
   const Array<float> divisors({4, 4, 4, 4}, {2, 2});
   const linfuse_pack_options gated{.struct_size = sizeof(gated),

@@ -305,6 +305,8 @@ def bad_layers(group):
     ]:
         with pytest.raises(ValueError, match=f"{kind.__name__}: .*{message}"):
             kind(weight, group=group, **arguments)
+    with pytest.raises(ValueError, match=r"weight has shape \[2, 48, 32\], expected \[N, K\]"):
+        ColumnParallelLinear(linfuse.pack(torch.ones(2, 48, 32), "int8"), group=group)
     with pytest.raises(ValueError, match=r"residual is \[48\] on cpu, expected \[5, 48\]"):
         RowParallelLinear(weight, group=group)(torch.ones(5, 8), residual=torch.ones(48))
 

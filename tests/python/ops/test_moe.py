@@ -174,7 +174,7 @@ def test_a_factor_that_is_not_finite_reaches_only_its_own_tokens(device, shared)
     [
         (5, 0, "expert_ids is 5 for token 2, expected 0 to 4"),
         (2**32, 0, "expert_ids is 4294967296 for token 2"),
-        (0, 2, "adapter_ids is 2 for token 2, which is an empty slot"),
+        (0, 2, "adapter_ids is 2 for token 2, which is an empty slot for gate_up"),
         (-1, 3, "adapter_ids is 3 for token 2, which is past the pool's 3 slots"),
     ],
 )
@@ -208,11 +208,14 @@ def test_wrong_arguments_are_named():
         "expert_ids is float32, expected int32 or int64": {"expert_ids": weights},
         r"expert_weights has shape \[4, 1\], expected \[4, 2\]": {"expert_weights": weights[:, :1]},
         r"down_bias has shape \[48\], expected \[5, 48\]": {"down_bias": x[0]},
-        "adapters is for a plain layer, expected a pool for 5 experts": {
+        "gate_up's pool is for a plain layer, expected a pool for 5 experts": {
             "adapters": (plain, None),
             "adapter_ids": slots,
         },
-        "adapters maps 24 inputs": {"adapters": block.pools[::-1], "adapter_ids": slots},
+        "down's pool maps 48 inputs": {"adapters": block.pools[:1] * 2, "adapter_ids": slots},
+        "down_bias has dtype Double": {"down_bias": x[:1].double()},
+        "down has dtype Double": {"down": down.double()},
+        "gate_up is a list, expected a Weight or a tensor": {"gate_up": list(up)},
         "got only adapters": {"adapters": block.pools},
         "got only adapter_ids": {"adapter_ids": slots},
         "adapters is .*, expected two pools": {"adapters": block.pools[0]},
@@ -225,7 +228,7 @@ def test_wrong_arguments_are_named():
         with pytest.raises((TypeError, ValueError), match=f"moe: {message}"):
             linfuse.moe(x, **right | change)
     with pytest.raises(ValueError, match=r"linear: weight has shape \[5, 48, 48\]"):
-        linfuse.linear(x, block.gate_up)
+        linfuse.linear(x, linfuse.pack(up, "int4"))
     with pytest.raises(
         ValueError, match="linear: adapters is for 5 experts, expected a pool for a plain"
     ):

@@ -124,6 +124,14 @@ def test_a_reload_reaches_the_packed_weights(cases, results, other_weights, name
     cases[name].check(results[name], 0.03, "later_rows", other_weights.exact)
 
 
+def test_a_reload_reaches_rounded_weights_where_only_adapters_are_asked_for(base, tmp_path):
+    other = base_model(tmp_path / "other", initializer_range=0.1)
+    options = {"quantization": "linfuse", "enable_lora": False}
+    case = Case(base, rounded_to_int8(base, tmp_path / "int8"), options, {"reload": other.folder})
+    result = run_engines(tmp_path, {"rounding": case.job()}, LINFUSE_VLLM="lora")["rounding"]
+    case.check(result, rows="later_rows", exact=rounded_to_int8(other, tmp_path / "other-int8"))
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [

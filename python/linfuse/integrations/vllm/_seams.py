@@ -94,8 +94,9 @@ def _reload_by_layer(mode: str) -> None:
     refusal = direct.direct_reload_refusal
 
     def refuse(config: Any) -> str | None:
-        is_quantised = getattr(config.model_config, "quantization", None) is not None
-        may_pack = is_quantised and mode != "lora" and not needs_direct_reload(config)
+        method = getattr(config.model_config, "quantization", None)
+        packs = method == "linfuse" or (method is not None and mode != "lora")
+        may_pack = packs and not needs_direct_reload(config)
         return refusal(config) or ("linfuse's packed weights" if may_pack else None)
 
     direct.direct_reload_refusal = refuse

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "c_api/arguments.h"
-#include "formats/format_info.h"
 #include "linfuse/info.h"
 #include "linfuse/linear.h"
 #include "linfuse/moe.h"
@@ -190,8 +189,8 @@ linfuse_status linfuse_pack_quantized(const DLTensor* codes, const DLTensor* sca
     const auto packing = pack_options(in, options, stream);
     DLTensor bits = in.required("codes", codes);
     // Files hold the 4-bit floats in unsigned bytes. An integer code's sign would matter.
-    if (linfuse::info_of(packing.format).group_size != 0 && bits.dtype.code == kDLUInt)
-      bits.dtype.code = kDLInt;
+    const bool is_float = linfuse::formats()[static_cast<int>(packing.format)].group_size != 0;
+    if (is_float && bits.dtype.code == kDLUInt) bits.dtype.code = kDLInt;
     handle = new linfuse_weight{pack_quantized(in.view("codes", &bits), in.view("scales", scales),
                                                in.optional_view("zeros", zeros), packing)};
   });

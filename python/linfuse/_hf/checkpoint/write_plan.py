@@ -108,12 +108,20 @@ def _is_replaced_on_opening(model: Any, name: str, scheme: PackScheme) -> bool:
 
 def _experts(checkpoint: Checkpoint, classes: list[Opener], scheme: PackScheme) -> dict[str, str]:
     return {
+        key: name
+        for key, name in _experts_apart(checkpoint).items()
+        if opens_experts_in(scheme) and not any(each.lacks(key) for each in classes)
+    }
+
+
+def _experts_apart(checkpoint: Checkpoint) -> dict[str, str]:
+    """For each expert's weight that is a tensor of its own, the parameter that it is part of."""
+    return {
         layer.weight.name: name
         for name, stored in checkpoint.experts.items()
-        if isinstance(stored, DenseExperts) and stored.is_apart and opens_experts_in(scheme)
+        if isinstance(stored, DenseExperts) and stored.is_apart
         for own in stored.parts
         for layer in own
-        if not any(each.lacks(layer.weight.name) for each in classes)
     }
 
 
@@ -166,11 +174,5 @@ def _left_dense(checkpoint: Checkpoint, classes: list[Opener], quantized: set[st
 
 def _with_experts_as_one(names: set[str], checkpoint: Checkpoint) -> set[str]:
     """Transformers tries each entry on every module, as a pattern for the start of its name."""
-    experts = {
-        layer.weight.name.removesuffix(".weight")
-        for stored in checkpoint.experts.values()
-        if isinstance(stored, DenseExperts) and stored.is_apart
-        for own in stored.parts
-        for layer in own
-    }
+    experts = {key.removesuffix(".weight") for key in _experts_apart(checkpoint)}
     return (names - experts) | {name.rsplit(".", 2)[0] for name in experts}

@@ -13,7 +13,7 @@ _EXPRESSIONS = (
     "return {join} + {join_split} * geometry.k_splits + {join_area} * area_of(geometry);",
     "(geometry.multicast ? {output_multicast} : {output}) + {output_area} * area_of(geometry);",
     "return {expand} + steps * ({expand_step} + {expand_area} * area_of(geometry));",
-    "ceil_div(groups, blocks) * ({shrink} + steps * ({shrink_step} + {shrink_row} * rows));",
+    "ceil_div(segments, blocks) * ({shrink} + steps * ({shrink_step} + {shrink_row} * rows));",
     "return {before} * (kRoutingUs + shrink);",
     "shrink * (1 + {starved_area} * area_of(schedule.geometry));",
     "tile_us + {beside} + {beside_shrink} * shrink) - tile_us;",
@@ -80,12 +80,12 @@ def _shrink_us(s: Columns, c: Values, adapters: Array) -> Array:
     windows = ceil_div(s.tokens, _WINDOW_TOKENS)
     window_tokens = round_up(ceil_div(s.tokens, windows), 16)
     blocks = np.maximum(processors // windows, 2)
-    groups = np.maximum(adapters, ceil_div(window_tokens, np.where(compact, 16.0, 32.0)))
-    team = np.minimum(2 ** np.floor(np.log2(np.maximum(blocks // groups, 1))), cluster)
-    slices = np.where(groups * s.slices * team <= blocks, 1, s.slices)
-    rows = 16 * slices + s.tokens / windows / groups
+    segments = np.maximum(adapters, ceil_div(window_tokens, np.where(compact, 16.0, 32.0)))
+    team = np.minimum(2 ** np.floor(np.log2(np.maximum(blocks // segments, 1))), cluster)
+    slices = np.where(segments * s.slices * team <= blocks, 1, s.slices)
+    rows = 16 * slices + s.tokens / windows / segments
     item: Array = c["shrink"] + s.k / 256 / team * (c["shrink_step"] + c["shrink_row"] * rows)
-    return ceil_div(groups, blocks) * item
+    return ceil_div(segments, blocks) * item
 
 
 def _delay_us(s: Columns, c: Values, tile: Array, adapters: Array) -> Array:

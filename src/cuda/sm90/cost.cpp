@@ -88,21 +88,21 @@ double expand_us(const Problem& problem, const Geometry& geometry, int adapters)
 double shrink_us(const Problem& problem, const segmented::ShrinkLaunch& shrink, int adapters) {
   const segmented::Windows windows(problem);
   const int blocks = std::max(shrink.processors / windows.count, 2);
-  const int groups = std::max(
+  const int segments = std::max(
       adapters, ceil_div(windows.tokens, 1 << segmented::shape_of(shrink.compact).segment_shift));
   const int largest_team = problem.batch_invariant ? 1 : 1 << shrink.cluster_shift;
-  const int team = std::clamp<int>(std::bit_floor<unsigned>(blocks / groups), 1, largest_team);
+  const int team = std::clamp<int>(std::bit_floor<unsigned>(blocks / segments), 1, largest_team);
   const int slices = problem.adapters.slices;
-  const double rows = 16.0 * (groups * slices * team <= blocks ? 1 : slices) +
-                      static_cast<double>(problem.tokens) / windows.count / groups;
+  const double rows = 16.0 * (segments * slices * team <= blocks ? 1 : slices) +
+                      static_cast<double>(problem.tokens) / windows.count / segments;
   const double steps = static_cast<double>(problem.k) / 256 / team;
-  return ceil_div(groups, blocks) * (1.6 + steps * (0.13 + 0.0091 * rows));
+  return ceil_div(segments, blocks) * (1.6 + steps * (0.13 + 0.0091 * rows));
 }
 
 /// What the shrink adds to a first tile that would take `tile_us`.
 double delay_us(const Problem& problem, const Schedule& schedule, double tile_us, int adapters) {
   const double shrink = shrink_us(problem, schedule.shrink, adapters);
-  if (schedule.shrink.place == ShrinkPlace::kBefore) return 1.1 * (kRoutingUs + shrink);
+  if (schedule.shrink.place == ShrinkPlace::kBefore) return 1.11 * (kRoutingUs + shrink);
   if (schedule.shrink.place == ShrinkPlace::kApart) {
     return blend(kRoutingUs + shrink, tile_us) - tile_us;
   }

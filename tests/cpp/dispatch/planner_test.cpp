@@ -180,6 +180,12 @@ TEST(CudaPlanner, ALongPromptStaysOnMmaWhereCublasLtWouldNeedReferenceCode) {
 }
 
 #ifdef LINFUSE_WITH_SM90
+// Three schedules nearly tie in the model, but on an H100 the one that waits is 13% slower.
+TEST(CudaPlanner, ALongDenseLayerAt512TokensDoesNotWaitForItsShrink) {
+  const Problem problem = problem_of(DeviceType::kCuda, DType::kBFloat16, 512, 14336, 4096, true);
+  EXPECT_NE(choose(kCheckLinear, problem, kGpus[0]).tiling.shrink.value(), ShrinkPlace::kBefore);
+}
+
 TEST(CudaPlanner, ExpertsWithManyTokensGoToWgmmaUnlessInvariant) {
   const auto kernel_for = [](int tokens, bool invariant, const DeviceInfo& gpu) {
     const auto tensor = [](int number, std::initializer_list<std::int64_t> sizes,

@@ -8,6 +8,9 @@ import linfuse
 
 Factors = Sequence[torch.Tensor | None]
 
+# A copy crosses PCIe twice as fast as `set` reads pinned memory, but is one more call.
+_WORTH_A_COPY_BYTES = 256 << 10
+
 
 def set_adapter(pool: linfuse.AdapterPool, slot: int, a: Factors, b: Factors) -> None:
     """vLLM has multiplied B by the scale already."""
@@ -28,6 +31,7 @@ def _fitted(factor: torch.Tensor, rows: int, columns: int, device: torch.device)
     if height < rows or width < columns:
         padding = (0, max(columns - width, 0), 0, max(rows - height, 0))
         factor = torch.nn.functional.pad(factor, padding)
-    if device.type == "cuda" and factor.is_pinned():
+    is_worth_a_copy = factor.nbytes >= _WORTH_A_COPY_BYTES and factor.is_contiguous()
+    if device.type == "cuda" and factor.is_pinned() and not is_worth_a_copy:
         return factor
     return factor.to(device, non_blocking=True)

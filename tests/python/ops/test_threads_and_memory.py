@@ -178,12 +178,12 @@ def test_running_out_of_memory_raises_and_changes_nothing(device):
 
 
 def test_running_out_of_memory_for_scratch_raises(gpu):
-    # Rows of an odd length are copied into scratch.
+    # This kernel, which every card has, copies rows of an odd length into scratch.
     x = torch.ones(1 << 14, 8193, dtype=torch.bfloat16, device=gpu)
     weight = linfuse.pack(x[:8], "int8")
-    assert linfuse.explain(x, weight).scratch_bytes > 64 << 20
+    assert linfuse.explain(x, weight, kernel="cuda_mma").scratch_bytes > 64 << 20
     with spare_memory(gpu, 32 << 20), pytest.raises(torch.OutOfMemoryError, match="memory"):
-        linfuse.linear(x, weight)
+        linfuse.linear(x, weight, kernel="cuda_mma")
     before = torch.cuda.memory_allocated()
-    assert linfuse.linear(x, weight).eq(8192).all()
+    assert linfuse.linear(x, weight, kernel="cuda_mma").eq(8192).all()
     assert torch.cuda.memory_allocated() == before

@@ -14,7 +14,7 @@ _EXPRESSIONS = (
     "(geometry.multicast ? {output_multicast} : {output}) + {output_area} * area_of(geometry);",
     "return {expand} + steps * ({expand_step} + {expand_area} * area_of(geometry));",
     "ceil_div(segments, blocks) * ({shrink} + steps * ({shrink_step} + {shrink_row} * rows));",
-    "return {before} * (kRoutingUs + shrink);",
+    "return {before} * (kRoutingUs + shrink) - ",
     "shrink * (1 + {starved_area} * area_of(schedule.geometry));",
     "tile_us + {beside} + {beside_shrink} * shrink) - tile_us;",
     "rounds = {whole_rounds} * std::ceil(load) + {part_rounds} * std::max(load, 1.0);",

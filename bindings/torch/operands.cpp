@@ -11,6 +11,7 @@ Scheme Scheme::take(Stack& stack) {
           stack.take<std::int64_t>(),
           static_cast<Format>(stack.take<std::int64_t>()),
           stack.take<std::optional<double>>(),
+          stack.take<bool>(),
           stack.take<bool>()};
 }
 
@@ -22,7 +23,8 @@ Scheme Scheme::of(IntSpan fields) {
           fields[3],
           static_cast<Format>(fields[4]),
           fields[5] < 0 ? std::nullopt : std::optional<double>(scale),
-          fields[6] != 0};
+          fields[6] != 0,
+          fields[7] != 0};
 }
 
 std::optional<ActivationQuantization> Scheme::quantization() const {
@@ -61,7 +63,10 @@ WeightView WeightOperands::view(Arguments& arguments, std::string_view name) con
   weight.global_scales = arguments.view("global_scales", global_scales);
   weight.group_size = scheme.group_size;
   weight.activations = scheme.quantization();
-  weight.seal = {weight, {.fits_float16 = scheme.fits_float16, .settled = true}};
+  weight.seal = {weight,
+                 {.fits_float16 = scheme.fits_float16,
+                  .has_block_scales = scheme.has_block_scales,
+                  .settled = true}};
   return weight;
 }
 

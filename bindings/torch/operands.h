@@ -39,7 +39,7 @@ class Stack {
 #define LINFUSE_SCHEME_SCHEMA LINFUSE_SCHEME_SCHEMA_OF("")
 #define LINFUSE_SCHEME_SCHEMA_OF(p)                                         \
   "int " p "format, int " p "gate, int " p "k, int " p "group_size, int " p \
-  "activations, float? " p "activation_scale, bool " p "fits_float16"
+  "activations, float? " p "activation_scale, bool " p "fits_float16, bool " p "has_block_scales"
 
 struct Scheme {
   Format format = Format::kDense;
@@ -49,11 +49,12 @@ struct Scheme {
   Format activations = Format::kDense;
   std::optional<double> activation_scale;
   bool fits_float16 = false;
+  bool has_block_scales = false;
 
   static Scheme take(Stack& stack);
   /// From the same fields as integers. A scale is its float's bits, or negative for none.
   static Scheme of(IntSpan fields);
-  static constexpr std::size_t kFields = 7;
+  static constexpr std::size_t kFields = 8;
 
   [[nodiscard]] std::optional<ActivationQuantization> quantization() const;
 };

@@ -53,7 +53,7 @@ class Spec {
   }
 
  private:
-  std::array<std::int64_t, 20> values_{};
+  std::array<std::int64_t, 21> values_{};
   std::size_t count_ = 0;
   std::size_t taken_ = 0;
 };

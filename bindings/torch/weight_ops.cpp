@@ -11,7 +11,7 @@ namespace {
 
 #define LINFUSE_PACKED_SCHEMA                                                                   \
   "(Tensor? codes, Tensor? scales, Tensor? zeros, Tensor? places, Tensor? global_scales, bool " \
-  "fits_float16)"
+  "fits_float16, bool has_block_scales)"
 
 /// Packs on a GPU what goes from it to it, and the rest on the host. A dense `source` is only
 /// checked, as Python has put it in place.
@@ -39,7 +39,9 @@ void give_arrays(const Stack& stack, const Weight& packed, Device device) {
                           copy_of(view.places), copy_of(view.global_scales)};
   int index = 0;
   for (const Optional& array : arrays) stack.give(array, index++);
-  stack.give(view.seal.facts(view).value_or(Seal::Facts{}).fits_float16, index);
+  const Seal::Facts facts = view.seal.facts(view).value_or(Seal::Facts{});
+  stack.give(facts.fits_float16, index);
+  stack.give(facts.has_block_scales, index + 1);
 }
 
 void pack_op(StableIValue* values, std::uint64_t inputs, std::uint64_t /*outputs*/) {

@@ -48,7 +48,9 @@ class Seal {
  public:
   struct Facts {
     bool fits_float16 = false;  ///< whether every element of W does
-    bool settled = false;       ///< whether no launch that is still in flight can write the arrays
+    /// Whether it is one matrix of W8A8 in groups, in which every 64 rows share their scales.
+    bool has_block_scales = false;
+    bool settled = false;  ///< whether no launch that is still in flight can write the arrays
   };
 
   Seal() = default;

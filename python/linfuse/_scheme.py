@@ -25,8 +25,9 @@ class Scheme:
     activations: str | None = None
     activation_scale: float | None = None
     fits_float16: bool = True  # every element of W, as packing finds
+    has_block_scales: bool = False  # likewise; such W8A8 weights have a quicker mainloop
 
-    def operands(self) -> tuple[int, int, int, int, int, float | None, bool]:
+    def operands(self) -> tuple[int, int, int, int, int, float | None, bool, bool]:
         """As the compiled ops take it."""
         return (
             _FORMAT_VALUES[self.format],
@@ -36,13 +37,14 @@ class Scheme:
             _ACTIVATION_FORMATS[self.activations],
             self.activation_scale,
             self.fits_float16,
+            self.has_block_scales,
         )
 
     def spec(self) -> str:
         """As the eager op takes it."""
-        *fields, scale, fits_float16 = self.operands()
+        *fields, scale, fits_float16, has_block_scales = self.operands()
         bits = _NO_STATIC_SCALE if scale is None else struct.unpack("I", struct.pack("f", scale))[0]
-        return spec_text([*fields, bits, int(fits_float16)])
+        return spec_text([*fields, bits, int(fits_float16), int(has_block_scales)])
 
 
 def checked_scheme(

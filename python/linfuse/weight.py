@@ -136,6 +136,8 @@ class Weight:
             )
         if self._scheme.fits_float16 and not other._scheme.fits_float16:
             raise ValueError("Weight.copy_: other has values past float16, expected none like this")
+        if self._scheme.has_block_scales and not other._scheme.has_block_scales:
+            raise ValueError("Weight.copy_: other has scales for each row, expected them in blocks")
         for name, values in other.buffers().items():
             getattr(self._arrays, name).copy_(values)
         _settled([*self._arrays])
@@ -238,12 +240,10 @@ def pack(
         # The library shares a row-major matrix, so here it only checks the arguments.
         weight = weight.to(device).contiguous()
     source = _native.reachable_from(device, weight)
-    *arrays, fits = _native.call(
-        _native.ops.pack, source, zero_point, _marker(device), *scheme.operands()
-    )
+    packed = _native.call(_native.ops.pack, source, zero_point, _marker(device), *scheme.operands())
     if format == "dense":
         return Weight(Arrays(weight), scheme, weight.dtype)
-    return Weight(_settled(arrays), replace(scheme, fits_float16=fits), weight.dtype)
+    return _weight_of(packed, scheme, weight.dtype)
 
 
 def pack_quantized(
@@ -314,7 +314,7 @@ def pack_quantized(
         scales = scales.view(info.scale_dtype).float()
     scales = _per_row(scales, rows, scheme.group_size)
     dtype = check_float_dtype(name, "dtype" if dtype else "scales", dtype or scales.dtype)
-    *arrays, fits = _native.call(
+    packed = _native.call(
         _native.ops.pack_quantized,
         given("codes", codes),
         scales,
@@ -326,7 +326,13 @@ def pack_quantized(
         _marker(device),
         *scheme.operands(),
     )
-    return Weight(_settled(arrays), replace(scheme, fits_float16=fits), dtype)
+    return _weight_of(packed, scheme, dtype)
+
+
+def _weight_of(packed: tuple[Any, ...], scheme: Scheme, dtype: torch.dtype) -> Weight:
+    *arrays, fits_float16, has_block_scales = packed
+    found = replace(scheme, fits_float16=fits_float16, has_block_scales=has_block_scales)
+    return Weight(_settled(arrays), found, dtype)
 
 
 def _shape_of_codes(

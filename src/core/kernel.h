@@ -25,9 +25,10 @@ struct Tiling {
   int tile_tokens = 0;
   int tile_rows = 0;
   int k_splits = 0;
-  int workers = 0;         ///< CPU threads or CUDA blocks
-  int stages = 0;          ///< of the ring in shared memory
-  bool multicast = false;  ///< whether two blocks share each load of x
+  int workers = 0;          ///< CPU threads or CUDA blocks
+  int stages = 0;           ///< of the ring in shared memory
+  bool multicast = false;   ///< whether two blocks share each load of x
+  bool transposed = false;  ///< whether the tensor cores have x as their left operand
   std::optional<ShrinkPlace> shrink;
   /// For a matmul that runs as a layer: the layer's kernel, whose choices the other fields are.
   const KernelOf<Problem>* layer = nullptr;

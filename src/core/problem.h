@@ -11,6 +11,8 @@ namespace linfuse {
 
 /// The only groups in which W8A8 quantises x.
 inline constexpr int kInputGroup = 128;
+/// Half of a checkpoint's block, so that a shard or a stack of them still has whole ones.
+inline constexpr int kSharedScaleRows = 64;
 
 /// W's rows, in the caller's order, spread over one or more matrices.
 struct WeightData {
@@ -31,7 +33,8 @@ struct WeightData {
   Rows zeros;          ///< likewise
   int group_size = 0;  ///< 0 if a row has one scale
   bool quantizes_inputs = false;
-  float input_scale = 0.0F;  ///< 0 if each token has its own
+  bool has_block_scales = false;  ///< as in `Seal::Facts`
+  float input_scale = 0.0F;       ///< 0 if each token has its own
   /// The caller's 8-bit matrix, as `matmul` has it: in order, with no bias on its codes, and with a
   /// column of scales or none. Only the stream and wgmma kernels read it.
   bool borrowed = false;

@@ -89,6 +89,7 @@ std::string tiling_text(const Tiling& tiling) {
     if (value != 0) add(name, value);
   }
   if (tiling.multicast) add("multicast", "x");
+  if (tiling.transposed) add("mainloop", "transposed");
   if (tiling.shrink) add("shrink", name_of(*tiling.shrink));
   return text;
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/problem.h"
 #include "core/rows.h"
 #include "core/strided.h"
 #include "formats/grid.h"
@@ -17,6 +18,7 @@ struct RowFindings {
   bool bad_scale = false;
   bool bad_zero = false;
   bool large_scale = false;  ///< at the format's `bfloat16_scale_limit`
+  bool own_scale = false;    ///< which the first of its kSharedScaleRows lacks
   bool exceeds_float16 = false;
   float largest_scale = 0.0F;
 };
@@ -132,6 +134,9 @@ struct Packing {
       findings[row].bad_scale = true;
     }
     if (!is_zero_point(format, grid.zero)) findings[row].bad_zero = true;
+    if (scales.real(row, group) != scales.real(row - row % kSharedScaleRows, group)) {
+      findings[row].own_scale = true;
+    }
     note_size(row, grid.scale);
   }
 

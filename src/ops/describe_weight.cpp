@@ -79,6 +79,9 @@ void describe_codes(const Check& check, const WeightView& weight, WeightData& da
                           : describe_array(check, name, values, codes, {rows});
   };
   data.scales = per_group("weight's scales", *weight.scales);
+  // A caller's view may leave out the activations, or skip rows.
+  data.has_block_scales = facts->has_block_scales && data.quantizes_inputs && data.grouped() &&
+                          data.scales.stride == table_columns(weight.format, groups);
   if (weight.zeros) data.zeros = per_group("weight's zeros", *weight.zeros);
   if (!weight.global_scales) return;
   constexpr std::string_view kName = "weight's global scales";

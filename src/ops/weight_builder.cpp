@@ -144,7 +144,10 @@ std::string WeightBuilder::row_name(std::int64_t row) const {
 
 Weight WeightBuilder::finish() {
   const bool fits = !first_row_with(&RowFindings::exceeds_float16);
-  weight_.view_.seal = {weight_.view_, {.fits_float16 = fits, .settled = true}};
+  const bool in_blocks = options_.activations && options_.group_size > 0 && !job_.rounds &&
+                         source_.axes == 2 && !first_row_with(&RowFindings::own_scale);
+  weight_.view_.seal = {weight_.view_,
+                        {.fits_float16 = fits, .has_block_scales = in_blocks, .settled = true}};
   return std::move(weight_);
 }
 

@@ -16,6 +16,10 @@ __device__ __forceinline__ const Value& shared_at(SharedAddress address) {
   return *static_cast<const Value*>(__cvta_shared_to_generic(address));
 }
 
+__device__ __forceinline__ void store_shared(SharedAddress address, float2 pair) {
+  *static_cast<float2*>(__cvta_shared_to_generic(address)) = pair;
+}
+
 /// An fp32, an fp16, or else a bf16. A branch would end the stretch of code that the compiler can
 /// interleave.
 __device__ __forceinline__ float load_shared_float(SharedAddress address, bool is_fp32,

@@ -30,10 +30,10 @@ double blend(Limits... limits) {
 /// Of a tile, with 1 for 128 rows by 128 tokens.
 double area_of(const Geometry& geometry) { return geometry.warpgroups * geometry.tokens / 256.0; }
 
-/// To add up fp8's second sums. These two figures are from an H200, which has the same SMs.
+/// To add up fp8's second sums. The figures for W8A8 are fitted to Llama-3-8B's layers alone.
 double promotion_cycles(const Problem& problem, const Geometry& geometry) {
-  if (!has_fp8_inputs(problem.weight)) return 0;
-  return (geometry.has_input_groups ? 1.6 : 0.9) * geometry.tokens;
+  if (!promotes(problem.weight)) return 0;
+  return (geometry.has_input_groups && !geometry.transposed() ? 1.6 : 0.6) * geometry.tokens;
 }
 
 /// To convert a panel, beyond what int4 in long groups takes. The 4-bit floats' are fitted.
@@ -73,6 +73,10 @@ double mainloops_us(const Problem& problem, const Schedule& schedule, double rou
                weight_bytes / kMemoryBytesPerUs, l2_bytes / kL2BytesPerUs);
 }
 
+double transposition_us(const Geometry& geometry) {
+  return geometry.transposed() ? 0.3 * area_of(geometry) : 0;
+}
+
 double output_us(const Geometry& geometry) {
   if (geometry.splits_k()) return 1.9 + 0.13 * geometry.k_splits + 2.2 * area_of(geometry);
   return (geometry.multicast ? 2.4 : 1.2) + 0.8 * area_of(geometry);
@@ -99,10 +103,17 @@ double shrink_us(const Problem& problem, const segmented::ShrinkLaunch& shrink, 
   return ceil_div(segments, blocks) * (1.6 + steps * (0.13 + 0.0091 * rows));
 }
 
+/// A shrink that runs before the GEMM has W8A8's prologue beside it, unless it waits for a norm.
+double hidden_prologue_us(const Problem& problem) {
+  return problem.weight.quantizes_inputs && !problem.has_norm() ? 3.1 : 0;
+}
+
 /// What the shrink adds to a first tile that would take `tile_us`.
 double delay_us(const Problem& problem, const Schedule& schedule, double tile_us, int adapters) {
   const double shrink = shrink_us(problem, schedule.shrink, adapters);
-  if (schedule.shrink.place == ShrinkPlace::kBefore) return 1.11 * (kRoutingUs + shrink);
+  if (schedule.shrink.place == ShrinkPlace::kBefore) {
+    return 1.11 * (kRoutingUs + shrink) - hidden_prologue_us(problem);
+  }
   if (schedule.shrink.place == ShrinkPlace::kApart) {
     return blend(kRoutingUs + shrink, tile_us) - tile_us;
   }
@@ -117,7 +128,8 @@ double microseconds(const Problem& problem, const DeviceInfo& device, const Sche
   const double load = static_cast<double>(schedule.block_tiles()) / device.processors;
   const double rounds = 0.87 * std::ceil(load) + 0.13 * std::max(load, 1.0);
   const double mainloops = mainloops_us(problem, schedule, rounds);
-  const double base = mainloops + rounds * output_us(schedule.geometry);
+  const double base =
+      mainloops + rounds * (transposition_us(schedule.geometry) + output_us(schedule.geometry));
   if (!problem.has_adapters()) return base;
 
   // The host never sees the ids, so it weighs a usual batch and a crowded one. Long batches are

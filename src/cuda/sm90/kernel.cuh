@@ -8,14 +8,16 @@
 //   4 up     a warpgroup for each 64 rows of W:       full[stage]         empty[stage]
 //            converts, multiplies, writes the output  sums_landed (split-K), residual_landed
 //
-// Named barriers: 1 joins the loaders, 2 to 5 one math warpgroup each, and 6 the block at its
-// start.
+// Named barriers: 1 joins the loaders, 2 to 5 one math warpgroup each, 6 the block at its
+// start, and 7 the math warps of the transposed mainloop.
 #pragma once
 
 #include "cuda/formats/w8a8.cuh"
 #include "cuda/sm90/adjust.cuh"
+#include "cuda/sm90/block_scales.cuh"
 #include "cuda/sm90/loader.cuh"
 #include "cuda/sm90/output.cuh"
+#include "cuda/sm90/transposed.cuh"
 
 namespace linfuse::cuda::sm90 {
 
@@ -82,16 +84,23 @@ struct Lacks {
 };
 
 /// A tile's sums before the activation.
-template <WeightFormat F, int kTokens, bool kWide>
+template <WeightFormat F, int kTokens, bool kWide, class Cursor>
 __device__ __forceinline__ Lacks multiply_tile(Sums<kTokens>& sums, const GemmParams& params,
-                                               const Tile& tile, Stages& stages,
-                                               GroupCursor<F>& groups, const ThreadRows<F>& rows) {
+                                               const Tile& tile, Stages& stages, Cursor& groups,
+                                               const ThreadRows<F>& rows, int warp) {
   constexpr bool kScalesTokens = kIsEightBit<F> && !kIsGrouped<F>;
   Mainloop<F, kTokens, kWide> mainloop(params, stages, rows.place);
   if (kScalesTokens) TokenScales<kTokens>::prefetch(params.problem, tile);
   Sums<kTokens, typename F::Operand> products = {};
   pin(products);
-  mainloop.multiply_base(products, rows.format, groups, tile.end_stage - tile.first_stage);
+  const int count = tile.end_stage - tile.first_stage;
+  if constexpr (kWide &&
+                transposes(std::is_same_v<Cursor, BlockCursor>, kTokens, kTransposedTile)) {
+    TransposedMainloop<kTokens>(params, stages, warp)
+        .multiply(products, rows.format, groups, count);
+  } else {
+    mainloop.multiply_base(products, rows.format, groups, count);
+  }
   pin(products);
   const TokenScales<kTokens> token_scales(params.problem, tile);
   // The adapters' products are not scaled, so this comes between.
@@ -116,7 +125,7 @@ __device__ __forceinline__ Lacks multiply_tile(Sums<kTokens>& sums, const GemmPa
   return lacks;
 }
 
-template <Scheduler S, WeightFormat F, int kMaxTokens>
+template <Scheduler S, WeightFormat F, int kMaxTokens, class Cursor>
 __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& header, int warp) {
   constexpr bool kWide = kMaxTokens == kWideTokens;
   constexpr int kNarrowAlways =
@@ -125,7 +134,7 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
   Stages stages(params, header);
   Output<typename F::Element, kMaxTokens, staged_tokens(kWide, kHasInputGroups<F>)> output(
       params, header, warp);
-  GroupCursor<F> groups(params, header, warp);
+  Cursor groups(params, header, warp);
   groups.prepare(S(params));
   wait_for_set_up(params.geometry);
   // Only the bias, scales and zero points are read before a stage of x has landed.
@@ -140,7 +149,7 @@ __device__ __forceinline__ void multiply_all(const GemmParams& params, Header& h
     Lacks lacks;
     with_width<kLeast, kMaxTokens>(max(tile.tokens, params.least_tokens), [&]<int kTokens>() {
       Sums<kTokens> own;
-      lacks = multiply_tile<F, kTokens, kWide>(own, params, tile, stages, groups, rows);
+      lacks = multiply_tile<F, kTokens, kWide>(own, params, tile, stages, groups, rows, warp);
 #pragma unroll
       for (int i = 0; i < kMaxTokens / 2; ++i)
         sums[i / 4][i % 4] = i < kTokens / 2 ? own[i / 4][i % 4] : 0.0F;
@@ -173,7 +182,7 @@ constexpr Registers registers_for(int max_tokens) {
   return kFp8 ? Registers{104, 32, 128} : Registers{96, 32, 112};
 }
 
-template <WeightFormat F, int kMaxTokens>
+template <WeightFormat F, int kMaxTokens, class Cursor>
 __global__ void __maxnreg__(registers_for<F>(kMaxTokens).at_launch)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   constexpr Registers kRegisters = registers_for<F>(kMaxTokens);
@@ -190,14 +199,23 @@ __global__ void __maxnreg__(registers_for<F>(kMaxTokens).at_launch)
     load_all<BandScheduler, kMaxTokens, kHasInputGroups<F>>(params, header, warp);
   } else {
     grow_registers_to<kRegisters.math>();
-    multiply_all<BandScheduler, F, kMaxTokens>(params, header, warp - 4);
+    multiply_all<BandScheduler, F, kMaxTokens, Cursor>(params, header, warp - 4);
   }
+}
+
+template <class F, class Cursor>
+auto kernel_for(const Geometry& geometry) {
+  return geometry.wide ? gemm_kernel<F, kWideTokens, Cursor>
+                       : gemm_kernel<F, kNarrowTokens, Cursor>;
 }
 
 template <class F>
 void launch_as(const GemmParams& params, const LaunchShape& shape, Stream stream) {
-  launch(params.geometry.wide ? gemm_kernel<F, kWideTokens> : gemm_kernel<F, kNarrowTokens>, shape,
-         params, stream);
+  auto kernel = kernel_for<F, GroupCursor<F>>(params.geometry);
+  if constexpr (kHasInputGroups<F>) {
+    if (params.geometry.has_block_scales) kernel = kernel_for<F, BlockCursor>(params.geometry);
+  }
+  launch(kernel, shape, params, stream);
 }
 
 }  // namespace linfuse::cuda::sm90

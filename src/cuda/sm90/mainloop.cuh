@@ -54,7 +54,7 @@ class Mainloop {
         weight_bytes_(params.weight_bytes) {}
 
   __device__ __forceinline__ void multiply_base(Sums<kTokens, Operand>& sums, F format,
-                                                GroupCursor<F>& groups, int count) {
+                                                auto& groups, int count) {
     const Problem& problem = params_.problem;
     if constexpr (kHasInputGroups<F> || (kWide && kTokens <= kNarrowTokens)) {
       multiply_promoted(sums, format, groups, count);
@@ -130,8 +130,8 @@ class Mainloop {
   }
 
   /// Each stage's sums start afresh and are added up in fp32, a share of the tokens at a time.
-  __device__ __forceinline__ void multiply_promoted(Sums<kTokens>& sums, F format,
-                                                    GroupCursor<F>& groups, int count) {
+  __device__ __forceinline__ void multiply_promoted(Sums<kTokens>& sums, F format, auto& groups,
+                                                    int count) {
     constexpr bool kInPlace = !kWide && kTokens > kMaxNarrowPromoted;
     using Shares = SecondSums<F, kTokens, kWide>;
     const int first_byte = first_byte_of_warpgroup();

@@ -60,6 +60,19 @@ inline bool needs_wide_kernel(const Problem& problem, int tokens) {
          (promotes(problem.weight) && problem.gated() ? kMaxNarrowPromoted : kNarrowTokens);
 }
 
+/// Whether each half of a tile's rows, or of a warp's, has one scale for a stage.
+inline bool has_block_scales(const Problem& problem) {
+  return problem.weight.has_block_scales &&
+         (problem.gate != Gate::kStacked || problem.n / 2 % kSharedScaleRows == 0);
+}
+
+/// The transposed mainloop's tiles have so many rows of W, and as many tokens or twice that.
+inline constexpr int kTransposedTile = 2 * kSharedScaleRows;
+
+LINFUSE_SHARED constexpr bool transposes(bool block_scales, int tokens, int rows) {
+  return block_scales && rows == kTransposedTile && tokens % kTransposedTile == 0;
+}
+
 /// What the registers allow.
 LINFUSE_SHARED constexpr int most_warpgroups(bool wide, bool fp8_inputs) {
   return wide ? 2 : kMaxWarpgroups - (fp8_inputs ? 1 : 0);
@@ -133,12 +146,16 @@ struct Geometry {
   bool wide = false;         ///< which of the two kernels
   bool has_tables = false;
   bool has_input_groups = false;
+  bool has_block_scales = false;
   /// A cluster does one of two things. Its blocks take a part of K each, for one tile; or its two
   /// take neighbouring rows of W, and each loads half of x for both.
   int k_splits = 1;
   bool multicast = false;
 
   [[nodiscard]] LINFUSE_SHARED int rows() const { return warpgroups * kWarpgroupRows; }
+  [[nodiscard]] LINFUSE_SHARED bool transposed() const {
+    return transposes(has_block_scales, tokens, rows());
+  }
   [[nodiscard]] LINFUSE_SHARED int blocks() const { return multicast ? 2 : k_splits; }
   [[nodiscard]] LINFUSE_SHARED bool splits_k() const { return k_splits > 1; }
   /// The blocks that a stage of x goes to.

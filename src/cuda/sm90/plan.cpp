@@ -17,6 +17,7 @@ Tiling completed(const Problem& problem, Tiling tiling, const Schedule& schedule
   tiling.workers = schedule.workers;
   tiling.stages = schedule.stages;
   tiling.multicast = schedule.geometry.multicast;
+  tiling.transposed = schedule.geometry.transposed();
   if (problem.has_adapters()) tiling.shrink = schedule.shrink.place;
   return tiling;
 }
@@ -52,7 +53,7 @@ Tiling best_tiling(const Problem& problem, const DeviceInfo& device,
     for (int tokens = kMinTokens; tokens <= kWideTokens; tokens += kTokenStep) {
       if (rows != 2 * kWarpgroupRows && needs_wide_kernel(problem, tokens)) break;
       const std::int64_t tiles = ceil_div(problem.tokens, tokens);
-      if (tiles == narrower_tiles) continue;
+      if (tiles == narrower_tiles && !transposes(has_block_scales(problem), tokens, rows)) continue;
       narrower_tiles = tiles;
       for (int splits = 1; splits <= most_splits; ++splits) consider({tokens, rows, splits});
     }

@@ -67,7 +67,7 @@ GemmParams params_of(const Problem& problem, const Schedule& schedule,
   const Geometry& geometry = schedule.geometry;
   const int band_tiles = expert_tiles != nullptr ? 1 : band_tiles_of(schedule);
   // Scales of groups take no such hint, and would fill L2 in the weights' place.
-  const bool streams_weights = band_tiles == schedule.token_tiles && !problem.weight.grouped();
+  const bool streams_weights = band_tiles == schedule.token_tiles && !geometry.has_tables;
   GemmParams params{.problem = problem,
                     .shrunk = shrunk,
                     .go = problem.has_adapters() ? GoSignal::make() : GoSignal{},

@@ -8,13 +8,16 @@ namespace {
 Geometry geometry_of(const Problem& problem, const Tiling& tiling) {
   const WeightData& weight = problem.weight;
   const int panels = panels_for(steps_of(weight), tiling.tile_tokens);
+  const bool in_blocks = has_block_scales(problem);
   return {.tokens = tiling.tile_tokens,
           .warpgroups = tiling.tile_rows / kWarpgroupRows,
           .panels = panels,
           .weight_row_bytes = panels * kPanelBytes / steps_of(weight),
-          .wide = needs_wide_kernel(problem, tiling.tile_tokens),
-          .has_tables = weight.grouped(),
+          .wide = needs_wide_kernel(problem, tiling.tile_tokens) ||
+                  transposes(in_blocks, tiling.tile_tokens, tiling.tile_rows),
+          .has_tables = weight.grouped() && !in_blocks,
           .has_input_groups = has_input_groups(weight),
+          .has_block_scales = in_blocks,
           .k_splits = tiling.k_splits};
 }
 
@@ -61,6 +64,8 @@ Schedule::Schedule(const Problem& problem, const DeviceInfo& device, const Tilin
   const bool fp8_inputs = has_fp8_inputs(problem.weight);
   if (shrink.processors == 0 || geometry.warpgroups > most_warpgroups(geometry.wide, fp8_inputs))
     return;
+  // Its transposed mainloop would wait for the other warpgroup.
+  if (geometry.wide && geometry.warpgroups == 1) return;
   int room = device.max_shared_bytes - geometry.shared_bytes(0);
   if (place == ShrinkPlace::kBeside) room -= shrink.shared_bytes + kReservedSharedBytes;
   stages = std::min(room / (geometry.shared_bytes(1) - geometry.shared_bytes(0)), kMaxStages);

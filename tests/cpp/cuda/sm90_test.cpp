@@ -188,6 +188,32 @@ TEST(WgmmaPlanner, AddLoraIsSegmentedWhereTheDecodeKernelStops) {
   EXPECT_EQ(kernel_for(32, 8), &cuda::kSegmentedLora);
 }
 
+Problem fp8_in_groups(bool has_block_scales, Gate gate, int n) {
+  Problem problem = layer_of(Format::kFp8, 4096, 4096, n);
+  problem.gate = gate;
+  problem.weight.quantizes_inputs = true;
+  problem.weight.group_size = kInputGroup;
+  problem.weight.scales = {nullptr, 32, DType::kFloat32};
+  problem.weight.has_block_scales = has_block_scales;
+  return problem;
+}
+
+TEST(WgmmaPlanner, TheWideKernelNeedsBothWarpgroups) {
+  const Problem problem = fp8_in_groups(true, Gate::kStacked, 4096);
+  EXPECT_TRUE(sm90::Schedule(problem, kH100, {128, 128, 1}).feasible());
+  EXPECT_FALSE(sm90::Schedule(problem, kH100, {128, 64, 1}).feasible());
+}
+
+TEST(WgmmaPlanner, ALongPromptIsTransposedIfEachBoxHasOneScale) {
+  const auto is_transposed = [](bool has_block_scales, Gate gate, int n) {
+    return choose(kCheckLinear, fp8_in_groups(has_block_scales, gate, n), kH100).tiling.transposed;
+  };
+  EXPECT_TRUE(is_transposed(true, Gate::kNone, 4160));
+  EXPECT_TRUE(is_transposed(true, Gate::kStacked, 4224));
+  EXPECT_FALSE(is_transposed(true, Gate::kStacked, 4160));
+  EXPECT_FALSE(is_transposed(false, Gate::kNone, 4096));
+}
+
 std::vector<Tiling> all_tilings() {
   std::vector<Tiling> tilings;
   for (int tokens = sm90::kMinTokens; tokens <= sm90::kWideTokens; tokens += sm90::kTokenStep) {
@@ -210,6 +236,7 @@ void check_tilings(Backend& backend, const DeviceInfo& device, const Case& c,
   const Expected expected = reference(c, data);
   PlacedLayer layer(backend, c, data);
   const Problem problem = layer.problem();
+  ASSERT_TRUE(problem.weight.has_block_scales || c.block_rows == 1) << c;
   const std::size_t bytes = cuda::kWgmma.offer(problem, device).scratch_bytes;
   std::set<int> splits_of_wide_tiles;
   std::set<ShrinkPlace> places;
@@ -254,6 +281,17 @@ Case ragged_case(Suite& suite, Form form, Gate gate, int variant) {
   return c;
 }
 
+Case in_blocks(Case c) {
+  c.format = Format::kFp8;
+  c.inputs = Inputs::kQuantizedPerToken;
+  c.group_size = kInputGroup;
+  c.block_rows = kSharedScaleRows;
+  c.zero_point = false;
+  c.order = Order::kPlain;
+  c.exact = false;  // a token's own scale is no power of two
+  return c;
+}
+
 using Wgmma = DeviceTest;
 
 TEST_P(Wgmma, EveryTiling) {
@@ -293,6 +331,23 @@ TEST_P(Wgmma, EveryTilingOfFp8InputsAfterANorm) {
       c.inputs = Inputs::kQuantizedPerToken;
       c.group_size = group_size;
       check_all_tilings(backend(), device, with_norm(Norm::kSumInResidual, c.dtype, c));
+    }
+  }
+}
+
+TEST_P(Wgmma, EveryTilingOfFp8InBlocks) {
+  const DeviceInfo device = query_device(backend().device());
+  if (device.capability != kH100.capability) GTEST_SKIP() << "needs compute capability 9.0";
+  Suite suite(backend());
+  for (const Gate gate : kGates) {
+    for (int variant = 0; variant < 4; ++variant) {
+      Case c = in_blocks(ragged_case(suite, Form::kW8A8, gate, variant));
+      // Past the scales that a warp first holds, with a split K too.
+      c.k += gate == Gate::kNone ? 4096 : 2048;
+      c.scale_dtype = std::array{DType::kFloat32, DType::kFloat16, DType::kBFloat16}[variant % 3];
+      // Only then do the up rows start with a block.
+      if (gate == Gate::kStacked && variant < 3) c.columns = 5 * kSharedScaleRows;
+      check_all_tilings(backend(), device, c);
     }
   }
 }
@@ -358,6 +413,10 @@ TEST_P(Wgmma, SanitizerTilings) {
                  {144, 128, 1},
                  {160, 128, 2},
                  {64, 256, 1}});
+  c.ranks = {16, 8};
+  c.k = 640;
+  check_tilings(backend(), device, in_blocks(c),
+                {{48, 64, 1}, {128, 128, 1}, {256, 128, 1}, {128, 128, 2}, {144, 128, 2}});
 }
 
 // Many windows of tokens, and more than one band of tiles.

@@ -53,6 +53,7 @@ std::vector<Change> single_changes() {
       LINFUSE_CHANGE(p.weight.parts[7].end_row = 8),
       LINFUSE_CHANGE(p.weight.group_size = 32),
       LINFUSE_CHANGE(p.weight.quantizes_inputs = true),
+      LINFUSE_CHANGE(p.weight.has_block_scales = true),
       LINFUSE_CHANGE(p.weight.input_scale = 0.5F),
       LINFUSE_CHANGE(p.weight.borrowed = true),
       LINFUSE_CHANGE(p.weight.fast_accum = true),

@@ -55,6 +55,37 @@ TEST(CodeLayout, PutsTheInt4OfAPairSixteenBitsApart) {
   }
 }
 
+TEST(BlockScales, HoldOnlyForTheWeightAsItWasPacked) {
+  const std::vector<std::uint8_t> codes(100 * 128);
+  Matrix scales(100, 1);
+  std::fill_n(scales[64], 36, 2.0F);
+  const auto packed = [&] {
+    return pack_quantized({codes.data(), DType::kFloat8E4M3, {}, {100, 128}}, scales.view(), {},
+                          {.format = Format::kFp8,
+                           .group_size = 128,
+                           .activations = ActivationQuantization{Format::kFp8}});
+  };
+  const auto in_blocks = [](const WeightView& view) {
+    return describe(Check{"linear"}, view).has_block_scales;
+  };
+  const Weight weight = packed();
+  EXPECT_TRUE(in_blocks(weight.view()));
+
+  WeightView plain_inputs = weight.view();
+  plain_inputs.activations.reset();
+  EXPECT_FALSE(in_blocks(plain_inputs));
+
+  WeightView even_rows = weight.view();
+  for (TensorView* array : {even_rows.parts.data(), &even_rows.scales.value()}) {
+    array->sizes[0] /= 2;
+    array->strides[0] *= 2;
+  }
+  EXPECT_FALSE(in_blocks(even_rows));
+
+  scales[99][0] = 3;
+  EXPECT_FALSE(in_blocks(packed().view()));
+}
+
 TEST_P(Weights, Int8IsWithinHalfAStepOfAGridThatJustSpansEachRow) {
   for (const int k : {1, 15, 16, 77}) {
     for (const bool zero_point : {false, true}) {

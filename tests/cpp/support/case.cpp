@@ -32,6 +32,7 @@ std::string layout_text(const char* name, Layout layout) {
 
 void print_base(std::ostream& stream, const Case& c) {
   stream << ' ' << c.format << (c.zero_point ? "+zeros" : "");
+  if (c.block_rows > 1) stream << " block_rows=" << c.block_rows;
   if (c.group_size > 0) {
     stream << " group=" << c.group_size << '/' << c.scale_dtype << '/'
            << kOrders.at(static_cast<int>(c.order));

@@ -50,6 +50,7 @@ struct Case {
   Format format = Format::kDense;
   bool zero_point = false;
   int group_size = 0;
+  int block_rows = 1;  ///< that share their scales
   DType scale_dtype = DType::kFloat32;
   Order order = Order::kPlain;
   Inputs inputs = Inputs::kPlain;

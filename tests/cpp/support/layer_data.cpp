@@ -103,6 +103,9 @@ void draw_codes(const Case& c, Random& seeds, LayerData& data) {
     return c.exact ? random.pick({0x1p-5F, 0x1p-6F, -0x1p-7F})
                    : round_to(c.scale_dtype, typical * (1.0F + 0.5F * random.uniform()));
   });
+  for (std::int64_t row = 0; row < c.n(); ++row) {
+    if (row % c.block_rows != 0) std::copy_n(data.scales[row - 1], groups, data.scales[row]);
+  }
   if (c.inputs == Inputs::kQuantizedStatically) {
     // The largest inputs are beyond the grid.
     data.input_scale = c.exact ? 0.5F : c.format == Format::kFp8 ? 0.0035F : 0.012F;

@@ -16,8 +16,15 @@ FORMATS = {
     "odd groups": {"format": "int8", "group_size": 96},
     "int8 W8A8": {"format": "int8", "activations": "int8"},
     "fp8 W8A8": {"format": "fp8", "activations": "fp8"},
-    "block fp8": {"format": "fp8", "activations": "fp8", "group_size": 128},
+    "fp8 in groups": {"format": "fp8", "activations": "fp8", "group_size": 128},
 }
+
+
+def pack(matrix, format, gate):
+    if format in FORMATS:
+        return linfuse.pack(matrix, **FORMATS[format], gate=gate)
+    codes, scales, _ = pack(matrix, "fp8 in groups", gate).unpack()
+    return linfuse.pack_quantized(codes, scales[::128], **FORMATS["fp8 in groups"], gate=gate)
 
 
 class Layer:
@@ -25,7 +32,7 @@ class Layer:
         def normal(*shape, size=1.0):
             return (size * torch.randn(shape)).to(device, dtype)
 
-        self.w = linfuse.pack(normal(sum(WIDTHS), K, size=0.03), **FORMATS[format], gate=gate)
+        self.w = pack(normal(sum(WIDTHS), K, size=0.03), format, gate)
         self.pool = linfuse.AdapterPool(K, WIDTHS, dtype=dtype, device=device)
         for slot, rank in enumerate(RANKS):
             # Products with a large B, even of zeros, must not push a row's own bits out.
@@ -48,7 +55,7 @@ class Layer:
         return linfuse.linear(self.x[rows], self.w, **options).view(torch.int32)
 
 
-@pytest.fixture(params=itertools.product(FORMATS, [None, "stacked"]), ids=str)
+@pytest.fixture(params=itertools.product([*FORMATS, "fp8 in blocks"], [None, "stacked"]), ids=str)
 def layer(request, device):
     format, gate = request.param
     return Layer(device, format, torch.bfloat16 if gate else torch.float16, gate)
@@ -78,6 +85,26 @@ def test_every_tiling_on_a_gpu_gives_the_same_bits(layer):
     expected = layer(slice(250))
     for rank in range(1, 21):
         assert torch.equal(layer(slice(250), kernel=f"cuda_wgmma#{rank}"), expected), rank
+
+
+@pytest.mark.parametrize("gate", [None, "stacked"])
+def test_the_transposed_mainloop_gives_the_same_bits(device, gate):
+    w = pack(torch.randn(2048, 4500, device=device), "fp8 in blocks", gate)
+    x = torch.randn(2048, 4500, device=device).bfloat16()
+    options = {"batch_invariant": True, "out_dtype": torch.float32}
+    plan = linfuse.explain(x, w, **options)
+    if plan.kernel != "cuda_wgmma":
+        pytest.skip("needs the wgmma kernel")
+    assert "transposed" in plan.tiling
+    assert "transposed" not in linfuse.explain(x[-40:], w, **options).tiling
+    whole = linfuse.linear(x, w, **options)
+    assert torch.equal(linfuse.linear(x[-40:], w, **options), whole[-40:])
+
+    codes, scales, _ = w.unpack()
+    scales[-1] *= 2
+    by_row = linfuse.pack_quantized(codes, scales, **FORMATS["fp8 in groups"], gate=gate)
+    assert "transposed" not in linfuse.explain(x, by_row, **options).tiling
+    assert torch.equal(linfuse.linear(x, by_row, **options)[:, :-1], whole[:, :-1])
 
 
 def test_without_it_the_same_rows_do_differ(device):

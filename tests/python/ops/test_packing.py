@@ -1,6 +1,7 @@
 """Packing on a GPU, from checkpoints' words, and into a weight that is in use."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -131,3 +132,18 @@ def test_a_copy_of_what_calls_would_misread_is_refused():
         with pytest.raises(ValueError, match=message):
             weight.copy_(linfuse.pack(2 * values, "int4", group_size=32, **options))
     assert torch.equal(weight.dequantize(), before)
+
+
+def test_scales_in_blocks_are_refilled_only_with_such(device):
+    options = {"format": "fp8", "group_size": 128, "activations": "fp8", "device": device}
+    codes = torch.randn(200, 256).to(torch.float8_e4m3fn)
+    rows = torch.rand(2, 2).repeat_interleave(128, 0)[:200]
+    in_blocks = linfuse.pack_quantized(codes, torch.rand(2, 2), **options)
+    in_blocks.copy_(pickle.loads(pickle.dumps(linfuse.pack_quantized(codes, rows, **options))))
+    before = in_blocks.dequantize()
+    rows[199, 1] *= 2
+    by_row = linfuse.pack_quantized(codes, rows, **options)
+    with pytest.raises(ValueError, match="scales for each row, expected them in blocks"):
+        in_blocks.copy_(by_row)
+    assert torch.equal(in_blocks.dequantize(), before)
+    assert torch.equal(by_row.copy_(in_blocks).dequantize(), before)

@@ -41,7 +41,7 @@ def test_opcheck_of_the_eager_op(device):
     torch.library.opcheck(_native.ops._eager_linear.default, (*operands, layer.bias))
 
 
-@pytest.mark.parametrize("spec", ["", "0 0 ", "0 0 0 0 0 -1 0 0", "dense ", "0 " * 21])
+@pytest.mark.parametrize("spec", ["", "0 0 ", "0 0 0 0 0 -1 0 0 0", "dense ", "0 " * 22])
 def test_the_eager_op_refuses_a_spec_that_it_cannot_read(spec):
     with pytest.raises(RuntimeError, match=r"linfuse: spec .*, expected"):
         _native.ops._eager_linear.default(torch.ones(2, 8), spec, torch.ones(4, 8))

@@ -1,7 +1,7 @@
 """Times vLLM with and without the plugin. Run it with a Python that has linfuse[vllm].
 
 An engine's name is WEIGHTS-LORA-BACKEND, such as int8-on-linfuse.
-  WEIGHTS  bf16, int8 (by row), int4 (groups of 128) or fp8 (W8A8)
+  WEIGHTS  bf16, int8 (by row), int4 (groups of 128), fp8 (W8A8) or fp8block (W8A8 in blocks)
   LORA     off; on, for 8 adapters of rank 16; or load, for requests that arrive over time
   BACKEND  stock; marlin (stock without Machete); dual (stock with its LoRA options for speed);
            both (those two); or linfuse, lora or all (the values of LINFUSE_VLLM)

@@ -14,7 +14,7 @@ SLOTS, RANK = 8, 16
 LOAD_ADAPTERS, LOAD_RANKS = 64, (8, 16, 32, 64)
 _WEIGHT_DEVIATION = 0.01
 # Of the random codes, so that every format's weights are of one size.
-_CODE_DEVIATIONS = {"int8": 74, "int4": 4.3, "fp8": 64}
+_CODE_DEVIATIONS = {"int8": 74, "int4": 4.3, "fp8": 64, "fp8block": 64}
 _FP8 = {"type": "float", "num_bits": 8}
 SCHEMES: dict[str, dict[str, Any]] = {
     "bf16": {},
@@ -23,6 +23,10 @@ SCHEMES: dict[str, dict[str, Any]] = {
     "fp8": {
         "weights": {**_FP8, "strategy": "channel"},
         "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
+    },
+    "fp8block": {
+        "weights": {**_FP8, "strategy": "block", "block_structure": [128, 128]},
+        "input_activations": {**_FP8, "strategy": "group", "group_size": 128, "dynamic": True},
     },
 }
 
@@ -85,7 +89,7 @@ def write_config(folder: Path, model: Model, weights: str) -> None:
         config["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
-            "format": "float-quantized" if weights == "fp8" else "pack-quantized",
+            "format": "float-quantized" if "fp8" in weights else "pack-quantized",
             "config_groups": {"group_0": {"targets": ["Linear"], **scheme}},
             "ignore": ["lm_head", r"re:.*mlp\.gate$"],
         }

@@ -33,13 +33,15 @@ class Factors:
 
 
 def quantize(
-    matrix: torch.Tensor, format: str, grouped: bool = False
+    matrix: torch.Tensor, format: str, grouped: bool = False, block_rows: int = 1
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes and scales [rows, groups], made without linfuse so that they can check it."""
     width = GROUP if grouped else matrix.shape[1]
     groups = functional.pad(matrix.float(), (0, -matrix.shape[1] % width)).unflatten(1, (-1, width))
+    largest = functional.max_pool1d(groups.abs().amax(dim=2).T, block_rows, ceil_mode=True).T
+    largest = largest.repeat_interleave(block_rows, dim=0)[: len(matrix)]
     # A GPU would multiply by a number's reciprocal, and so round ties otherwise than the layer.
-    scales = groups.abs().amax(dim=2) / groups.new_tensor(_LARGEST_CODES[format])
+    scales = largest / groups.new_tensor(_LARGEST_CODES[format])
     if format == "int4":
         scales = scales.to(matrix.dtype)
     steps = (groups / scales[..., None]).flatten(1)[:, : matrix.shape[1]].contiguous()
@@ -93,7 +95,9 @@ class Operands:
 
     def quantized(self, format: str, grouped: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         if (format, grouped) not in self._quantized:
-            self._quantized[format, grouped] = quantize(self.matrices[0], format, grouped)
+            block_rows = GROUP if grouped and format == "fp8" else 1  # as checkpoints have it
+            matrix = self.matrices[0]
+            self._quantized[format, grouped] = quantize(matrix, format, grouped, block_rows)
         return self._quantized[format, grouped]
 
     def cold_copies(self, tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -158,5 +158,5 @@ def _why_slower(format: Any, takes_adapters: bool, mode: str) -> str | None:
         return None
     if format.pack is None:
         return "dense, with no adapters to fuse"
-    # On an H100, fp8's step is then up to 5% slower, at batch 128.
+    # On an H100, fp8's step is then a little slower at batch 128: see docs/performance.md.
     return "W8A8, with no adapters to fuse" if format.quantizes_inputs else None
